@@ -1,0 +1,11 @@
+"""Neural-network inference and training on Spark, with results that ignore the partitioning."""
+
+from sparknorm import errors, nn, optim
+from sparknorm.core.module import load
+from sparknorm.core.random import seed
+from sparknorm.kernels import engine
+from sparknorm.kernels.threads import threads
+
+__version__ = "0.1.0"
+
+__all__ = ["__version__", "engine", "errors", "load", "nn", "optim", "seed", "threads"]

@@ -1,0 +1,123 @@
+"""How the shards of one batch share numbers: the only seam between the maths and a network."""
+
+from __future__ import annotations
+
+import queue
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from itertools import pairwise
+from typing import TypeVar
+
+import numpy as np
+
+from sparknorm.arrays import Array
+from sparknorm.errors import CommunicationError
+
+T = TypeVar("T")
+
+
+class Collective(ABC):
+    """One of `size` workers that all make the same calls in the same order.
+
+    Sums run in rank order, so every worker gets the same bits. A transport implements `_send`
+    and `_receive`.
+    """
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        self.bytes_sent = 0
+        self.rounds = 0
+
+    @abstractmethod
+    def _send(self, peer: int, values: Array) -> None:
+        """Queue `values` for `peer` without waiting for it. The caller may then reuse them."""
+
+    @abstractmethod
+    def _receive(self, peer: int) -> bytes | memoryview:
+        """The next message from `peer`."""
+
+    def exchange(self, outgoing: Sequence[Array]) -> list[Array]:
+        """Send the vector `outgoing[r]` to rank r, and return what each rank sent to this one."""
+        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        for peer in peers:
+            self._send(peer, np.ascontiguousarray(outgoing[peer]))
+            self.bytes_sent += outgoing[peer].nbytes
+        self.rounds += bool(peers)
+        incoming = list(outgoing)
+        for peer in reversed(peers):
+            incoming[peer] = np.frombuffer(self._receive(peer), outgoing[self.rank].dtype)
+        return incoming
+
+    def all_gather(self, values: Array) -> list[Array]:
+        """Every rank's vector, in rank order. Their lengths may differ."""
+        return self.exchange([values] * self.size)
+
+    def all_reduce(self, values: Array) -> None:
+        """Replace a vector by its sum over all ranks.
+
+        Each rank adds up one slice and hands it round, so it sends under twice the vector
+        however many ranks there are. Two ranks send as much by swapping it whole, in one round.
+        """
+        if self.size == 2:
+            first, second = self.all_gather(values)
+            np.add(first, second, out=values)
+        elif self.size > 2:
+            edges = [len(values) * rank // self.size for rank in range(self.size + 1)]
+            first, *rest = self.exchange([values[start:stop] for start, stop in pairwise(edges)])
+            np.concatenate(self.all_gather(sum(rest, start=first)), out=values)
+
+
+class InProcess(Collective):
+    """Ranks that are threads of one process, or with no arguments a worker that is alone."""
+
+    def __init__(
+        self,
+        rank: int = 0,
+        mailboxes: Sequence[Sequence[queue.SimpleQueue[bytes | None]]] = ((),),
+        timeout: float = 120.0,
+    ) -> None:
+        super().__init__(rank, len(mailboxes))
+        self._mailboxes = mailboxes
+        self._timeout = timeout
+
+    def _send(self, peer: int, values: Array) -> None:
+        self._mailboxes[peer][self.rank].put(values.tobytes())
+
+    def _receive(self, peer: int) -> bytes:
+        try:
+            message = self._mailboxes[self.rank][peer].get(timeout=self._timeout)
+        except queue.Empty:
+            raise CommunicationError(f"rank {peer} was silent for {self._timeout} s") from None
+        if message is None:
+            raise CommunicationError(f"rank {peer} has stopped")
+        return message
+
+    def hang_up(self) -> None:
+        for mailbox in self._mailboxes:
+            mailbox[self.rank].put(None)
+
+
+ALONE = InProcess()
+
+
+def run_on_threads(size: int, work: Callable[[Collective], T]) -> list[T]:
+    """Run `work` once for each rank, and return the results or raise the first real error."""
+    mailboxes = [[queue.SimpleQueue[bytes | None]() for _ in range(size)] for _ in range(size)]
+
+    def run(rank: int) -> T:
+        collective = InProcess(rank, mailboxes)
+        try:
+            return work(collective)
+        finally:
+            collective.hang_up()
+
+    with ThreadPoolExecutor(size) as pool:
+        futures = [pool.submit(copy_context().run, run, rank) for rank in range(size)]
+    for future in futures:
+        error = future.exception()
+        if error is not None and not isinstance(error, CommunicationError):
+            raise error
+    return [future.result() for future in futures]

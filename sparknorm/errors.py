@@ -1,0 +1,54 @@
+"""The errors and the warning that sparknorm raises on purpose."""
+
+__all__ = [
+    "CommunicationError",
+    "ConfigError",
+    "DataError",
+    "FormatError",
+    "SchemaError",
+    "ShapeError",
+    "SparknormError",
+    "SparknormWarning",
+    "StateError",
+    "TrainingError",
+]
+
+
+class SparknormError(Exception):
+    """Base of every error whose message names a cause that the user can mend."""
+
+
+class ConfigError(SparknormError, ValueError):
+    """An argument or a setting is out of range, misspelt or missing."""
+
+
+class ShapeError(SparknormError, ValueError):
+    """A tensor does not have the shape that a layer needs."""
+
+
+class SchemaError(SparknormError, ValueError):
+    """A DataFrame lacks a column, or has it with a type that cannot be used."""
+
+
+class DataError(SparknormError, ValueError):
+    """The values in a table or an array cannot be used."""
+
+
+class FormatError(SparknormError, ValueError):
+    """A file is damaged, too large, or uses something that is not supported."""
+
+
+class StateError(SparknormError, RuntimeError):
+    """A method was called out of order, such as `backward` before `forward`."""
+
+
+class TrainingError(SparknormError, RuntimeError):
+    """A fit cannot go on."""
+
+
+class CommunicationError(TrainingError):
+    """A worker could not reach a peer, or waited too long for it."""
+
+
+class SparknormWarning(UserWarning):
+    """The work goes on, but more slowly or differently than was asked."""

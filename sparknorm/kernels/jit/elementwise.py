@@ -1,0 +1,55 @@
+"""Loops over flat vectors: activations, dropout masks and optimizer steps."""
+
+from typing import Any
+
+import numpy as np
+
+from sparknorm import hashing
+from sparknorm.arrays import Array
+from sparknorm.kernels.jit.compiler import kernel
+
+
+@kernel
+def relu_gradient(y: Array, g: Array, dx: Array) -> None:
+    for i in range(len(y)):
+        value = g[i]
+        dx[i] = value if y[i] > 0 else np.float32(0)
+
+
+@kernel
+def dropout_mask(row_keys: Array, threshold: Any, kept: Any, mask: Array) -> None:
+    """`hashing.mix`, one value at a time."""
+    for n in range(mask.shape[0]):
+        for i in range(mask.shape[1]):
+            key = row_keys[n] + np.uint64(i) * hashing.GOLDEN_GAMMA
+            key = (key ^ (key >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+            key = (key ^ (key >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+            key ^= key >> np.uint64(31)
+            mask[n, i] = kept if key >> np.uint64(32) >= threshold else np.float32(0)
+
+
+@kernel
+def _flushed(value: Any) -> Any:
+    """The state of a dead unit decays into subnormal numbers, which are many times slower."""
+    return np.float32(0) if abs(value) < np.float32(1e-36) else value
+
+
+@kernel
+def sgd_step(weight: Array, gradient: Array, velocity: Array, rates: Array, nesterov: bool) -> None:
+    gradient_scale, decay, momentum, inner_rate, outer_rate = rates
+    for i in range(len(weight)):
+        step = inner_rate * (gradient[i] * gradient_scale + decay * weight[i])
+        moving = _flushed(momentum * velocity[i] + step)
+        velocity[i] = moving
+        weight[i] -= outer_rate * (step + momentum * moving if nesterov else moving)
+
+
+@kernel
+def adam_step(weight: Array, gradient: Array, mean: Array, square: Array, rates: Array) -> None:
+    gradient_scale, decay, shrink, beta1, rest1, beta2, rest2, rate, eps = rates
+    for i in range(len(weight)):
+        step = gradient[i] * gradient_scale + decay * weight[i]
+        first = _flushed(beta1 * mean[i] + rest1 * step)
+        second = _flushed(beta2 * square[i] + rest2 * step * step)
+        mean[i], square[i] = first, second
+        weight[i] = weight[i] * shrink - rate * first / (np.sqrt(second) + eps)
