@@ -1,0 +1,1 @@
+"""`Module`, its fields, the context of a call, and the model file."""

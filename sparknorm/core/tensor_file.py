@@ -1,0 +1,64 @@
+"""The container of models and checkpoints: safetensors, with a versioned JSON header.
+
+The metadata holds `sparknorm` (JSON with `kind`, `format` and the content's own keys) and
+`sha256`, which covers that text and every array.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from sparknorm.arrays import Array
+from sparknorm.core.tree import canonical, digest
+from sparknorm.errors import FormatError, SparknormError
+
+FORMAT = 1
+MAX_HEADER_BYTES = 32 << 20
+
+
+def dump(kind: str, header: Mapping[str, Any], arrays: dict[str, Array]) -> bytes:
+    text = canonical({"kind": kind, "format": FORMAT, **header})
+    return safetensors.numpy.save(arrays, {"sparknorm": text, "sha256": digest(text, arrays)})
+
+
+@contextmanager
+def parsed(
+    kind: str, content: bytes, source: object
+) -> Iterator[tuple[dict[str, Any], dict[str, Array]]]:
+    """The header and arrays. Whatever is wrong with them, in the block too, is a FormatError."""
+    try:
+        yield _parse(kind, content)
+    except SparknormError as error:
+        raise FormatError(f"{source}: {error}") from error
+    except (
+        SafetensorError,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        RecursionError,
+    ) as error:
+        raise FormatError(f"{source} is damaged, or is not a sparknorm {kind}: {error}") from error
+
+
+def _parse(kind: str, content: bytes) -> tuple[dict[str, Any], dict[str, Array]]:
+    # safetensors gives the metadata of a file, but not of bytes.
+    size = int.from_bytes(content[:8], "little")
+    if size > min(MAX_HEADER_BYTES, len(content) - 8):
+        raise ValueError(f"its header is cut short, or is over {MAX_HEADER_BYTES >> 20} MiB")
+    metadata = json.loads(content[8 : 8 + size]).get("__metadata__") or {}
+    if "sparknorm" not in metadata:
+        raise FormatError(f"this safetensors file holds plain weights, not a sparknorm {kind}")
+    header = json.loads(metadata["sparknorm"])
+    if header["format"] > FORMAT:
+        raise FormatError(f"format {header['format']} is newer than {FORMAT}; upgrade sparknorm")
+    if header["kind"] != kind:
+        raise FormatError(f"this is a {header['kind']}, not a {kind}")
+    arrays = safetensors.numpy.load(content)
+    if digest(metadata["sparknorm"], arrays) != metadata["sha256"]:
+        raise FormatError("the checksum does not match, so the file is damaged or was altered")
+    return header, arrays

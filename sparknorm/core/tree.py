@@ -1,0 +1,218 @@
+"""A tree of objects with declared fields, and its flat form: a JSON spec plus named arrays."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from sparknorm.arrays import Array, as_float
+from sparknorm.core import checks
+from sparknorm.core.fields import Field, Kind, fields_of
+from sparknorm.core.records import decode, encode
+from sparknorm.errors import ConfigError, FormatError, ShapeError
+
+MAX_DEPTH = 64
+
+Spec = dict[str, Any]
+
+_ARRAYS = (Kind.PARAMETER, Kind.BUFFER)
+_classes: dict[str, type[Node]] = {}
+
+
+class Flat(NamedTuple):
+    spec: Spec
+    arrays: dict[str, Array]
+    classes: dict[str, type[Node]]
+
+
+class Node:
+    """Checks every assignment against the fields of its class."""
+
+    name: str | None
+
+    def __init_subclass__(cls) -> None:
+        _classes[type_name(cls)] = cls
+
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        node = super().__new__(cls)
+        vars(node).update({name: field.default for name, field in fields_of(cls).items()})
+        return node
+
+    @property
+    def label(self) -> str:
+        """The class and name, as messages show them."""
+        return type(self).__name__ + (f" {self.name!r}" if self.name else "")
+
+    def validate(self) -> None:
+        """Raise ConfigError where fields, each valid alone, do not fit together."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        field = fields_of(type(self)).get(name)
+        if field is not None:
+            vars(self)[name] = self._converted(name, field, value)
+        elif isinstance(getattr(type(self), name, None), property):
+            super().__setattr__(name, value)
+        else:
+            raise AttributeError(
+                f"{self.label} has no field {name!r}; declare it in the class, as "
+                f"`{name} = nn.config()` (or parameter, buffer, child, children or transient)"
+            )
+
+    def _converted(self, name: str, field: Field, value: Any) -> Any:
+        if field.kind is Kind.TRANSIENT:
+            return value
+        if field.kind in _ARRAYS:
+            return self._converted_array(name, field, value)
+        if field.kind in (Kind.CONFIG, Kind.MODE):
+            return checks.checked(self.label, name, field.check, value)
+        members = (value,) if field.kind is Kind.CHILD else tuple(value)
+        for member in members:
+            if not isinstance(member, Node) and (member is not None or field.kind is Kind.CHILDREN):
+                raise ConfigError(f"{self.label}: expected a module, got {member!r:.80}")
+        return value if field.kind is Kind.CHILD else members
+
+    def _converted_array(self, name: str, field: Field, value: Any) -> Array | None:
+        """A copy, in the float type that the field already has."""
+        shape = None if value is None else np.shape(value)
+        if field.shape is not None and (expected := field.shape(self)) != shape:
+            wanted = "be absent" if expected is None else f"have shape {expected}"
+            raise ShapeError(f"{self.label}: {name} must {wanted}, got {shape}")
+        if value is None:
+            return None
+        array, before = as_float(value), vars(self)[name]
+        dtype = (
+            np.float64 if field.kind is Kind.BUFFER else (array if before is None else before).dtype
+        )
+        return np.array(array, dtype, order="C")
+
+    def _values(self, *kinds: Kind) -> dict[str, Any]:
+        own = vars(self)
+        return {name: own[name] for name, f in fields_of(type(self)).items() if f.kind in kinds}
+
+    def _arrays(self, *kinds: Kind) -> dict[str, Array]:
+        return {name: array for name, array in self._values(*kinds).items() if array is not None}
+
+    def _children(self) -> Iterator[tuple[str, Any]]:
+        for name, value in self._values(Kind.CHILD, Kind.CHILDREN).items():
+            if isinstance(value, tuple):
+                yield from ((_member_key(name, i), member) for i, member in enumerate(value))
+            elif value is not None:
+                yield name, value
+
+
+def type_name(cls: type) -> str:
+    """sparknorm's classes go by their bare names, so that they can move between its files."""
+    if cls.__module__.startswith("sparknorm."):
+        return cls.__name__
+    return f"{cls.__module__}.{cls.__name__}"
+
+
+def join(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key
+
+
+def _member_key(field: str, index: int) -> str:
+    return str(index) if field == "layers" else f"{field}.{index}"
+
+
+def flatten(root: Node, *, modes: bool = True, content: bool = True) -> Flat:
+    """The spec and the arrays, which are not copied. A node met twice is written once.
+
+    Without `modes` the spec holds what equality compares. Without `content` it also lacks names
+    and arrays, and holds what the hash covers.
+    """
+    flat = Flat({}, {}, {})
+    paths: dict[int, str] = {}
+
+    def visit(node: Node, path: str, depth: int) -> Spec:
+        if id(node) in paths:
+            return {"same_as": paths[id(node)]}
+        if depth > MAX_DEPTH:
+            raise ConfigError(f"modules are nested more than {MAX_DEPTH} deep")
+        paths[id(node)] = path
+        flat.classes[type_name(type(node))] = type(node)
+        spec: Spec = {"type": type_name(type(node)), "config": encode(node._values(Kind.CONFIG))}
+        if modes:
+            spec["mode"] = node._values(Kind.MODE)
+        if content:
+            flat.arrays.update({join(path, k): v for k, v in node._arrays(*_ARRAYS).items()})
+        else:
+            del spec["config"]["name"]
+        for name, value in node._values(Kind.CHILD, Kind.CHILDREN).items():
+            if isinstance(value, tuple):
+                spec.setdefault("children", {})[name] = [
+                    visit(member, join(path, _member_key(name, i)), depth + 1)
+                    for i, member in enumerate(value)
+                ]
+            elif value is not None:
+                spec.setdefault("children", {})[name] = visit(value, join(path, name), depth + 1)
+        return spec
+
+    flat.spec.update(visit(root, "", 0))
+    return flat
+
+
+def unflatten(
+    spec: Spec, arrays: Mapping[str, Array], classes: Mapping[str, type[Node]] | None = None
+) -> Any:
+    """Rebuild a tree with copies of the arrays. Only classes already defined can be named."""
+    built: dict[str, Node] = {}
+    unused = set(arrays)
+
+    def visit(spec: Spec, path: str, depth: int) -> Node:
+        if "same_as" in spec:
+            return built[spec["same_as"]]
+        if depth > MAX_DEPTH:
+            raise FormatError(f"modules are nested more than {MAX_DEPTH} deep")
+        cls = (classes or _classes).get(spec["type"])
+        if cls is None:
+            raise FormatError(
+                f"unknown module class {spec['type']!r}: define or import it first if it is "
+                "your own, or else upgrade sparknorm"
+            )
+        node, fields = cls.__new__(cls), fields_of(cls)
+        values = {**decode(spec["config"]), **spec.get("mode", {})}
+        for name, value in spec.get("children", {}).items():
+            if isinstance(value, list):
+                keys = (join(path, _member_key(name, i)) for i in range(len(value)))
+                values[name] = [
+                    visit(item, key, depth + 1) for item, key in zip(value, keys, strict=True)
+                ]
+            else:
+                values[name] = visit(value, join(path, name), depth + 1)
+        for name in values.keys() - {k for k, f in fields.items() if f.kind is not Kind.TRANSIENT}:
+            raise FormatError(f"{cls.__name__} has no field {name!r}")
+        # The shapes of arrays follow from the config, so they come last.
+        for name, field in sorted(fields.items(), key=lambda item: item[1].kind in _ARRAYS):
+            if field.kind in _ARRAYS:
+                setattr(node, name, arrays.get(join(path, name)))
+                unused.discard(join(path, name))
+            elif name in values:
+                setattr(node, name, values[name])
+            elif field.required:
+                raise FormatError(f"{cls.__name__} lacks its field {name!r}")
+        node.validate()
+        built[path] = node
+        return node
+
+    root = visit(spec, "", 0)
+    if unused:
+        raise FormatError(f"no module owns the array {min(unused)!r}")
+    return root
+
+
+def canonical(spec: Spec) -> str:
+    return json.dumps(spec, sort_keys=True, separators=(",", ":"), allow_nan=False)
+
+
+def digest(header: str, arrays: Mapping[str, Array]) -> str:
+    """SHA-256 of a text and of arrays with their names, types and shapes."""
+    total = hashlib.sha256(header.encode())
+    for name, array in sorted(arrays.items()):
+        total.update(f"\n{name} {array.dtype.name} {array.shape}\n".encode())
+        total.update(np.ascontiguousarray(array).data)
+    return total.hexdigest()

@@ -1,0 +1,1 @@
+"""Other frameworks' model files. Each format is a subpackage, imported on demand."""

@@ -1,0 +1,116 @@
+"""One row or more for every module class: how to build it, and the shapes of a sample input."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+import sparknorm
+from sparknorm import nn
+
+ROWS = (5, 4)
+IMAGES = (3, 4, 6, 5)
+
+
+class Row(NamedTuple):
+    build: Callable
+    shape: tuple | list = ROWS  # a list for several inputs
+    differentiable: bool = True
+
+    def sample(self):
+        """The module, with every array moved off its initial value, and an input."""
+        sparknorm.seed(0)
+        rng = np.random.default_rng(1)
+        module = self.build()
+        for array in module.parameters().values():
+            array += rng.uniform(-0.3, 0.3, array.shape)
+        for layer in module.modules().values():
+            if isinstance(layer, nn.BatchNorm):
+                layer.running_mean = rng.normal(size=layer.num_features)
+                layer.running_var = rng.uniform(0.5, 2, layer.num_features)
+        if isinstance(self.shape, list):
+            return module, tuple(rng.normal(size=shape).astype("f4") for shape in self.shape)
+        return module, rng.normal(size=self.shape).astype("f4")
+
+
+def residual_block():
+    block = nn.Graph("x")
+    block.add(nn.Convolution(4, 4, 3, padding=1, bias=False)).add(nn.BatchNorm(4), outputs="h")
+    return block.add(nn.Add(), ["x", "h"]).add(nn.ReLU())
+
+
+def two_in_two_out():
+    graph = nn.Graph(["a", "b"], ["joined", "score"])
+    graph.add(nn.Linear(4, 3), "a", "h").add(nn.Concat(), ["h", "b", "h"], "joined")
+    return graph.add(nn.BatchNorm(8)).add(nn.Linear(8, 2), outputs="score")
+
+
+def shared_layer():
+    shared = nn.Linear(4, 4)
+    return nn.Sequential(shared, nn.Tanh(), shared)
+
+
+TABLE = {
+    "mul": Row(lambda: nn.MulConstant(-2.5)),
+    "mul_inplace": Row(lambda: nn.MulConstant(1.5, inplace=True), IMAGES),
+    "power": Row(lambda: nn.Power(2.5, 0.1, 2.0)),
+    "power_linear": Row(lambda: nn.Power(1, 3.0, -1.0), IMAGES),
+    "scale": Row(lambda: nn.Scale(4), IMAGES),
+    "scale_last": Row(lambda: nn.Scale(5, bias=False, axis=-1), IMAGES),
+    "bn_2d": Row(lambda: nn.BatchNorm(4, name="bn")),
+    "bn_3d_relu": Row(lambda: nn.BatchNorm(4, fuse_relu=True), (3, 4, 7)),
+    "bn_4d_plain": Row(lambda: nn.BatchNorm(4, affine=False, eps=0.01), IMAGES),
+    "bn_5d_last": Row(lambda: nn.BatchNorm(3, channel_axis=-1, fuse_relu=True), (3, 2, 2, 2, 3)),
+    "bn_stored": Row(lambda: nn.BatchNorm(4, use_global_stats=True, fuse_relu=True), IMAGES),
+    "bn_batch": Row(lambda: nn.BatchNorm(4, use_global_stats=False, weight_init=nn.init.Uniform())),
+    "bn_caffe": Row(lambda: nn.BatchNorm(4, momentum=0.001, bias_corrected=True)),
+    "normalize": Row(nn.Normalize),
+    "normalize_l1": Row(lambda: nn.Normalize(1, eps=0.1, scale=3.0), IMAGES),
+    "normalize_half": Row(lambda: nn.Normalize(0.5)),
+    "normalize_across": Row(
+        lambda: nn.Normalize(3, across_spatial=True, scale=[1, 2, 3, 4]), IMAGES
+    ),
+    "normalize_ssd": Row(lambda: nn.Normalize(scale=[1, 2, 3, 4]), IMAGES),
+    "normalize_max": Row(lambda: nn.Normalize(math.inf, eps=0.1), IMAGES),
+    "linear": Row(lambda: nn.Linear(4, 3)),
+    "linear_3d": Row(lambda: nn.Linear(4, 3, bias=False), (3, 2, 4)),
+    "relu": Row(nn.ReLU, IMAGES),
+    "leaky_relu": Row(lambda: nn.LeakyReLU(0.2)),
+    "prelu": Row(lambda: nn.PReLU(4), IMAGES),
+    "prelu_shared": Row(nn.PReLU),
+    "clip": Row(lambda: nn.Clip(-0.5, 1)),
+    "sigmoid": Row(nn.Sigmoid),
+    "hard_sigmoid": Row(lambda: nn.HardSigmoid(0.5)),
+    "hard_swish": Row(nn.HardSwish),
+    "tanh": Row(nn.Tanh),
+    "softmax": Row(nn.Softmax, IMAGES),
+    "log_softmax": Row(lambda: nn.LogSoftmax(-1)),
+    "dropout": Row(lambda: nn.Dropout(0.3), IMAGES),
+    "identity": Row(nn.Identity),
+    "flatten": Row(nn.Flatten, IMAGES),
+    "reshape": Row(lambda: nn.Reshape((0, -1, 3)), IMAGES),
+    "permute": Row(lambda: nn.Permute((0, 2, 3)), IMAGES),
+    "add": Row(lambda: nn.Add([1, -2]), [IMAGES, (3, 4, 1, 1)]),
+    "multiply": Row(nn.Multiply, [IMAGES, (3, 4, 1, 1), IMAGES]),
+    "maximum": Row(nn.Maximum, [ROWS, ROWS]),
+    "concat": Row(nn.Concat, [ROWS, (5, 2)]),
+    "convolution": Row(lambda: nn.Convolution(4, 6, (3, 2), (2, 1), (1, 0), (1, 2), 2), IMAGES),
+    "convolution_same": Row(lambda: nn.Convolution(4, 3, 2, padding="same", bias=False), IMAGES),
+    "convolution_3x3": Row(lambda: nn.Convolution(32, 32, 3, padding=1), (3, 32, 9, 8)),
+    "convolution_1x1": Row(lambda: nn.Convolution(4, 3, 1), IMAGES),
+    "depthwise": Row(lambda: nn.Convolution(4, 4, 3, 2, (1, 0, 2, 1), groups=4), IMAGES),
+    "deconvolution": Row(lambda: nn.Deconvolution(4, 6, 3, 2, 1, groups=2), IMAGES),
+    "max_pool": Row(lambda: nn.MaxPool(3, 2, 1, rounding="ceil"), IMAGES),
+    "avg_pool": Row(lambda: nn.AvgPool((3, 2), 2, 1, count_include_pad=False), IMAGES),
+    "global_avg_pool": Row(nn.GlobalAvgPool, IMAGES),
+    "global_max_pool": Row(lambda: nn.GlobalMaxPool(keepdims=False), IMAGES),
+    "pipeline": Row(
+        lambda: nn.Sequential(nn.MulConstant(3, True), nn.BatchNorm(4), nn.Normalize())
+    ),
+    "mlp": Row(lambda: nn.Sequential(nn.Linear(4, 6), nn.BatchNorm(6), nn.ReLU(), nn.Linear(6, 2))),
+    "empty": Row(nn.Sequential),
+    "shared_layer": Row(shared_layer),
+    "residual": Row(residual_block, IMAGES),
+    "two_in_two_out": Row(two_in_two_out, [ROWS, (5, 2)]),
+}
