@@ -1,0 +1,108 @@
+"""A fit's weights, optimizer state and position in one file, tied to the fit's configuration."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sparknorm.arrays import Array
+from sparknorm.collective import Collective
+from sparknorm.core import tensor_file, tree
+from sparknorm.core.module import Module
+from sparknorm.errors import ConfigError, TrainingError
+from sparknorm.files import write_atomically
+from sparknorm.optim.settings import FitSettings, Position
+
+FILE_NAME = "checkpoint.safetensors"
+
+# The number of workers is not among these, and nor is the length: a fit may be extended.
+_DEFINING_SETTINGS = ("optimizer", "criterion", "batch_size", "seed", "patience")
+
+
+class Checkpoint:
+    """Rank 0 reads and writes the file, and hands what it read to the others."""
+
+    def __init__(
+        self,
+        initial: Module,
+        settings: FitSettings,
+        data: list[int],
+        total_steps: int,
+        collective: Collective,
+    ) -> None:
+        self._path = Path(settings.checkpoint_dir or "") / FILE_NAME
+        self._settings = settings
+        self._collective = collective
+        self._initial = initial
+        spec, arrays, self._classes = tree.flatten(initial)
+        self._header: dict[str, Any] = {
+            "module": spec,
+            "initial_weights": tree.digest("", arrays),
+            "settings": dataclasses.replace(settings, checkpoint_dir=None).to_json(),
+            "data": data,
+            "total_steps": total_steps,
+        }
+
+    def save(self, position: Position, arrays: dict[str, Array]) -> None:
+        if self._collective.rank:
+            return
+        header = self._header | {"position": dataclasses.asdict(position)}
+        try:
+            write_atomically(self._path, tensor_file.dump("checkpoint", header, arrays))
+        except OSError as error:
+            raise TrainingError(
+                f"cannot write the checkpoint {self._path}: {error.strerror}"
+            ) from error
+
+    def restore(self, arrays: dict[str, Array]) -> Position:
+        """Fill `arrays` from the checkpoint, if there is one, and return its position."""
+        content = b""
+        if self._collective.rank == 0:
+            try:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                content = self._path.read_bytes() if self._path.exists() else b""
+            except OSError as error:
+                raise TrainingError(f"cannot use {self._path}: {error.strerror}") from error
+        content = self._collective.all_gather(np.frombuffer(content, np.uint8))[0].tobytes()
+        if not content:
+            return Position()
+        with tensor_file.parsed("checkpoint", content, self._path) as (header, stored):
+            position = Position(**header["position"])
+            differences = self._differences(header, stored, position)
+            for name, array in () if differences else arrays.items():
+                array[...] = stored[name]
+        if differences:
+            raise ConfigError(
+                f"the checkpoint {self._path} is from another configuration: it differs in "
+                f"{', '.join(differences)}. Delete it, or choose another folder"
+            )
+        return position
+
+    def _differences(
+        self, header: dict[str, Any], stored: dict[str, Array], position: Position
+    ) -> list[str]:
+        # Compared as objects, so that fields added since the file was written take their defaults.
+        theirs, mine = FitSettings.parse(header["settings"]), self._settings
+        same = {name: getattr(theirs, name) == getattr(mine, name) for name in _DEFINING_SETTINGS}
+        weights = {
+            k.removeprefix("module/"): v for k, v in stored.items() if k.startswith("module/")
+        }
+        module = tree.unflatten(header["module"], weights, self._classes)
+        same["the layers"] = _structure(module) == _structure(self._initial)
+        same["the initial weights (see sparknorm.seed)"] = (
+            header["initial_weights"] == self._header["initial_weights"]
+        )
+        same["the data"] = header["data"] == self._header["data"]
+        schedule, total = mine.optimizer.schedule, self._header["total_steps"]
+        same["the number of steps"] = (
+            header["total_steps"] == total
+            if schedule and schedule.spans_the_fit
+            else position.step <= total
+        )
+        return [name for name, equal in same.items() if not equal]
+
+
+def _structure(module: Module) -> tuple[object, ...]:
+    frozen = [member.frozen for member in module.modules().values()]
+    return tree.flatten(module, modes=False).spec, frozen
