@@ -1,0 +1,14 @@
+"""`pyspark.ml` stages. Each takes its params as keywords; `explainParams()` lists them."""
+
+from sparknorm.ml.features import BatchNormEstimator, ModuleTransformer
+from sparknorm.ml.predictors import NNClassificationModel, NNRegressionModel
+from sparknorm.ml.training import NNClassifier, NNRegressor
+
+__all__ = [
+    "BatchNormEstimator",
+    "ModuleTransformer",
+    "NNClassificationModel",
+    "NNClassifier",
+    "NNRegressionModel",
+    "NNRegressor",
+]

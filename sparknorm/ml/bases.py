@@ -1,0 +1,58 @@
+"""What the estimators share, and what the models share."""
+
+from typing import Any, Self
+
+from sparknorm.core.module import Module
+from sparknorm.errors import ConfigError
+from sparknorm.ml.params import TensorParams, param
+from sparknorm.ml.persistence import StoredStage
+from sparknorm.spark.transform import checked_module
+
+
+class ModuleEstimator(TensorParams, StoredStage):
+    module = param("module", checked_module, "the net to fit; fitting changes only a copy")
+
+    def _module(self) -> Module:
+        if not self.isSet("module"):
+            raise ConfigError(f"{type(self).__name__}: set module")
+        return checked_module(self.getOrDefault("module"))
+
+    def _stored(self) -> tuple[Module | None, dict[str, Any]]:
+        return self._value("module"), {}
+
+    def _restore(self, module: Module | None, extras: dict[str, Any]) -> None:
+        self.setParams(module=module)
+
+
+class ModuleModel(TensorParams, StoredStage):
+    """Like the coefficients of Spark's own models, the module is an attribute and not a param."""
+
+    _net: Module | None = None
+
+    @property
+    def module(self) -> Module:
+        """The net that transforms rows. It also predicts without Spark."""
+        if self._net is None:
+            raise ConfigError(f"{type(self).__name__}: set module")
+        return self._net
+
+    def hasParam(self, paramName: str) -> bool:
+        return paramName != "module" and super().hasParam(paramName)
+
+    def getModule(self) -> Module:
+        return self.module
+
+    def setModule(self, value: Module) -> Self:
+        self._net = checked_module(value)
+        return self
+
+    def setParams(self, **params: Any) -> Self:
+        if (module := params.pop("module", None)) is not None:
+            self.setModule(module)
+        return super().setParams(**params)
+
+    def _stored(self) -> tuple[Module | None, dict[str, Any]]:
+        return self._net, {}
+
+    def _restore(self, module: Module | None, extras: dict[str, Any]) -> None:
+        self._net = module

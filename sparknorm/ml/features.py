@@ -1,0 +1,71 @@
+"""Stages for feature pipelines."""
+
+from pyspark.ml import Estimator, Model
+from pyspark.sql import DataFrame
+
+from sparknorm.core import checks
+from sparknorm.ml.bases import ModuleEstimator, ModuleModel
+from sparknorm.ml.params import NAME, NAMES, TensorParams, param
+from sparknorm.spark.columns import Source
+from sparknorm.spark.statistics import fit_statistics
+from sparknorm.spark.transform import OUTPUT_TYPE, transform
+
+
+class _ColumnParams(TensorParams):
+    inputCol = param("inputCol", NAME, "a Vector, array or scalar column")
+    inputCols = param("inputCols", NAMES, "scalar columns, read in this order as one vector")
+    outputCol = param(
+        "outputCol", NAME, "the column to add; each row's tensor is written flat", "output"
+    )
+    outputCols = param(
+        "outputCols", NAMES, "one scalar column for each value; these may replace inputs"
+    )
+    outputType = param(
+        "outputType",
+        OUTPUT_TYPE,
+        "vector, array, array<float> or array<double>; by default Vector for Vector, else array",
+    )
+
+
+class ModuleTransformer(_ColumnParams, ModuleModel, Model):
+    """Adds the output of `module.predict` for each row. It starts no job, and takes streams."""
+
+    __module__ = "sparknorm.ml"  # Saved pipelines hold this path.
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        invalid = self._value("handleInvalid")
+        columns = self._one_of("inputCol", "inputCols")
+        return transform(
+            dataset,
+            self.module,
+            Source.of(dataset, columns, self._value("inputShape"), self._value("image"), invalid),
+            self._one_of("outputCol", "outputCols"),
+            output_type=self._value("outputType"),
+            skip=invalid == "skip",
+            route=self._value("route"),
+            engine=self._value("engine"),
+        )
+
+
+class BatchNormEstimator(_ColumnParams, ModuleEstimator, Estimator[ModuleTransformer]):
+    """Gives a `ModuleTransformer` whose BatchNorm layers hold the statistics of the whole table."""
+
+    __module__ = "sparknorm.ml"
+
+    ddof = param("ddof", checks.integer(0), "the variance divides by the count minus this", 1)
+
+    def _fit(self, dataset: DataFrame) -> ModuleTransformer:
+        model = self._copyValues(ModuleTransformer())
+        model._resetUid(self.uid)
+        model.setModule(self._module()).transform(dataset)  # Schema errors come before any job.
+        fitted = fit_statistics(
+            self._module(),
+            dataset,
+            self._one_of("inputCol", "inputCols"),
+            ddof=self._value("ddof"),
+            input_shape=self._value("inputShape"),
+            image=self._value("image"),
+            handle_invalid=self._value("handleInvalid"),
+            route=self._value("route"),
+        )
+        return model.setModule(fitted)

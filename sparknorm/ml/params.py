@@ -1,0 +1,97 @@
+"""Declaring a stage's params once: the check, default, getter and setter follow."""
+
+from typing import Any, Self
+
+from pyspark.ml.param import Param, Params
+
+from sparknorm.core import checks
+from sparknorm.core.records import Record, encode
+from sparknorm.errors import ConfigError
+from sparknorm.spark.columns import HANDLE_INVALID, IMAGE, SHAPE
+from sparknorm.spark.transform import ENGINE, ROUTE
+
+NAME = checks.optional(checks.text)
+NAMES = checks.optional(checks.sequence(checks.text))
+
+
+class _Param(Param[Any]):
+    default: object
+
+
+def param(name: str, check: checks.Check, doc: str, default: object = None) -> Param[Any]:
+    """Values are stored as JSON, records too, since Spark writes grids and defaults that way."""
+
+    def convert(value: Any) -> Any:
+        if value is not None:
+            value = checks.checked("stage", name, check, value)
+        return encode(value) if isinstance(value, Record | tuple) else value
+
+    declared = _Param(Params._dummy(), name, doc, convert)
+    declared.default = default
+    return declared
+
+
+class Stage(Params):
+    """Takes every param as a keyword, and gives each a `getName` and a `setName`."""
+
+    def __init__(self, **params: Any) -> None:
+        super().__init__()
+        defaults = {p.name: p.default for p in self.params if isinstance(p, _Param)}
+        self._setDefault(**{name: value for name, value in defaults.items() if value is not None})
+        self.setParams(**params)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name, value in list(vars(cls).items()):
+            if isinstance(value, Param):
+                _add_accessors(cls, name)
+
+    def setParams(self, **params: Any) -> Self:
+        """Set several params. None clears one."""
+        for name, value in params.items():
+            if not self.hasParam(name):
+                hint = checks.suggestion(name, [p.name for p in self.params])
+                raise ConfigError(f"{type(self).__name__}: unknown param {name!r}; {hint}")
+            if value is None:
+                self.clear(self.getParam(name))
+            else:
+                self._set(**{name: value})
+        return self
+
+    def _value(self, name: str) -> Any:
+        return self.getOrDefault(name) if self.isDefined(name) else None
+
+    def _one_of(self, single: str, several: str) -> Any:
+        if self.isSet(single) and self.isSet(several):
+            raise ConfigError(f"{type(self).__name__}: set {single} or {several}, not both")
+        value = self._value(several if self.isSet(several) else single)
+        if value is None:
+            raise ConfigError(f"{type(self).__name__}: set {single} or {several}")
+        return value
+
+
+def _add_accessors(cls: type, name: str) -> None:
+    suffix = name[0].upper() + name[1:]
+    accessors = {
+        f"get{suffix}": lambda self: self._value(name),
+        f"set{suffix}": lambda self, value: self.setParams(**{name: value}),
+    }
+    for accessor, function in accessors.items():
+        if accessor not in vars(cls):
+            setattr(cls, accessor, function)
+
+
+class TensorParams(Stage):
+    inputShape = param("inputShape", SHAPE, "the shape of one row, such as [3, 32, 32]")
+    image = param("image", IMAGE, "ImageOptions, for a binary column of image files")
+    handleInvalid = param(
+        "handleInvalid",
+        HANDLE_INVALID,
+        "for a row with a null, NaN, infinity or unreadable image: error, skip it, or keep it "
+        "with a null output",
+        "error",
+    )
+    route = param("route", ROUTE, "how rows reach the module: auto, arrow, pandas or sql", "auto")
+    engine = param(
+        "engine", ENGINE, "what runs a transform: auto, numba, numpy or onnxruntime (float32)"
+    )

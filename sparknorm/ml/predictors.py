@@ -1,0 +1,145 @@
+"""The models that training gives."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pyspark.ml import Model
+from pyspark.sql import DataFrame
+
+from sparknorm.arrays import Array
+from sparknorm.core import checks
+from sparknorm.core.context import Value
+from sparknorm.core.module import Module
+from sparknorm.errors import ShapeError
+from sparknorm.ml.bases import ModuleModel
+from sparknorm.ml.params import NAME, NAMES, TensorParams, param
+from sparknorm.nn import MSE, BinaryCrossEntropy, Criterion, CrossEntropy
+from sparknorm.optim.settings import History
+from sparknorm.spark.columns import Source
+from sparknorm.spark.scoring import Head
+from sparknorm.spark.transform import add_columns
+from sparknorm.spark.writer import TENSOR_TYPES, VECTOR, Output
+
+
+class PredictorParams(TensorParams):
+    featuresCol = param("featuresCol", NAME, "a Vector, array or scalar column", "features")
+    featuresCols = param("featuresCols", NAMES, "scalar columns, read in this order as one vector")
+    labelCol = param("labelCol", NAME, "the label; classes start at 0", "label")
+    predictionCol = param("predictionCol", NAME, "the column of predictions", "prediction")
+    criterion = param(
+        "criterion", Criterion.parse, "the loss; by default it suits the net's last layer"
+    )
+
+    def _features(self, dataset: DataFrame, module: Module) -> Source:
+        """Read in the float type of the parameters, as the net was trained."""
+        return Source.of(
+            dataset,
+            self._one_of("featuresCol", "featuresCols"),
+            self._value("inputShape"),
+            self._value("image"),
+            self._value("handleInvalid"),
+            np.result_type(np.float32, *{p.dtype for p in module.parameters().values()}).type,
+        )
+
+
+class ClassifierParams(PredictorParams):
+    rawPredictionCol = param(
+        "rawPredictionCol", NAME, 'the net\'s scores; "" for none', "rawPrediction"
+    )
+    probabilityCol = param(
+        "probabilityCol", NAME, 'class probabilities; "" for none', "probability"
+    )
+
+
+class NNModel(PredictorParams, ModuleModel, Model):
+    """`history` has a dict for each epoch, with `loss` and `rows_per_second` among its keys."""
+
+    def __init__(self, **params: Any) -> None:
+        super().__init__(**params)
+        self.history: History = []
+
+    def _outputs(self) -> tuple[list[Output], Head]:
+        raise NotImplementedError
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        return add_columns(
+            dataset,
+            self.module,
+            self._features(dataset, self.module),
+            *self._outputs(),
+            skip=self._value("handleInvalid") == "skip",
+            route=self._value("route"),
+            engine=self._value("engine"),
+        )
+
+    def _stored(self) -> tuple[Module | None, dict[str, Any]]:
+        return self._net, {"history": self.history}
+
+    def _restore(self, module: Module | None, extras: dict[str, Any]) -> None:
+        self._net, self.history = module, extras["history"]
+
+
+@dataclass(frozen=True)
+class _Classes:
+    criterion: Criterion
+    wanted: Sequence[bool] = (True, True, True)
+
+    def __call__(self, output: Value) -> Sequence[Array]:
+        raw = self.criterion.main_output(output).astype(np.float64)
+        raw = raw.reshape(len(raw), math.prod(raw.shape[1:]))
+        probabilities = self.criterion.probabilities(output)
+        if probabilities is None or math.prod(probabilities.shape[2:]) != 1:
+            raise ShapeError(f"{self.criterion} does not give one class a row for this net")
+        probabilities = probabilities.reshape(probabilities.shape[:2]).astype(np.float64)
+        probabilities /= probabilities.sum(axis=1, keepdims=True)
+        if raw.shape[1] == 1 and isinstance(self.criterion, BinaryCrossEntropy):
+            raw = np.hstack([-raw, raw]) if self.criterion.from_logits else probabilities
+        columns = raw, probabilities, probabilities.argmax(axis=1)
+        return [column for column, wanted in zip(columns, self.wanted, strict=True) if wanted]
+
+
+class NNClassificationModel(ClassifierParams, NNModel):
+    """Adds raw scores and probabilities as Vectors, and the likeliest class as a double."""
+
+    __module__ = "sparknorm.ml"
+
+    def _outputs(self) -> tuple[list[Output], Head]:
+        kinds = {"rawPredictionCol": VECTOR, "probabilityCol": VECTOR, "predictionCol": "double"}
+        outputs = [Output(self._value(name), kind) for name, kind in kinds.items()]
+        criterion = Criterion.parse(self._value("criterion") or CrossEntropy())
+        return [out for out in outputs if out.name], _Classes(
+            criterion, [bool(out.name) for out in outputs]
+        )
+
+
+@dataclass(frozen=True)
+class _Estimates:
+    criterion: Criterion
+    scalar: bool
+
+    def __call__(self, output: Value) -> Sequence[Array]:
+        values = self.criterion.main_output(output)
+        if self.scalar and math.prod(values.shape[1:]) != 1:
+            raise ShapeError(f"the net gives rows of shape {values.shape[1:]}; set predictionType")
+        return [values]
+
+
+class NNRegressionModel(NNModel):
+    """Adds the net's output: a double, or a Vector or array where the label was one."""
+
+    __module__ = "sparknorm.ml"
+
+    predictionType = param(
+        "predictionType",
+        checks.one_of("double", *TENSOR_TYPES),
+        "double, vector, array<float> or array<double>; a fit sets it from the label",
+        "double",
+    )
+
+    def _outputs(self) -> tuple[list[Output], Head]:
+        kind = self._value("predictionType")
+        criterion = Criterion.parse(self._value("criterion") or MSE())
+        return [Output(self._value("predictionCol"), kind)], _Estimates(criterion, kind == "double")

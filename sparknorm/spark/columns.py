@@ -1,0 +1,185 @@
+"""Checking input columns against the schema on the driver, before any job runs."""
+
+import math
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from pyspark.errors import AnalysisException
+from pyspark.ml.linalg import VectorUDT
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as sf
+from pyspark.sql import types as st
+
+from sparknorm.arrays import Shape
+from sparknorm.core import checks
+from sparknorm.core.context import Value
+from sparknorm.core.module import Module
+from sparknorm.errors import ConfigError, SchemaError, ShapeError
+from sparknorm.spark.images import ImageOptions
+from sparknorm.spark.reader import ColumnSpec
+from sparknorm.spark.writer import VECTOR
+
+HANDLE_INVALID = checks.one_of("error", "skip", "keep")
+SHAPE = checks.optional(checks.sequence(checks.integer(1)))
+IMAGE = checks.optional(ImageOptions.parse)
+
+_NARROW = (st.FloatType, st.ShortType, st.ByteType, st.BooleanType)
+
+
+def quoted(name: str) -> Column:
+    """The top-level column with exactly this name, dots and backticks included."""
+    return sf.col("`" + name.replace("`", "``") + "`")
+
+
+def scratch_name() -> str:
+    return f"_sparknorm_{uuid.uuid4().hex[:12]}"
+
+
+def matching(df: DataFrame, name: str) -> list[st.StructField]:
+    """The top-level columns that Spark would take this name for."""
+    fields = df.schema.fields
+    exact = [field for field in fields if field.name == name]
+    loose = [field for field in fields if field.name.lower() == name.lower()]
+    if exact != loose and df.sparkSession.conf.get("spark.sql.caseSensitive") == "true":
+        return exact
+    return loose
+
+
+def find(df: DataFrame, name: str) -> tuple[Column, st.DataType]:
+    """A top-level column, or else a nested field such as "reading.values"."""
+    fields = matching(df, name)
+    if len(fields) > 1:
+        raise SchemaError(f"{len(fields)} columns are named {name!r}")
+    if fields:
+        return quoted(name), fields[0].dataType
+    if "." in name or "`" in name:
+        try:
+            return sf.col(name), df.select(name).schema[0].dataType
+        except AnalysisException:
+            pass
+    raise SchemaError(f"there is no column {name!r}; {checks.suggestion(name, df.columns)}")
+
+
+def is_number(kind: st.DataType) -> bool:
+    return isinstance(kind, st.NumericType | st.BooleanType)
+
+
+def element_of(kind: st.DataType) -> tuple[st.DataType, int]:
+    """The type within any arrays, and how deep it lies."""
+    depth = 0
+    while isinstance(kind, st.ArrayType):
+        kind, depth = kind.elementType, depth + 1
+    return kind, depth
+
+
+@dataclass(frozen=True)
+class Source:
+    """Input columns that exist and can be read as tensors."""
+
+    spec: ColumnSpec
+    columns: tuple[Column, ...]
+    types: tuple[st.DataType, ...]
+
+    @classmethod
+    def of(
+        cls,
+        df: DataFrame,
+        names: str | Sequence[str],
+        shape: Sequence[int] | None = None,
+        image: ImageOptions | None = None,
+        handle_invalid: str = "error",
+        dtype: type[np.floating] | None = None,
+    ) -> "Source":
+        names = checks.checked(
+            "input",
+            "columns",
+            checks.sequence(checks.text),
+            [names] if isinstance(names, str) else names,
+        )
+        if not names:
+            raise ConfigError("name at least one input column")
+        columns, types = zip(*(find(df, name) for name in names), strict=True)
+        for name, kind in zip(names, types, strict=True):
+            _check_type(name, kind, alone=len(names) == 1, image=image is not None)
+        narrow = image is not None or all(isinstance(element_of(t)[0], _NARROW) for t in types)
+        spec = column_spec(
+            names, shape, image, handle_invalid, dtype or (np.float32 if narrow else np.float64)
+        )
+        source = cls(spec, columns, types)
+        if source.is_scalar and math.prod(source.row_shape or ()) != len(names):
+            raise SchemaError(f"{len(names)} scalar columns do not fill the shape {spec.shape}")
+        return source
+
+    @property
+    def is_scalar(self) -> bool:
+        return is_number(self.types[0])
+
+    @property
+    def row_shape(self) -> Shape | None:
+        """None where only the data can tell."""
+        return self.spec.shape or ((len(self.columns),) if self.is_scalar else None)
+
+    @property
+    def number_type(self) -> str:
+        return "float" if self.spec.dtype is np.float32 else "double"
+
+    @property
+    def output_kind(self) -> str:
+        return VECTOR if isinstance(self.types[0], VectorUDT) else f"array<{self.number_type}>"
+
+    def converted(self) -> list[Column]:
+        """The columns with their numbers in the type that will be computed in."""
+        if self.output_kind == VECTOR or self.spec.image is not None:
+            return list(self.columns)
+        depth = element_of(self.types[0])[1]
+        wanted = "array<" * depth + self.number_type + ">" * depth
+        pairs = zip(self.columns, self.types, strict=True)
+        return [c if kind.simpleString() == wanted else c.cast(wanted) for c, kind in pairs]
+
+    def column(self) -> Column:
+        return packed(self.converted())
+
+    def probe(self, module: Module) -> Value | None:
+        """The module's output for no rows, where the shape is known: shape errors come now."""
+        if self.row_shape is None:
+            return None
+        try:
+            return module.predict(np.empty((0, *self.row_shape), self.spec.dtype))
+        except ShapeError as error:
+            raise SchemaError(f"{self.spec.label}: {error}") from None
+
+
+def column_spec(
+    names: Sequence[str],
+    shape: Sequence[int] | None,
+    image: ImageOptions | None,
+    handle_invalid: str,
+    dtype: type[np.floating] | None = None,
+) -> ColumnSpec:
+    image = checks.checked("input", "image", IMAGE, image)
+    checked_shape = checks.checked("input", "the shape", SHAPE, shape) or (image and image.shape)
+    strict = checks.checked("input", "handleInvalid", HANDLE_INVALID, handle_invalid) == "error"
+    return ColumnSpec(tuple(names), checked_shape or None, image, strict, dtype)
+
+
+def packed(columns: Sequence[Column]) -> Column:
+    if len(columns) == 1:
+        return columns[0]
+    return sf.struct(*(column.alias(f"c{i}") for i, column in enumerate(columns)))
+
+
+def _check_type(name: str, kind: st.DataType, *, alone: bool, image: bool) -> None:
+    if image:
+        usable, wanted = (
+            alone and isinstance(kind, st.BinaryType),
+            "one binary column of image files",
+        )
+    elif alone:
+        usable = isinstance(kind, VectorUDT) or is_number(element_of(kind)[0])
+        wanted = "a Vector, an array of numbers or a number (or image options, for image files)"
+    else:
+        usable, wanted = is_number(kind), "a number, as one of several columns"
+    if not usable:
+        raise SchemaError(f"column {name!r} has the type {kind.simpleString()}; expected {wanted}")

@@ -1,0 +1,210 @@
+"""Arrow columns as NumPy batches, on the executors. Dense float data is viewed, not copied."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from sparknorm.arrays import Array, Shape
+from sparknorm.errors import DataError, SchemaError
+from sparknorm.spark.images import ImageOptions
+
+# Small enough for a tile and its output to stay in the cache until Spark has read them.
+TILE_BYTES = 1 << 20
+_FEWEST_ROWS = 4
+_VECTOR_FIELDS = ["type", "size", "indices", "values"]
+
+
+class Tile(NamedTuple):
+    """The valid rows of a run of rows, and which ones they were."""
+
+    x: Array
+    valid: Array
+
+
+@dataclass(frozen=True)
+class ColumnSpec:
+    """How to read one input: a column, or several scalar ones packed in a struct."""
+
+    names: tuple[str, ...]
+    shape: Shape | None = None
+    image: ImageOptions | None = None
+    strict: bool = True
+    dtype: type[np.floating] | None = None
+
+    @property
+    def label(self) -> str:
+        if len(self.names) == 1:
+            return f"column {self.names[0]!r}"
+        return f"columns {self.names[0]!r} to {self.names[-1]!r}"
+
+
+class Reader:
+    """Reads the batches of one task, and holds all its rows to one shape."""
+
+    def __init__(self, spec: ColumnSpec, *, from_pandas: bool = False) -> None:
+        self._spec = spec
+        self._nan = "holds NaN or a null" if from_pandas else "holds NaN"
+        self._stored: list[int] = []  # the list lengths of the first row, from the outside in
+        self._width = 0
+
+    def tiles(self, column: Any) -> Iterator[Tile]:
+        start = 0
+        while start < len(column):
+            width = self._width or self._first_width(column.slice(start))
+            rows = max(TILE_BYTES // (4 * width), _FEWEST_ROWS) if width else len(column)
+            yield self.read(column.slice(start, rows))
+            start += rows
+
+    def _first_width(self, column: Any) -> int:
+        first = np.flatnonzero(_present(column))[:1]
+        if len(first):
+            self.read(column.slice(first[0], 1))
+        return self._width
+
+    def read(self, column: Any) -> Tile:
+        """With `strict` an invalid row is an error. A row of the wrong length always is."""
+        valid = _present(column)
+        if not valid.all():
+            self._reject("has a null row")
+            column = column.filter(pa.array(valid))
+        if not len(column):
+            return Tile(np.empty(0), valid)
+        x = self._shaped(self._values(column))
+        self._width = math.prod(x.shape[1:])
+        # One BLAS pass clears the usual tile: 0 * x is NaN only where x is not finite.
+        with np.errstate(invalid="ignore"):
+            finite = ~np.isnan(x.reshape(len(x), -1) @ np.zeros(self._width, x.dtype))
+        if not finite.all():
+            row = x[np.argmin(finite)].reshape(-1)
+            place = int(np.argmin(np.isfinite(row)))
+            self._reject(self._nan if np.isnan(row[place]) else "holds infinity", place)
+            valid[valid] = finite
+            x = x[finite]
+        return Tile(x, valid)
+
+    def _reject(self, cause: str, place: int = 0) -> None:
+        if self._spec.strict:
+            names = self._spec.names
+            raise DataError(invalid_message(names[place if len(names) > 1 else 0], cause))
+
+    def _values(self, column: Any) -> Array:
+        """(rows, ...) floats, with NaN for whatever else is invalid."""
+        kind = column.type
+        if self._spec.image is not None:
+            return self._images(column, self._spec.image)
+        if pa.types.is_struct(kind):
+            if [field.name for field in kind] == _VECTOR_FIELDS:
+                return self._vectors(*column.flatten())
+            columns = [self._numbers(part, place) for place, part in enumerate(column.flatten())]
+            return np.stack(columns, axis=1)
+        return self._lists(column, 0) if _is_list(kind) else self._numbers(column)[:, None]
+
+    def _numbers(self, values: Any, place: int = 0) -> Array:
+        kind = values.type
+        numeric = (
+            pa.types.is_integer,
+            pa.types.is_floating,
+            pa.types.is_decimal,
+            pa.types.is_boolean,
+        )
+        if not (pa.types.is_null(kind) or any(test(kind) for test in numeric)):
+            raise SchemaError(f"{self._spec.label} holds {kind} values, not numbers")
+        if values.null_count:
+            scalar = not self._stored
+            self._reject("has a null row" if scalar else "has a null element", place)
+        narrow = kind in (pa.float32(), pa.int16(), pa.int8(), pa.bool_())
+        dtype = self._spec.dtype or (np.float32 if narrow else np.float64)
+        cast = values.cast(pa.from_numpy_dtype(dtype), safe=False)
+        return np.asarray(cast.to_numpy(zero_copy_only=False))
+
+    def _lists(self, lists: Any, depth: int) -> Array:
+        if not _is_list(lists.type):
+            return self._numbers(lists)
+        if lists.null_count:
+            self._reject("has a null element")
+            present = _present(lists)
+            if not present.any():
+                return np.full((len(lists), *self._stored[depth:]), np.nan)
+            found = self._lists(lists.filter(pa.array(present)), depth)
+            padded = np.full((len(lists), *found.shape[1:]), np.nan, found.dtype)
+            padded[present] = found
+            return padded
+        length = self._common_length(
+            np.diff(lists.offsets.to_numpy()), depth, _is_list(lists.type.value_type)
+        )
+        values = self._lists(lists.flatten(), depth + 1)
+        return values.reshape(len(lists), length, *values.shape[1:])
+
+    def _vectors(self, kinds: Any, sizes: Any, indices: Any, values: Any) -> Array:
+        dense = kinds.to_numpy() == 1
+        counts = np.diff(values.offsets.to_numpy())
+        lengths = np.where(dense, counts, sizes.fill_null(0).to_numpy())
+        length = self._common_length(lengths, 0, nested=False)
+        numbers = self._numbers(values.flatten())
+        if dense.all():
+            return numbers.reshape(len(dense), length)
+        x = np.zeros((len(dense), length), numbers.dtype)
+        in_dense = np.repeat(dense, counts)
+        x[dense] = numbers[in_dense].reshape(-1, length)
+        rows = np.repeat(np.flatnonzero(~dense), counts[~dense])
+        x[rows, indices.filter(pa.array(~dense)).flatten().to_numpy()] = numbers[~in_dense]
+        return x
+
+    def _images(self, files: Any, options: ImageOptions) -> Array:
+        # Stored channels last, which is how convolutions want them.
+        channels, height, width = options.shape
+        x = np.empty((len(files), height, width, channels), self._spec.dtype or np.float32)
+        x = x.transpose(0, 3, 1, 2)
+        for row, file in zip(x, files, strict=True):
+            pixels = options.decode(file.as_py())
+            if pixels is None:
+                self._reject("holds a file that is not a readable image")
+            row[...] = np.nan if pixels is None else pixels
+        return x
+
+    def _common_length(self, lengths: Array, depth: int, nested: bool) -> int:
+        if depth == len(self._stored):
+            whole_row = self._spec.shape is not None and depth == 0 and not nested
+            self._stored.append(math.prod(self._spec.shape or ()) if whole_row else int(lengths[0]))
+        expected = self._stored[depth]
+        if (wrong := lengths[lengths != expected]).size:
+            raise DataError(
+                f"{self._spec.label} has {'an inner array' if depth else 'a row'} of length "
+                f"{wrong[0]}, where {expected} is expected"
+            )
+        if expected == 0:
+            raise DataError(f"{self._spec.label} has an array of length 0")
+        return expected
+
+    def _shaped(self, x: Array) -> Array:
+        shape = self._spec.shape
+        if shape is None or shape == x.shape[1:]:
+            return x
+        if not np.isfinite(x).any():  # Null inner arrays only, which tell nothing of the shape.
+            return np.full((len(x), *shape), np.nan)
+        if math.prod(x.shape[1:]) != math.prod(shape):
+            raise DataError(
+                f"{self._spec.label} has a row of length {math.prod(x.shape[1:])}, "
+                f"where {math.prod(shape)} is expected for the shape {shape}"
+            )
+        return x.reshape(len(x), *shape)
+
+
+def invalid_message(column: str, cause: str) -> str:
+    return (
+        f"column {column!r} {cause}; to go on without such rows, set handleInvalid to skip or keep"
+    )
+
+
+def _present(column: Any) -> Array:
+    if not column.null_count:
+        return np.ones(len(column), bool)
+    return np.array(column.is_valid().to_numpy(zero_copy_only=False))
+
+
+def _is_list(kind: Any) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind))

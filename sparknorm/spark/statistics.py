@@ -1,0 +1,136 @@
+"""Cluster-wide batch-norm statistics: executors reduce, and the driver merges in a fixed order."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, groupby
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyspark import TaskContext
+from pyspark.sql import DataFrame
+
+from sparknorm import kernels
+from sparknorm.core import checks
+from sparknorm.core.module import Module
+from sparknorm.errors import DataError
+from sparknorm.moments import Moments, merge_in_order
+from sparknorm.nn import statistics
+from sparknorm.spark.columns import Source
+from sparknorm.spark.images import ImageOptions
+from sparknorm.spark.pandas_bridge import to_arrow
+from sparknorm.spark.reader import ColumnSpec, Reader
+from sparknorm.spark.scoring import naming
+from sparknorm.spark.shipping import plain_errors, ship
+from sparknorm.spark.transform import checked_module, warn_of_large_batches
+
+# The most that one pass sends to the driver.
+DRIVER_BYTES = 128 << 20
+# Narrow moments meet that by giving each task several partitions, which needs no shuffle. Wide
+# ones would leave fewer tasks than this, so executors merge them in groups instead.
+FEWEST_TASKS = 4096
+_MOST_GROUPS = 64
+
+_SCHEMA = "layer string, part int, moments binary"
+_ARROW_SCHEMA = pa.schema({"layer": pa.string(), "part": pa.int32(), "moments": pa.binary()})
+
+
+def fit_statistics(
+    module: Module,
+    df: DataFrame,
+    columns: str | Sequence[str],
+    *,
+    ddof: int = 1,
+    input_shape: Sequence[int] | None = None,
+    image: ImageOptions | None = None,
+    handle_invalid: str = "error",
+    route: str = "auto",
+) -> Module:
+    """A copy of `module` whose BatchNorm layers hold the mean and variance of all of `df`.
+
+    Stacked layers take one pass for each depth, so cache a DataFrame that is costly to compute.
+    Frozen layers, and those with `use_global_stats=True`, keep their statistics.
+
+    Args:
+        columns: A Vector or array column, or a list of scalar columns.
+        ddof: 1 gives the sample variance, as Spark's StandardScaler; 0 that of scikit-learn's.
+        handle_invalid: "skip" and "keep" both leave invalid rows out of the statistics.
+        route: "pandas" reads through pandas. Anything else reads Arrow without copying.
+    """
+    checks.checked(
+        "fit_statistics", "route", checks.one_of("auto", "arrow", "pandas", "sql"), route
+    )
+    if df.isStreaming:
+        raise DataError("statistics need a DataFrame with an end, not a stream")
+    source = Source.of(df, columns, input_shape, image, handle_invalid)
+    source.probe(checked_module(module))
+    warn_of_large_batches(df, source)
+    scan = partial(_scan, df.select(source.column().alias("x")), source.spec, route == "pandas")
+    return statistics.fit_by_depth(module, scan, ddof)
+
+
+@dataclass
+class _Reduction:
+    net: Module
+    pending: list[str]
+    spec: ColumnSpec
+    engine: str
+
+    def arrow(self, batches: Iterator[Any]) -> Iterator[Any]:
+        yield self._reduce(Reader(self.spec), (batch.column(0) for batch in batches))
+
+    def pandas(self, frames: Iterator[Any]) -> Iterator[Any]:
+        reader = Reader(self.spec, from_pandas=True)
+        yield self._reduce(reader, (to_arrow(frame["x"]) for frame in frames)).to_pandas()
+
+    def _reduce(self, reader: Reader, columns: Iterable[Any]) -> Any:
+        tiles = (tile.x for column in columns for tile in reader.tiles(column))
+        with kernels.engine(self.engine), naming(self.spec):
+            found = statistics.observe(self.net, self.pending, tiles)
+        task = TaskContext.get()
+        part = task.partitionId() if task else 0
+        return _batch([(layer, part, moments) for layer, moments in found.items()])
+
+
+def _scan(
+    data: DataFrame, spec: ColumnSpec, pandas: bool, net: Module, pending: list[str]
+) -> statistics.LayerMoments:
+    """The moments are the tasks' results, so Spark counts a retried task once."""
+    receive = ship(_Reduction(net, pending, spec, kernels.requested_engine()))
+    layers = statistics.fitted_layers(net)
+    affordable = DRIVER_BYTES // sum(24 * layers[path].num_features + 256 for path in pending)
+    if affordable >= FEWEST_TASKS:
+        data = data.coalesce(affordable)
+    if pandas:
+        parts = data.mapInPandas(lambda frames: receive().pandas(frames), _SCHEMA)
+    else:
+        parts = data.mapInArrow(lambda batches: receive().arrow(batches), _SCHEMA)
+    if affordable < FEWEST_TASKS:
+        groups = min(max(affordable, 1), _MOST_GROUPS)
+        grouped = parts.repartition(groups, "part").sortWithinPartitions("layer", "part")
+        parts = grouped.mapInArrow(_merge_group, _SCHEMA)
+    with plain_errors():
+        rows = sorted(parts.collect(), key=lambda row: (row.layer, row.part))
+    if not rows:
+        raise DataError(f"{spec.label} has no valid rows to take statistics from")
+    return {layer: moments for layer, _, moments in _merged(map(tuple, rows))}
+
+
+def _merged(rows: Iterable[tuple[Any, ...]]) -> Iterator[tuple[str, int, Moments]]:
+    """For rows sorted by layer and part: each layer, its first part and its merged moments."""
+    for layer, group in groupby(rows, key=lambda row: row[0]):
+        members = iter(group)
+        _, part, first = next(members)
+        packed = chain([first], (row[2] for row in members))
+        yield layer, part, merge_in_order(Moments.unpack(np.frombuffer(p)) for p in packed)
+
+
+def _merge_group(batches: Iterable[Any]) -> Iterator[Any]:
+    rows = (tuple(row.values()) for batch in batches for row in batch.to_pylist())
+    yield _batch(list(_merged(rows)))
+
+
+def _batch(rows: Sequence[tuple[str, int, Moments]]) -> Any:
+    records = [{"layer": k, "part": part, "moments": m.pack().tobytes()} for k, part, m in rows]
+    return pa.RecordBatch.from_pylist(records, _ARROW_SCHEMA)

@@ -1,0 +1,1 @@
+"""Synchronized training as one barrier job."""

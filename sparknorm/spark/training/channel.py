@@ -1,0 +1,119 @@
+"""One-way, authenticated ZeroMQ links. Only holders of the job's secret get past the handshake."""
+
+import hashlib
+import hmac
+import secrets
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+import zmq
+from zmq.utils import z85
+
+from sparknorm.errors import CommunicationError
+from sparknorm.spark.training.addresses import SETTING
+
+PORTS_SETTING = "spark.sparknorm.ports"
+
+_ZAP_ENDPOINT = "inproc://zeromq.zap.01"
+_FLUSH_MILLISECONDS = 5000
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """The job's secret, which travels only inside Spark's own task closure.
+
+    With `encrypt`, links use CURVE with a key pair made from it. Without, a sender proves it with
+    an HMAC that is good for one connection to one endpoint, so an eavesdropper gains nothing.
+    """
+
+    encrypt: bool = False
+    secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
+
+    def key_pair(self) -> tuple[bytes, bytes]:
+        private = z85.encode(hmac.digest(self.secret, b"curve", hashlib.sha256))
+        return zmq.curve_public(private), private
+
+    def proof(self, endpoint: str, nonce: bytes) -> bytes:
+        return hmac.digest(self.secret, endpoint.encode() + b"\n" + nonce, hashlib.sha256)
+
+
+class Channel:
+    """An inbox of this process, and links to those of others."""
+
+    def __init__(self, credentials: Credentials, address: str, ports: range | None = None) -> None:
+        self._credentials = credentials
+        self._context: Any = zmq.Context()
+        self._links: list[Any] = []
+        self._used_nonces: set[bytes] = set()
+        self.endpoint = ""
+        requests = self._context.socket(zmq.REP)
+        requests.bind(_ZAP_ENDPOINT)
+        threading.Thread(target=self._answer, args=[requests], daemon=True).start()
+        host = f"tcp://[{address}]" if ":" in address else f"tcp://{address}"
+        self.inbox = self._socket(zmq.PULL, host)
+        self.inbox.zap_domain = b"sparknorm"
+        if credentials.encrypt:
+            self.inbox.curve_publickey, self.inbox.curve_secretkey = credentials.key_pair()
+            self.inbox.curve_server = True
+        else:
+            self.inbox.plain_server = True
+        try:
+            limits = (
+                {"min_port": ports.start, "max_port": ports.stop, "max_tries": 10 * len(ports)}
+                if ports
+                else {}
+            )
+            self.endpoint = f"{host}:{self.inbox.bind_to_random_port(host, **limits)}"
+        except zmq.ZMQBaseError as error:
+            self.close()
+            raise CommunicationError(
+                f"cannot listen on {address} ({error}); check {SETTING} and {PORTS_SETTING}"
+            ) from None
+
+    def _socket(self, kind: int, address: str) -> Any:
+        link = self._context.socket(kind)
+        link.ipv6 = "[" in address
+        self._links.append(link)
+        return link
+
+    def connect(self, endpoint: str) -> Any:
+        """A socket that sends to the inbox at `endpoint`, which must already listen."""
+        link = self._socket(zmq.PUSH, endpoint)
+        # A link that came back after a cut could have lost messages without saying so.
+        link.reconnect_ivl = -1
+        if self._credentials.encrypt:
+            link.curve_publickey, link.curve_secretkey = self._credentials.key_pair()
+            link.curve_serverkey = self._credentials.key_pair()[0]
+        else:
+            nonce = secrets.token_hex(16).encode()
+            link.plain_username = nonce
+            link.plain_password = self._credentials.proof(endpoint, nonce).hex().encode()
+        link.connect(endpoint)
+        return link
+
+    def _answer(self, requests: Any) -> None:
+        """ZeroMQ asks here whether to admit each connection."""
+        with requests:
+            try:
+                while True:
+                    version, request, _, _, _, _, *offered = requests.recv_multipart()
+                    status = b"200" if self._admits(offered) else b"400"
+                    requests.send_multipart([version, request, status, b"", b"", b""])
+            except zmq.ContextTerminated:
+                requests.linger = 0
+
+    def _admits(self, offered: list[bytes]) -> bool:
+        if self._credentials.encrypt:
+            return hmac.compare_digest(z85.encode(offered[0]), self._credentials.key_pair()[0])
+        nonce, password = offered
+        expected = self._credentials.proof(self.endpoint, nonce).hex().encode()
+        if nonce in self._used_nonces or not hmac.compare_digest(password, expected):
+            return False
+        self._used_nonces.add(nonce)
+        return True
+
+    def close(self) -> None:
+        for link in self._links:
+            link.close(linger=_FLUSH_MILLISECONDS)
+        self._context.term()

@@ -1,0 +1,88 @@
+"""What the running Spark offers a barrier job. Only here does a classic session know more."""
+
+import re
+import time
+import warnings
+from typing import Any
+
+from pyspark.sql import SparkSession
+from pyspark.sql import functions as sf
+
+from sparknorm.errors import ConfigError, SparknormWarning
+from sparknorm.spark.training.addresses import LOOPBACK, resolve
+from sparknorm.spark.training.channel import PORTS_SETTING, Credentials
+from sparknorm.spark.training.meeting import Network
+
+_SECONDS_FOR_EXECUTORS = 10
+_ENCRYPTION_SETTINGS = (
+    "spark.network.crypto.enabled",
+    "spark.authenticate.enableSaslEncryption",
+    "spark.ssl.rpc.enabled",
+)
+
+
+def _context(spark: SparkSession) -> Any:
+    """The SparkContext, or None under Spark Connect."""
+    return None if type(spark).__module__.startswith("pyspark.sql.connect") else spark.sparkContext
+
+
+def _setting(spark: SparkSession, name: str) -> str:
+    return (spark.conf.get(name, None) or "").strip().lower()
+
+
+def _in_one_jvm(spark: SparkSession) -> bool:
+    return bool(re.fullmatch(r"local(\[.*\])?", _setting(spark, "spark.master")))
+
+
+def slots(spark: SparkSession) -> int:
+    """How many tasks can run at once."""
+    if (context := _context(spark)) is not None:
+        jvm = context._jsc.sc()
+        return int(jvm.maxNumConcurrentTasks(jvm.resourceProfileManager().defaultResourceProfile()))
+    # A range gets one partition for each core.
+    last = spark.range(1 << 20).select(sf.max(sf.spark_partition_id())).collect()[0][0]
+    return max(int(last + 1) // int(_setting(spark, "spark.task.cpus") or 1), 1)
+
+
+def usable_workers(spark: SparkSession, wanted: int) -> int:
+    """As many as Spark can start together. Fewer give the same model, only later."""
+    if wanted == 1:
+        return 1
+    if _setting(spark, "spark.dynamicAllocation.enabled") == "true" and not _in_one_jvm(spark):
+        available, reason = 1, "barrier stages cannot run with spark.dynamicAllocation.enabled"
+    else:
+        deadline = time.monotonic() + (0 if _in_one_jvm(spark) else _SECONDS_FOR_EXECUTORS)
+        while (available := slots(spark)) < wanted and time.monotonic() < deadline:
+            time.sleep(0.25)
+        reason = f"Spark has {available} task slots"
+    if available < wanted:
+        warnings.warn(
+            f"numWorkers is {wanted}, but {reason}; training the same model on {max(available, 1)}",
+            SparknormWarning,
+            stacklevel=2,
+        )
+    return max(min(wanted, available), 1)
+
+
+def network_of(spark: SparkSession, timeout: float) -> Network:
+    encrypt = any(_setting(spark, name) == "true" for name in _ENCRYPTION_SETTINGS)
+    ports = None
+    if text := _setting(spark, PORTS_SETTING):
+        ends = re.fullmatch(r"(\d+) *- *(\d+)", text)
+        if not ends or not 0 < int(ends[1]) <= int(ends[2]) < 65536:
+            raise ConfigError(f"{PORTS_SETTING} must be a range such as 41000-41099, got {text!r}")
+        ports = range(int(ends[1]), int(ends[2]) + 1)
+    local = _setting(spark, "spark.master").startswith("local")
+    return Network(Credentials(encrypt), local, ports, timeout)
+
+
+def driver_address(spark: SparkSession, network: Network) -> str | None:
+    """Where executors can reach this process. A Spark Connect client has no such address."""
+    if _context(spark) is None:
+        return None
+    if network.local:
+        return LOOPBACK
+    host = _setting(spark, "spark.driver.host")
+    # Behind a port mapping only Spark's own ports are forwarded.
+    bound = _setting(spark, "spark.driver.bindAddress")
+    return resolve(host) if bound in ("", "0.0.0.0") or resolve(bound) == resolve(host) else None
