@@ -1,0 +1,14 @@
+"""ONNX models in and out, with a free batch axis. Needs the `onnx` extra."""
+
+try:
+    import onnx  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "ONNX support needs the onnx package: pip install 'sparknorm[onnx]'", name=error.name
+    ) from error
+
+from sparknorm.formats.onnx.reader import input_shape, load
+from sparknorm.formats.onnx.writer import save
+from sparknorm.formats.onnx.writer import serialize as serialize
+
+__all__ = ["input_shape", "load", "save"]

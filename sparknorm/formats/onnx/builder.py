@@ -1,0 +1,65 @@
+"""Collects the nodes and weights of an ONNX graph under unique names."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from sparknorm.arrays import Shape
+
+
+@dataclass(frozen=True)
+class Wire:
+    """A value of the graph, with its shape for a batch of no rows."""
+
+    name: str
+    shape: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+
+class Builder:
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self.nodes: list[NodeProto] = []
+        self.initializers: list[TensorProto] = []
+        self.output_shapes: list[Shape] = []
+        self._layer = ""
+        self._values = set(reserved)
+        self._node_names: set[str] = set()
+
+    def enter(self, layer: str, output_shapes: list[Shape]) -> None:
+        """What is added from now on belongs to this layer."""
+        self._layer, self.output_shapes = layer, output_shapes
+
+    def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        output = _unique(f"{self._layer}/{operator}", self._values)
+        name = _unique(self._layer, self._node_names)
+        self.nodes.append(helper.make_node(operator, inputs, [output], name, **attributes))
+        return output
+
+    def constant(self, role: str, values: ArrayLike, dtype: DTypeLike = np.float32) -> str:
+        name = _unique(f"{self._layer}.{role}", self._values)
+        self.initializers.append(numpy_helper.from_array(np.asarray(values, dtype), name))
+        return name
+
+    def integers(self, role: str, values: Iterable[int]) -> str:
+        return self.constant(role, list(values), np.int64)
+
+    def publish(self, name: str, y: Wire) -> Wire:
+        """Give an output its name."""
+        if name != y.name:
+            self.nodes.append(helper.make_node("Identity", [y.name], [name]))
+        return Wire(name, y.shape)
+
+
+def _unique(name: str, taken: set[str]) -> str:
+    candidate, count = name, 0
+    while candidate in taken:
+        candidate = f"{name}_{(count := count + 1)}"
+    taken.add(candidate)
+    return candidate

@@ -1,0 +1,280 @@
+"""Operators that are one layer each."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparknorm import nn
+from sparknorm.errors import FormatError
+from sparknorm.formats.guards import check_window
+from sparknorm.formats.onnx.operators import operator
+from sparknorm.formats.onnx.read_shapes import reshaped
+from sparknorm.formats.onnx.values import Tensor, Trace, Value, constant, scalar, tensor
+
+Pair = Sequence[int]
+
+
+class _Pairs:
+    """Allows an attribute with one value for height and one for width."""
+
+    def __contains__(self, value: Any) -> bool:
+        return len(value) == 2
+
+
+_PLANAR = _Pairs()
+
+
+def _plain(build: Callable[[], nn.Module]) -> Callable[[Trace, Value], Value]:
+    return lambda trace, x: trace.add(build(), x)
+
+
+operator("Relu")(_plain(nn.ReLU))
+operator("Sigmoid")(_plain(nn.Sigmoid))
+operator("Log")(_plain(nn.Log))
+operator("Tanh")(_plain(nn.Tanh))
+operator("HardSwish")(_plain(nn.HardSwish))
+operator("GlobalAveragePool")(_plain(nn.GlobalAvgPool))
+operator("GlobalMaxPool")(_plain(nn.GlobalMaxPool))
+
+
+@operator("LeakyRelu")
+def leaky_relu(trace: Trace, x: Value, *, alpha: float = 0.01) -> Value:
+    return trace.add(nn.LeakyReLU(alpha), x)
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(trace: Trace, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return trace.add(nn.HardSigmoid(alpha, beta), x)
+
+
+@operator("LRN")
+def lrn(
+    trace: Trace, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    return trace.add(nn.LRN(size, alpha, beta, bias), x)
+
+
+@operator("PRelu")
+def prelu(trace: Trace, x: Value, slope: Value) -> Value:
+    slope, rank = constant(slope), tensor(x).rank
+    shape = (1,) * (rank - slope.ndim) + slope.shape
+    if len(shape) > rank or slope.size not in (1, *shape[1:2]):
+        raise FormatError(f"it needs one slope, or one per channel on axis 1, not {slope.shape}")
+    return trace.add(nn.PReLU(slope.size, weight_init=slope.ravel()), x)
+
+
+@operator("Softmax")
+def softmax(trace: Trace, x: Value, *, axis: int | None = None) -> Value:
+    return _along_axis(trace, nn.Softmax, tensor(x), axis)
+
+
+@operator("LogSoftmax")
+def log_softmax(trace: Trace, x: Value, *, axis: int | None = None) -> Value:
+    return _along_axis(trace, nn.LogSoftmax, tensor(x), axis)
+
+
+def _along_axis(
+    trace: Trace, kind: Callable[[int], nn.Module], x: Tensor, axis: int | None
+) -> Value:
+    flattens = trace.opset < 13  # these opsets merge `axis` with all the axes after it
+    axis = x.axis((1 if flattens else -1) if axis is None else axis)
+    if not flattens or axis == x.rank - 1:
+        return trace.add(kind(axis), x)
+    y = trace.add(kind(axis), trace.add(nn.Flatten(axis), x))
+    return reshaped(trace, y, lambda _, probe: x.shapes[probe])
+
+
+@operator("Dropout")
+def dropout(
+    trace: Trace,
+    x: Value,
+    ratio: Value | float | None = None,
+    training: Value | None = None,
+    *,
+    seed: int = 0,
+) -> Value:
+    if training is not None and scalar(training):
+        raise FormatError("it is in training mode; export the model in evaluation mode")
+    return trace.add(nn.Dropout(0.5 if ratio is None else scalar(ratio)), x)
+
+
+@operator("BatchNormalization", training_mode=(0,), spatial=(1,))
+def batch_normalization(
+    trace: Trace,
+    x: Value,
+    weight: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+) -> Value:
+    layer = nn.BatchNorm(
+        len(_vector(weight)),
+        epsilon,
+        round(1 - momentum, 7),  # ONNX weights the old value
+        weight_init=_vector(weight),
+        bias_init=_vector(bias),
+    )
+    layer.running_mean, layer.running_var = _vector(mean), _vector(variance)
+    return trace.add(layer, x)
+
+
+def _vector(value: Value) -> Any:
+    if constant(value).ndim != 1:
+        raise FormatError(f"expected one value per channel, got shape {constant(value).shape}")
+    return value
+
+
+@operator("MatMul")
+def matmul(trace: Trace, x: Value, weight: Value) -> Value:
+    return gemm(trace, x, weight)
+
+
+@operator("Gemm", transa=(0,))
+def gemm(
+    trace: Trace,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transb: int = 0,
+) -> Value:
+    tensor(x).axis(-1)
+    matrix = constant(weight) if transb else constant(weight).T
+    if matrix.ndim != 2:
+        raise FormatError(f"its weight must be a matrix, not of shape {constant(weight).shape}")
+    outputs, inputs = matrix.shape
+    if bias is not None:
+        if constant(bias).shape not in ((), (1,), (1, 1), (outputs,), (1, outputs)):
+            raise FormatError("its bias must be the same for every row")
+        bias = np.broadcast_to(constant(bias).ravel(), outputs) * beta
+    layer = nn.Linear(inputs, outputs, bias is not None, weight_init=matrix * alpha, bias_init=bias)
+    return trace.add(layer, x)
+
+
+def _padding(
+    x: Value, auto_pad: str, pads: Pair, kernel: Pair, strides: Pair, dilations: Pair
+) -> Any:
+    if tensor(x).rank != 4 or len(pads) != 4:
+        raise FormatError("it supports only images of shape (N, C, H, W)")
+    check_window([*pads, *kernel, *strides, *dilations])
+    if auto_pad != "SAME_LOWER":
+        return {"NOTSET": pads, "VALID": 0, "SAME_UPPER": "same"}[auto_pad]
+    if None in tensor(x).row[1:]:
+        raise FormatError("auto_pad=SAME_LOWER needs images of a fixed size")
+    upper = nn.MaxPool(kernel, strides, "same", dilations)
+    (top, bottom), (left, right) = map(upper._pads, (0, 1), tensor(x).shapes[0][2:])
+    return bottom, right, top, left
+
+
+def _filters(weight: Value, bias: Value | None) -> dict[str, Any]:
+    if constant(weight).ndim != 4:
+        raise FormatError("it supports only two-dimensional kernels")
+    return {
+        "kernel_size": constant(weight).shape[2:],
+        "bias": bias is not None,
+        "weight_init": weight,
+        "bias_init": None if bias is None else _vector(bias),
+    }
+
+
+@operator("Conv", kernel_shape=_PLANAR)
+def convolution(
+    trace: Trace,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Pair = (1, 1),
+    group: int = 1,
+    pads: Pair = (0, 0, 0, 0),
+    strides: Pair = (1, 1),
+) -> Value:
+    filters, shape = _filters(weight, bias), constant(weight).shape
+    layer = nn.Convolution(
+        shape[1] * group,
+        shape[0],
+        stride=strides,
+        padding=_padding(x, auto_pad, pads, shape[2:], strides, dilations),
+        dilation=dilations,
+        groups=group,
+        **filters,
+    )
+    return trace.add(layer, x)
+
+
+@operator("ConvTranspose", kernel_shape=_PLANAR, auto_pad=("NOTSET", "VALID"))
+def deconvolution(
+    trace: Trace,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    dilations: Pair = (1, 1),
+    group: int = 1,
+    output_padding: Pair = (0, 0),
+    pads: Pair = (0, 0, 0, 0),
+    strides: Pair = (1, 1),
+) -> Value:
+    filters, shape = _filters(weight, bias), constant(weight).shape
+    top, left, bottom, right = _padding(x, "NOTSET", pads, shape[2:], strides, dilations)
+    padding = top, left, bottom - output_padding[0], right - output_padding[1]
+    if min(padding) < 0 or min(output_padding) < 0:
+        raise FormatError("its output_padding must be from 0 to its pads")
+    layer = nn.Deconvolution(
+        shape[0],
+        shape[1] * group,
+        stride=strides,
+        padding=padding,
+        dilation=dilations,
+        groups=group,
+        **filters,
+    )
+    return trace.add(layer, x)
+
+
+@operator("MaxPool", kernel_shape=_PLANAR, storage_order=(0, 1))
+def max_pool(
+    trace: Trace,
+    x: Value,
+    *,
+    kernel_shape: Pair,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Pair = (1, 1),
+    pads: Pair = (0, 0, 0, 0),
+    strides: Pair = (1, 1),
+) -> Value:
+    padding = _padding(x, auto_pad, pads, kernel_shape, strides, dilations)
+    rounding = "ceil" if ceil_mode else "floor"
+    return trace.add(nn.MaxPool(kernel_shape, strides, padding, dilations, rounding=rounding), x)
+
+
+@operator("AveragePool", kernel_shape=_PLANAR)
+def average_pool(
+    trace: Trace,
+    x: Value,
+    *,
+    kernel_shape: Pair,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Pair = (1, 1),
+    pads: Pair = (0, 0, 0, 0),
+    strides: Pair = (1, 1),
+) -> Value:
+    layer = nn.AvgPool(
+        kernel_shape,
+        strides,
+        _padding(x, auto_pad, pads, kernel_shape, strides, dilations),
+        dilations,
+        rounding="ceil" if ceil_mode else "floor",
+        count_include_pad=bool(count_include_pad),
+    )
+    return trace.add(layer, x)

@@ -1,0 +1,55 @@
+"""Stored tensors as arrays, from the model's own file or from data files in its folder."""
+
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from sparknorm.arrays import Array
+from sparknorm.errors import FormatError
+from sparknorm.formats.guards import Budget
+
+FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
+_INTEGERS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT32, TensorProto.INT64)
+
+
+def dtype_of(data_type: int) -> np.dtype:
+    if data_type not in (*FLOATS, *_INTEGERS, TensorProto.BOOL):
+        raise FormatError(f"the type {TensorProto.DataType.Name(data_type)} is not supported")
+    return np.dtype(helper.tensor_dtype_to_np_dtype(data_type))
+
+
+class TensorReader:
+    def __init__(self, folder: Path, budget: Budget) -> None:
+        self._folder = folder.resolve()
+        self._budget = budget
+        self._files_seen: set[tuple[int, int]] = set()
+
+    def read(self, tensor: TensorProto) -> Array:
+        dtype = dtype_of(tensor.data_type)
+        if min(tensor.dims, default=0) < 0 or len(tensor.dims) > 32:
+            raise FormatError(f"the tensor {tensor.name!r} has an impossible shape")
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return self._read_external(tensor, dtype.newbyteorder("<"))
+        return numpy_helper.to_array(tensor)
+
+    def _read_external(self, tensor: TensorProto, dtype: np.dtype) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = entries["location"], int(entries.get("offset", 0))
+        where = f"the tensor {tensor.name!r} is stored in {location!r}"
+        path = Path(os.path.realpath(self._folder / location))
+        if not path.is_relative_to(self._folder):
+            raise FormatError(f"{where}, which is outside the model's folder")
+        if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on too long a name)
+            raise FormatError(f"{where}, but there is no such file beside the model")
+        status, count = path.stat(), math.prod(tensor.dims)
+        size = count * dtype.itemsize
+        if int(entries.get("length", size)) != size or not 0 <= offset <= status.st_size - size:
+            raise FormatError(f"{where}, which lacks its {size} bytes at offset {offset}")
+        if (status.st_dev, status.st_ino) not in self._files_seen:
+            self._files_seen.add((status.st_dev, status.st_ino))
+            self._budget.earn(status.st_size)
+        self._budget.spend(count)
+        return np.fromfile(path, dtype, count, offset=offset).reshape(tensor.dims)
