@@ -1,0 +1,177 @@
+"""Modules as MLflow models that run without Spark, and training runs. Needs the `mlflow` extra.
+
+A model holds the module's own safetensors file and names this module as its loader: no pickle.
+"""
+
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sparknorm.arrays import Shape
+from sparknorm.core import module as modules
+from sparknorm.core.context import Value, arrays_in
+from sparknorm.core.module import Module
+from sparknorm.errors import ConfigError, FormatError
+from sparknorm.files import PathLike
+from sparknorm.formats.signature import InputShape, empty_output, input_rows, output_names
+
+try:
+    import mlflow
+    from mlflow.entities import Metric, Param
+    from mlflow.models import ModelSignature
+    from mlflow.types import Schema, TensorSpec
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "MLflow support needs the mlflow package: pip install 'sparknorm[mlflow]'", name=error.name
+    ) from error
+
+__all__ = ["load", "log", "log_run", "save"]
+
+_FILE = "module.safetensors"
+
+
+def save(module: Module, path: PathLike, input_shape: InputShape) -> None:
+    """Write a new folder for `mlflow.pyfunc.load_model`, with a signature of float32 tensors.
+
+    `input_shape` is the shape of one row. For several inputs give a list of shapes, or a dict.
+    """
+    target = Path(path)
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise ConfigError(f"{target} already exists")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        _pyfunc_options(module, input_shape) as options,
+        tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as drafts,
+    ):
+        mlflow.pyfunc.save_model(str(Path(drafts, "model")), **options)
+        Path(drafts, "model").replace(target)
+
+
+def log(
+    module: Module,
+    input_shape: InputShape,
+    *,
+    name: str = "model",
+    registered_model_name: str | None = None,
+) -> str:
+    """Log what `save` writes to MLflow's active run and experiment, and return the model's URI."""
+    with _pyfunc_options(module, input_shape) as options:
+        logged = mlflow.pyfunc.log_model(
+            name=name, registered_model_name=registered_model_name, **options
+        )
+    return str(logged.model_uri)
+
+
+def load(model_uri: PathLike) -> Module:
+    """The module of a model from `save`, `log` or `log_run`. It runs no code from the model."""
+    with tempfile.TemporaryDirectory() as downloads:
+        folder = mlflow.artifacts.download_artifacts(str(model_uri), dst_path=downloads)
+        file = Path(folder, "data", _FILE)
+        if not file.is_file():
+            raise FormatError(f"{model_uri} is not an MLflow model of a sparknorm module")
+        return modules.from_bytes(file.read_bytes(), model_uri)
+
+
+def log_run(
+    params: Mapping[str, Any],
+    history: Sequence[Mapping[str, float]],
+    module: Module,
+    input_shape: InputShape,
+    *,
+    tracking_uri: str | None = None,
+    experiment: str | None = None,
+) -> str:
+    """Record a finished fit as a new run, with the model at `runs:/<id>/model`. Returns the id.
+
+    Nested `params` get dotted names. Each key of `history` becomes a curve over its "epoch".
+    The experiment, "sparknorm" by default, is created if need be. MLflow's active run,
+    experiment and tracking URI stay as they are.
+    """
+    now = int(time.time() * 1000)
+    metrics = [
+        Metric(key, float(value), now, int(record["epoch"]))
+        for record in history
+        for key, value in record.items()
+        if key != "epoch"
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        save(module, Path(folder, "model"), input_shape)
+        client, name = mlflow.MlflowClient(tracking_uri), experiment or "sparknorm"
+        found = client.get_experiment_by_name(name)
+        run = client.create_run(found.experiment_id if found else client.create_experiment(name))
+        run_id, status = str(run.info.run_id), "FAILED"
+        try:
+            client.log_batch(run_id, metrics, list(_flattened(params)), synchronous=True)
+            client.log_artifacts(run_id, folder)
+            status = "FINISHED"
+        finally:
+            client.set_terminated(run_id, status)
+    return run_id
+
+
+def _flattened(params: Mapping[str, Any], prefix: str = "") -> Iterator[Any]:
+    for key, value in params.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield Param(f"{prefix}{key}", str(value))
+
+
+@contextmanager
+def _pyfunc_options(module: Module, input_shape: InputShape) -> Iterator[dict[str, Any]]:
+    inputs = input_rows(module, input_shape)
+    outputs = _named(empty_output(module, inputs))
+    rows = {name: y.shape[1:] for name, y in outputs.items()}
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        # MLflow wants an example to check the signature with, but ours comes from the module.
+        warnings.filterwarnings("ignore", ".*An input example was not provided")
+        module.save(Path(folder, _FILE))
+        yield {
+            "loader_module": __name__,
+            "data_path": str(Path(folder, _FILE)),
+            "signature": ModelSignature(_schema(inputs), _schema(rows)),
+            "pip_requirements": [f"sparknorm=={version('sparknorm')}"],
+        }
+
+
+def _schema(rows: Mapping[str, Shape]) -> Any:
+    """A lone tensor has no name, so that callers pass and get a plain array."""
+    return Schema(
+        [
+            TensorSpec(np.dtype(np.float32), (-1, *row), name if len(rows) > 1 else None)
+            for name, row in rows.items()
+        ]
+    )
+
+
+def _named(y: Value) -> dict[str, Any]:
+    if isinstance(y, dict):
+        return y
+    return dict(zip(output_names(len(arrays_in(y))), arrays_in(y), strict=True))
+
+
+class _Pyfunc:
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._predict = module.compile()
+
+    def get_raw_model(self) -> Module:
+        return self._module
+
+    def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> Value:
+        # MLflow has checked the input against the signature, and put named tensors in its order.
+        x = tuple(model_input.values()) if isinstance(model_input, dict) else model_input
+        y = self._predict(x)
+        return _named(y) if isinstance(y, tuple) else y
+
+
+def _load_pyfunc(data_path: str) -> _Pyfunc:
+    """The entry point that MLflow looks for in a loader module."""
+    return _Pyfunc(modules.load(data_path))
