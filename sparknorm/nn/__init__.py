@@ -28,16 +28,22 @@ from sparknorm.nn.criteria import (
     NegativeLogLikelihood,
     SmoothL1,
 )
+from sparknorm.nn.cuts import Crop, Slice
+from sparknorm.nn.detection_output import DetectionOutput
 from sparknorm.nn.graph import Graph
 from sparknorm.nn.joins import Add, Concat, Maximum, Multiply
 from sparknorm.nn.linear import Linear
+from sparknorm.nn.log import Log
+from sparknorm.nn.lrn import LRN
 from sparknorm.nn.normalize import Normalize
 from sparknorm.nn.pooling import AvgPool, GlobalAvgPool, GlobalMaxPool, MaxPool
+from sparknorm.nn.prior_box import PriorBox
 from sparknorm.nn.scaling import MulConstant, Power, Scale
 from sparknorm.nn.sequential import Sequential
 from sparknorm.nn.shapes import Flatten, Identity, Permute, Reshape
 
 __all__ = [
+    "LRN",
     "MSE",
     "Add",
     "AvgPool",
@@ -48,8 +54,10 @@ __all__ = [
     "Context",
     "Convolution",
     "Criterion",
+    "Crop",
     "CrossEntropy",
     "Deconvolution",
+    "DetectionOutput",
     "Dropout",
     "Flatten",
     "GlobalAvgPool",
@@ -60,6 +68,7 @@ __all__ = [
     "Identity",
     "LeakyReLU",
     "Linear",
+    "Log",
     "LogSoftmax",
     "MaxPool",
     "Maximum",
@@ -72,11 +81,13 @@ __all__ = [
     "PReLU",
     "Permute",
     "Power",
+    "PriorBox",
     "ReLU",
     "Reshape",
     "Scale",
     "Sequential",
     "Sigmoid",
+    "Slice",
     "SmoothL1",
     "Softmax",
     "Tanh",

@@ -17,6 +17,7 @@ class Row(NamedTuple):
     build: Callable
     shape: tuple | list = ROWS  # a list for several inputs
     differentiable: bool = True
+    positive: bool = False  # whether the input must be above 0
 
     def sample(self):
         """The module, with every array moved off its initial value, and an input."""
@@ -31,7 +32,8 @@ class Row(NamedTuple):
                 layer.running_var = rng.uniform(0.5, 2, layer.num_features)
         if isinstance(self.shape, list):
             return module, tuple(rng.normal(size=shape).astype("f4") for shape in self.shape)
-        return module, rng.normal(size=self.shape).astype("f4")
+        x = rng.uniform(0.5, 2, self.shape) if self.positive else rng.normal(size=self.shape)
+        return module, x.astype("f4")
 
 
 def residual_block():
@@ -105,6 +107,16 @@ TABLE = {
     "avg_pool": Row(lambda: nn.AvgPool((3, 2), 2, 1, count_include_pad=False), IMAGES),
     "global_avg_pool": Row(nn.GlobalAvgPool, IMAGES),
     "global_max_pool": Row(lambda: nn.GlobalMaxPool(keepdims=False), IMAGES),
+    "log": Row(nn.Log, positive=True),
+    "lrn": Row(lambda: nn.LRN(3, 0.8, k=2), IMAGES),
+    "lrn_within": Row(lambda: nn.LRN(3, 0.8, within_channel=True), IMAGES),
+    "slice": Row(lambda: nn.Slice([1, 3], axis=-1), IMAGES),
+    "slice_equal": Row(lambda: nn.Slice(2)),
+    "crop": Row(lambda: nn.Crop(2, [1, 2]), [IMAGES, (3, 1, 4, 3)]),
+    "prior_box": Row(lambda: nn.PriorBox([4, 6], [8, 9], [2], clip=True), [IMAGES, (3, 1, 24, 30)]),
+    "detection_output": Row(
+        lambda: nn.DetectionOutput(3, 8), [(3, 24), (3, 18), (3, 2, 24)], differentiable=False
+    ),
     "pipeline": Row(
         lambda: nn.Sequential(nn.MulConstant(3, True), nn.BatchNorm(4), nn.Normalize())
     ),
