@@ -1,0 +1,50 @@
+"""Finding the shapes within a net by running its layers on batches of no rows."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from sparknorm import kernels, nn
+from sparknorm.arrays import Shape
+from sparknorm.core import checks
+from sparknorm.core.context import InferenceContext, arrays_in
+from sparknorm.errors import ConfigError, ShapeError
+
+# Caffe's own limits on a blob.
+MAX_ROW_VALUES = 2**31 - 1
+MAX_AXES = 32
+
+InputShapes = Sequence[int] | Mapping[str, Sequence[int]] | None
+
+
+def given_shapes(input_shape: InputShapes, inputs: Sequence[str]) -> dict[str, Shape]:
+    """The caller's row shapes by input. A bare shape is that of the first."""
+    if input_shape is None:
+        return {}
+    by_name = input_shape if isinstance(input_shape, Mapping) else {inputs[0]: input_shape}
+    for name in by_name.keys() - set(inputs):
+        raise ConfigError(f"input_shape: no input {name!r}; {checks.suggestion(name, inputs)}")
+    sizes = checks.mapping(checks.sequence(checks.integer(1)))
+    return dict(checks.checked("Caffe", "input_shape", sizes, by_name))
+
+
+def output_shapes(module: nn.Module, shapes: Sequence[Shape | None]) -> list[Shape] | None:
+    """None unless all the input shapes are known. Shapes here include the batch axis."""
+    known = [_within_limits(shape) for shape in shapes if shape is not None]
+    if len(known) < len(shapes):
+        return None
+    x = tuple(np.empty((0, *shape[1:]), np.float32) for shape in known)
+    # The compiled kernels would first have to be loaded, for no work.
+    with kernels.engine("numpy"):
+        y = InferenceContext().call(module, x if module.takes_several else x[0])[0]
+    return [_within_limits((known[0][0], *part.shape[1:])) for part in arrays_in(y)]
+
+
+def _within_limits(shape: Shape) -> Shape:
+    if len(shape) > MAX_AXES or math.prod(shape[1:]) > MAX_ROW_VALUES:
+        raise ShapeError(
+            f"a blob may have at most {MAX_AXES} axes and {MAX_ROW_VALUES:,} values in a row, "
+            f"got shape {shape!s:.200}"
+        )
+    return shape
