@@ -14,11 +14,11 @@ from google.protobuf.message import DecodeError
 from sparknorm.arrays import Array
 from sparknorm.errors import FormatError
 from sparknorm.files import PathLike
+from sparknorm.formats.caffe.shapes import MAX_AXES
 
 MAX_BYTES = 2**31 - 1
 MAX_LAYERS = 100_000
 MAX_LAYER_FIELDS = 1_000
-MAX_AXES = 32
 
 # A star marks a repeated field. Packed floats are declared as bytes, which have the same wire
 # form and become an array without a Python object for each number.

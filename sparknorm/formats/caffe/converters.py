@@ -9,6 +9,7 @@ from sparknorm.errors import ConfigError
 from sparknorm.formats.caffe import batch_norm_dialects
 from sparknorm.formats.caffe.fillers import read_filler
 from sparknorm.formats.caffe.message import Message, enum, flag, integer, number, positive
+from sparknorm.formats.caffe.shapes import MAX_AXES
 from sparknorm.formats.caffe.site import Site, UnsupportedError
 
 T = TypeVar("T")
@@ -280,6 +281,8 @@ def _flatten(site: Site) -> Modules:
 def _reshape(site: Site) -> Modules:
     block = site.param("reshape_param")
     sizes = block.child("shape").all("dim", integer)
+    if len(sizes) > MAX_AXES:
+        raise ConfigError(f"a blob may have at most {MAX_AXES} axes")
     start, replaced = block.get("axis", integer, 0), block.get("num_axes", integer, -1)
     if start < 0:
         start += len(site.shape()) + 1

@@ -162,7 +162,7 @@ class _Builder:
         names = []
         for name, value in outputs.items():
             # An input that is overwritten in place keeps its name, so its last version cannot.
-            names.append(value if name in inputs else name)
+            names.append(value if name in self._definition.inputs else name)
             if names[-1] != value:
                 self._steps.append((nn.Identity(), [value], [name]))
         graph = nn.Graph(inputs, names, name=self._definition.root.get("name", str, None))

@@ -1,5 +1,6 @@
 """What an audit found."""
 
+import json
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -36,15 +37,11 @@ class Report:
         """Whether there is no error. There may be warnings."""
         return all(finding.severity != "error" for finding in self.findings)
 
-    def to_json(self) -> dict[str, Any]:
-        """The report as plain values, ready for `json.dumps`."""
+    def to_json(self) -> str:
+        """The report as the text of one JSON object."""
         findings = [encode(asdict(finding)) for finding in self.findings]
-        return {
-            "ok": self.ok,
-            "checked": self.checked,
-            "ignored": self.ignored,
-            "findings": findings,
-        }
+        counts = {"checked": self.checked, "ignored": self.ignored}
+        return json.dumps({"ok": self.ok, **counts, "findings": findings}, indent=2)
 
     def __str__(self) -> str:
         errors = sum(finding.severity == "error" for finding in self.findings)

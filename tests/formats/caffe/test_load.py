@@ -302,8 +302,9 @@ def convolution(settings):
         (convolution("num_output: 1 kernel_size: 1 pad: 1000000"), "2,147,483,647 values in a row"),
         (net_text('"BatchNorm"', shape=(1, 2_000_000_000)), "at most 268,435,456 weights"),
         (net_text('"ReLU"', shape=(1,) * 99), "at most 32 axes"),
+        (net_text(f'"Reshape" reshape_param {{ shape {{ dim: {[9] * 99} }} }}'), "at most 32 axes"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_bad_nets(text, message, write):
     with pytest.raises(FormatError, match=re.escape(message)):
