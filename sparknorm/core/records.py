@@ -43,7 +43,8 @@ class Record:
             raise checks.ExpectedError(f"a {cls.__name__}, or a table with its type")
         options = decode(dict(value))
         name = str(options.pop("type"))
-        known = {kind.__name__: kind for kind in cls._kinds() if not kind.__name__.startswith("_")}
+        kinds = [kind for kind in cls._kinds() if not kind.__name__.startswith("_")]
+        known = {kind.__name__: kind for kind in kinds or [cls]}
         for known_name, kind in known.items():
             if known_name.casefold() == name.casefold():
                 return checks.call_with_options(kind, options, known_name)

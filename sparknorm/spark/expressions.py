@@ -18,6 +18,7 @@ from sparknorm.plan import Pointwise
 from sparknorm.spark.columns import Source, scratch_name
 from sparknorm.spark.reader import invalid_message
 from sparknorm.spark.routes import as_vector
+from sparknorm.spark.shipping import sql_error
 from sparknorm.spark.writer import TENSOR_TYPES, VECTOR, Output
 
 # Past this Spark's generated method outgrows what the JVM will compile, and Arrow is faster.
@@ -56,7 +57,7 @@ def through_sql(
     # 0 * x is NaN for NaN and infinity, and null for null.
     valid = sf.expr(f"({_sum([f'0D * {value}' for value in values])}) <=> 0D")
     if source.spec.strict:
-        valid = sf.when(valid, True).otherwise(sf.raise_error(_complaint(source, values)))
+        valid = sf.when(valid, True).otherwise(_complaint(source, values))
     for center, scale, shift, relu in lines:
         values = [
             f"(({value} - {_number(center[i])}) * {_number(scale[i])} + {_number(shift[i])})"
@@ -103,7 +104,7 @@ def _inverse_norm(norm: Norm | None, values: Sequence[str]) -> str:
 
 
 def _complaint(source: Source, values: Sequence[str]) -> Column:
-    """The message for the first invalid column of a row, worded as the other routes word it."""
+    """The error for the first invalid column of a row, worded as the other routes word it."""
     row = f"array({', '.join(values)})"
     place = f"CAST(array_position(transform({row}, v -> 0D * v <=> 0D), false) AS INT)"
     value = sf.expr(f"element_at({row}, {place})")
@@ -112,7 +113,7 @@ def _complaint(source: Source, values: Sequence[str]) -> Column:
         .when(sf.isnan(value), "holds NaN")
         .otherwise("holds infinity")
     )
-    openings = [f"sparknorm.errors.DataError: column {name!r} " for name in source.spec.names]
+    openings = [f"column {name!r} " for name in source.spec.names]
     ending = invalid_message("", "\0").partition("\0")[2]
     opening = sf.element_at(sf.array(*map(sf.lit, openings)), sf.expr(place))
-    return sf.concat(sf.lit("\n"), opening, cause, sf.lit(f"{ending}\n"))
+    return sql_error(opening, cause, ending)

@@ -6,40 +6,44 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyspark.ml.linalg import SparseVector, Vector
+from pyspark.ml.linalg import Vector, VectorUDT
+
+from sparknorm.spark.reader import VECTOR_FIELDS
 
 
 def to_arrow(column: Any) -> Any:
+    """Spark's versions and APIs give a Vector or a struct as a frame, or as objects."""
     if isinstance(column, pd.DataFrame):
-        parts = [to_arrow(column[name]) for name in column.columns]
-        return pa.StructArray.from_arrays(parts, [str(name) for name in column.columns])
+        names = [str(name) for name in column.columns]
+        if names == VECTOR_FIELDS:
+            return _vectors(column)
+        return pa.StructArray.from_arrays([to_arrow(column[name]) for name in names], names)
     if column.dtype != object:
         return pa.array(column.to_numpy())
-    return _objects(column.tolist())
+    items = column.tolist()
+    first = next((item for item in items if item is not None), None)
+    if isinstance(first, Vector):
+        rows = [(None,) * 4 if item is None else VectorUDT().serialize(item) for item in items]
+        return _vectors(pd.DataFrame(rows, columns=VECTOR_FIELDS))
+    if isinstance(first, dict):
+        return to_arrow(pd.DataFrame([item or dict.fromkeys(first) for item in items]))
+    return _nested(items)
 
 
-def _objects(items: Sequence[Any]) -> Any:
+def _vectors(frame: Any) -> Any:
+    kinds = pa.int8(), pa.int32(), pa.list_(pa.int32()), pa.list_(pa.float64())
+    parts = [pa.array(frame[name], kind) for name, kind in zip(VECTOR_FIELDS, kinds, strict=True)]
+    return pa.StructArray.from_arrays(parts, VECTOR_FIELDS, mask=parts[0].is_null())
+
+
+def _nested(items: Sequence[Any]) -> Any:
     present = [item for item in items if item is not None]
-    if present and isinstance(present[0], dict):  # mapInPandas gives a struct as dicts
-        return to_arrow(pd.DataFrame(present))
-    if not present or not isinstance(present[0], Vector | np.ndarray | list):
+    if not present or not isinstance(present[0], np.ndarray | list):
         return pa.array(items)
-    nulls = pa.array([item is None for item in items], pa.bool_())
-    if isinstance(present[0], Vector):
-        sparse = [isinstance(item, SparseVector) for item in items]
-        indices: list[Any] = [
-            item.indices if flag else [] for item, flag in zip(items, sparse, strict=True)
-        ]
-        fields = {
-            "type": pa.array(np.logical_not(sparse).astype(np.int8)),
-            "size": pa.array([0 if item is None else len(item) for item in items], pa.int32()),
-            "indices": pa.array(indices, pa.list_(pa.int32())),
-            "values": _objects([np.empty(0) if item is None else item.values for item in items]),
-        }
-        return pa.StructArray.from_arrays(list(fields.values()), list(fields), mask=nulls)
     offsets = np.cumsum([0, *(0 if item is None else len(item) for item in items)])
-    if isinstance(present[0], np.ndarray) and present[0].dtype != object:
+    if all(isinstance(item, np.ndarray) and item.dtype != object for item in present):
         values = pa.array(np.concatenate(present))
     else:
-        values = _objects([inner for item in present for inner in item])
+        values = _nested([inner for item in present for inner in item])
+    nulls = pa.array([item is None for item in items])
     return pa.LargeListArray.from_arrays(offsets, values, mask=nulls)

@@ -15,7 +15,7 @@ from sparknorm.spark.images import ImageOptions
 # Small enough for a tile and its output to stay in the cache until Spark has read them.
 TILE_BYTES = 1 << 20
 _FEWEST_ROWS = 4
-_VECTOR_FIELDS = ["type", "size", "indices", "values"]
+VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
 
 class Tile(NamedTuple):
@@ -97,7 +97,7 @@ class Reader:
         if self._spec.image is not None:
             return self._images(column, self._spec.image)
         if pa.types.is_struct(kind):
-            if [field.name for field in kind] == _VECTOR_FIELDS:
+            if [field.name for field in kind] == VECTOR_FIELDS:
                 return self._vectors(*column.flatten())
             columns = [self._numbers(part, place) for place, part in enumerate(column.flatten())]
             return np.stack(columns, axis=1)

@@ -61,7 +61,7 @@ def arrow_udf(scorer: Scorer) -> Any:
             names = [f"c{i}" for i in range(len(arrays))]
             yield arrays[0] if len(arrays) == 1 else pa.StructArray.from_arrays(arrays, names)
 
-    return udfs.arrow_udf(sparknorm_arrow, _result_type(list(scorer.outputs)))
+    return udfs.arrow_udf(sparknorm_arrow, _result_type(list(scorer.outputs)))  # type: ignore[call-overload]
 
 
 @dataclasses.dataclass
@@ -84,7 +84,7 @@ def pandas_udf(scorer: Scorer) -> Any:
     def sparknorm_pandas(columns: Iterator[pd.Series]) -> Iterator[pd.Series]:
         yield from receive()(columns)
 
-    return udfs.pandas_udf(sparknorm_pandas, _result_type(outputs))
+    return udfs.pandas_udf(sparknorm_pandas, _result_type(outputs))  # type: ignore[call-overload]
 
 
 def unpacked(result: Column, outputs: list[Output], *, from_pandas: bool) -> list[Column]:

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from pyspark import cloudpickle
+from pyspark.sql import Column
+from pyspark.sql import functions as sf
 
 import sparknorm
 from sparknorm import errors
@@ -66,15 +68,31 @@ def unpack(key: str, payload: bytes) -> Any:
     return _jobs[key]
 
 
+def full_text(error: BaseException) -> str:
+    """With the JVM's chain of causes, which PySpark leaves out of some messages."""
+    traces = (getattr(error, name, None) for name in ("_stackTrace", "_stacktrace", "stackTrace"))
+    return "\n".join([str(error), *(trace for trace in traces if isinstance(trace, str))])
+
+
 def remote_cause(error: BaseException) -> errors.SparknormError | None:
     """The error of ours that a task raised, out of the stack traces that Spark wraps it in."""
-    found = list(_OUR_ERROR.finditer(str(error)))
+    found = list(_OUR_ERROR.finditer(full_text(error)))
     if not found:
         return None
     name, message, plain = found[-1].groups()
     if plain:
         return errors.SparknormError(plain.removeprefix("sparknorm: "))
     return error_named(name, message)
+
+
+def sql_error(*parts: str | Column) -> Column:
+    """An expression that fails the job with a DataError that `remote_cause` finds."""
+    columns = [
+        sf.lit(part) if isinstance(part, str) else sf.substring(part, 1, 200) for part in parts
+    ]
+    return sf.raise_error(
+        sf.concat(sf.lit("\nsparknorm.errors.DataError: "), *columns, sf.lit("\n"))
+    )
 
 
 def error_named(name: str, message: str) -> errors.SparknormError:

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import secrets
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +49,7 @@ class Channel:
         self._used_nonces: set[bytes] = set()
         self.endpoint = ""
         requests = self._context.socket(zmq.REP)
+        requests.linger = 0
         requests.bind(_ZAP_ENDPOINT)
         threading.Thread(target=self._answer, args=[requests], daemon=True).start()
         host = f"tcp://[{address}]" if ":" in address else f"tcp://{address}"
@@ -74,6 +76,7 @@ class Channel:
     def _socket(self, kind: int, address: str) -> Any:
         link = self._context.socket(kind)
         link.ipv6 = "[" in address
+        link.linger = _FLUSH_MILLISECONDS
         self._links.append(link)
         return link
 
@@ -82,6 +85,11 @@ class Channel:
         link = self._socket(zmq.PUSH, endpoint)
         # A link that came back after a cut could have lost messages without saying so.
         link.reconnect_ivl = -1
+        self._prove(link, endpoint)
+        link.connect(endpoint)
+        return link
+
+    def _prove(self, link: Any, endpoint: str) -> None:
         if self._credentials.encrypt:
             link.curve_publickey, link.curve_secretkey = self._credentials.key_pair()
             link.curve_serverkey = self._credentials.key_pair()[0]
@@ -89,19 +97,14 @@ class Channel:
             nonce = secrets.token_hex(16).encode()
             link.plain_username = nonce
             link.plain_password = self._credentials.proof(endpoint, nonce).hex().encode()
-        link.connect(endpoint)
-        return link
 
     def _answer(self, requests: Any) -> None:
         """ZeroMQ asks here whether to admit each connection."""
-        with requests:
-            try:
-                while True:
-                    version, request, _, _, _, _, *offered = requests.recv_multipart()
-                    status = b"200" if self._admits(offered) else b"400"
-                    requests.send_multipart([version, request, status, b"", b"", b""])
-            except zmq.ContextTerminated:
-                requests.linger = 0
+        with requests, suppress(zmq.ContextTerminated):
+            while True:
+                version, request, _, _, _, _, *offered = requests.recv_multipart()
+                status = b"200" if self._admits(offered) else b"400"
+                requests.send_multipart([version, request, status, b"", b"", b""])
 
     def _admits(self, offered: list[bytes]) -> bool:
         if self._credentials.encrypt:
@@ -115,5 +118,5 @@ class Channel:
 
     def close(self) -> None:
         for link in self._links:
-            link.close(linger=_FLUSH_MILLISECONDS)
+            link.close()
         self._context.term()

@@ -21,7 +21,7 @@ _ENCRYPTION_SETTINGS = (
 )
 
 
-def _context(spark: SparkSession) -> Any:
+def classic_context(spark: SparkSession) -> Any:
     """The SparkContext, or None under Spark Connect."""
     return None if type(spark).__module__.startswith("pyspark.sql.connect") else spark.sparkContext
 
@@ -36,7 +36,7 @@ def _in_one_jvm(spark: SparkSession) -> bool:
 
 def slots(spark: SparkSession) -> int:
     """How many tasks can run at once."""
-    if (context := _context(spark)) is not None:
+    if (context := classic_context(spark)) is not None:
         jvm = context._jsc.sc()
         return int(jvm.maxNumConcurrentTasks(jvm.resourceProfileManager().defaultResourceProfile()))
     # A range gets one partition for each core.
@@ -44,16 +44,26 @@ def slots(spark: SparkSession) -> int:
     return max(int(last + 1) // int(_setting(spark, "spark.task.cpus") or 1), 1)
 
 
+def settled_slots(spark: SparkSession, wanted: int) -> int:
+    """`slots`, after giving the executors of a new application a moment to register."""
+    deadline = time.monotonic() + (0 if _in_one_jvm(spark) else _SECONDS_FOR_EXECUTORS)
+    while (available := slots(spark)) < wanted and time.monotonic() < deadline:
+        time.sleep(0.25)
+    return available
+
+
+def allocates_dynamically(spark: SparkSession) -> bool:
+    return _setting(spark, "spark.dynamicAllocation.enabled") == "true"
+
+
 def usable_workers(spark: SparkSession, wanted: int) -> int:
     """As many as Spark can start together. Fewer give the same model, only later."""
     if wanted == 1:
         return 1
-    if _setting(spark, "spark.dynamicAllocation.enabled") == "true" and not _in_one_jvm(spark):
+    if allocates_dynamically(spark):
         available, reason = 1, "barrier stages cannot run with spark.dynamicAllocation.enabled"
     else:
-        deadline = time.monotonic() + (0 if _in_one_jvm(spark) else _SECONDS_FOR_EXECUTORS)
-        while (available := slots(spark)) < wanted and time.monotonic() < deadline:
-            time.sleep(0.25)
+        available = settled_slots(spark, wanted)
         reason = f"Spark has {available} task slots"
     if available < wanted:
         warnings.warn(
@@ -78,7 +88,7 @@ def network_of(spark: SparkSession, timeout: float) -> Network:
 
 def driver_address(spark: SparkSession, network: Network) -> str | None:
     """Where executors can reach this process. A Spark Connect client has no such address."""
-    if _context(spark) is None:
+    if classic_context(spark) is None:
         return None
     if network.local:
         return LOOPBACK

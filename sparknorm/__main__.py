@@ -1,0 +1,3 @@
+from sparknorm.cli import main
+
+main()

@@ -1,0 +1,187 @@
+"""A job's TOML file, with the command line laid over it."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sparknorm.core import checks
+from sparknorm.core.records import Record, setting
+from sparknorm.errors import ConfigError
+from sparknorm.nn import Criterion
+from sparknorm.optim import Optimizer
+
+MAX_BYTES = 1 << 20
+VERBOSE_VARIABLE = "SPARKNORM_VERBOSE"
+
+_TEXT = checks.optional(checks.text)
+_COUNT = checks.optional(checks.integer(1))
+_TABLE = checks.mapping(checks.json_value)
+
+
+def _choice(*choices: str) -> checks.Check:
+    """In any letter case."""
+    check = checks.one_of(*choices)
+    return checks.optional(lambda value: check(value.lower() if isinstance(value, str) else value))
+
+
+def _names(value: object) -> Any:
+    return checks.optional(checks.sequence(checks.text))(
+        [value] if isinstance(value, str) else value
+    )
+
+
+@dataclass(frozen=True)
+class Model(Record):
+    path: str | None = setting(_TEXT, None)
+    weights: str | None = setting(_TEXT, None)
+    outputs: tuple[str, ...] | None = setting(_names, None)
+    layers: tuple[dict[str, Any], ...] | None = setting(
+        checks.optional(checks.sequence(_TABLE)), None
+    )
+    dtype: str | None = setting(_choice("float32", "float64"), None)
+    engine: str | None = setting(_choice("auto", "numba", "numpy", "onnxruntime"), None)
+
+
+@dataclass(frozen=True)
+class Input(Record):
+    path: str | None = setting(_TEXT, None)
+    format: str | None = setting(_choice("parquet", "csv", "images"), None)
+    columns: tuple[str, ...] | None = setting(_names, None)
+    shape: tuple[int, ...] | None = setting(
+        checks.optional(checks.sequence(checks.integer(1))), None
+    )
+    handle_invalid: str = setting(_choice("error", "skip", "keep"), "error")
+    image: dict[str, Any] | None = setting(checks.optional(_TABLE), None)
+    separator: str | None = setting(_TEXT, None)
+    decimal: str | None = setting(_choice(".", ","), None)
+    skip_lines: int | None = setting(checks.optional(checks.integer(0)), None)
+    encoding: str = setting(checks.text, "UTF-8")
+    multiline: bool = setting(checks.flag, True)
+
+
+@dataclass(frozen=True)
+class Output(Record):
+    model: str | None = setting(_TEXT, None)
+    path: str | None = setting(_TEXT, None)
+    format: str | None = setting(_choice("parquet", "csv"), None)
+    column: str = setting(checks.text, "output")
+    columns: tuple[str, ...] | None = setting(_names, None)
+    type: str | None = setting(_choice("vector", "array", "array<float>", "array<double>"), None)
+    overwrite: bool = setting(checks.flag, False)
+
+
+@dataclass(frozen=True)
+class Fit(Record):
+    ddof: int = setting(checks.integer(0), 1)
+
+
+@dataclass(frozen=True)
+class Train(Record):
+    """Keys that are not given take the defaults of the estimator, or of the Caffe solver."""
+
+    task: str = setting(_choice("classification", "regression"), "classification")
+    label: str = setting(checks.text, "label")
+    weight: str | None = setting(_TEXT, None)
+    validation: str | None = setting(_TEXT, None)
+    test_path: str | None = setting(_TEXT, None)
+    solver: str | None = setting(_TEXT, None)
+    optimizer: Optimizer | None = setting(checks.optional(Optimizer.parse), None)
+    criterion: Criterion | None = setting(checks.optional(Criterion.parse), None)
+    batch_size: int | None = setting(_COUNT, None)
+    max_epochs: int | None = setting(_COUNT, None)
+    max_steps: int | None = setting(_COUNT, None)
+    num_workers: int | None = setting(_COUNT, None)
+    seed: int | None = setting(checks.optional(checks.integer(0)), None)
+    patience: int | None = setting(checks.optional(checks.integer(0)), None)
+    precise_statistics: bool | None = setting(checks.optional(checks.flag), None)
+    checkpoint_dir: str | None = setting(_TEXT, None)
+    checkpoint_interval: int | None = setting(_COUNT, None)
+    max_restarts: int | None = setting(checks.optional(checks.integer(0)), None)
+    memory_budget_mb: float | None = setting(checks.optional(checks.number(0)), None)
+    timeout: float | None = setting(checks.optional(checks.number(0, above=True)), None)
+    mlflow_experiment: str | None = setting(_TEXT, None)
+
+
+@dataclass(frozen=True)
+class Stream(Record):
+    checkpoint_dir: str | None = setting(_TEXT, None)
+    interval: float = setting(checks.number(0), 10.0)
+    once: bool = setting(checks.flag, False)
+
+
+@dataclass(frozen=True)
+class Spark(Record):
+    master: str | None = setting(_TEXT, None)
+    conf: dict[str, Any] | None = setting(checks.optional(_TABLE), None)
+
+    def settings(self) -> dict[str, str]:
+        """TOML reads an unquoted spark.a.b as nested tables, so they are joined again."""
+        return _flattened(self.conf or {}, "")
+
+
+def _flattened(table: Mapping[str, Any], prefix: str) -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            flat |= _flattened(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = str(value).lower() if isinstance(value, bool) else str(value)
+    return flat
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    input: Input
+    output: Output
+    fit: Fit
+    train: Train
+    stream: Stream
+    spark: Spark
+
+
+_SECTIONS = {
+    kind.__name__.lower(): kind for kind in (Model, Input, Output, Fit, Train, Stream, Spark)
+}
+
+
+def load_job(path: Path | None, **flags: Mapping[str, Any]) -> Job:
+    """`flags` has a table for each section. Its values win over the file's, unless None."""
+    tables = {} if path is None else _read(path)
+    try:
+        for name, table in tables.items():
+            if name not in _SECTIONS:
+                raise ConfigError(f"unknown section [{name}]; {checks.suggestion(name, _SECTIONS)}")
+            if not isinstance(table, dict):
+                raise ConfigError(f"{name} must be a section, written [{name}]")
+        sections: dict[str, Any] = {}
+        for name, kind in _SECTIONS.items():
+            given = {key: value for key, value in flags.get(name, {}).items() if value is not None}
+            sections[name] = checks.call_with_options(
+                kind, tables.get(name, {}) | given, f"[{name}]"
+            )
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}" if path else str(error)) from None
+    return Job(**sections)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_BYTES:
+        raise ConfigError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is not a job file")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not a TOML job file in UTF-8: {error}") from None
+
+
+def is_verbose() -> bool:
+    return bool(os.environ.get(VERBOSE_VARIABLE))
+
+
+def required(value: str | None, key: str, flag: str) -> str:
+    if value is None:
+        raise ConfigError(f"give {flag}, or {key} in a job file")
+    return value

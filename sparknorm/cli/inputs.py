@@ -1,0 +1,90 @@
+"""What a job's model and table have to agree on: the columns, the shape and the image options."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sparknorm.arrays import Shape
+from sparknorm.cli import config
+from sparknorm.cli.nets import build_net
+from sparknorm.cli.reading import Table
+from sparknorm.core import checks
+from sparknorm.errors import ConfigError, DataError
+from sparknorm.formats import catalog
+from sparknorm.spark import ImageOptions
+from sparknorm.spark.columns import Source
+
+
+def open_given(section: config.Model, path: str, *, training: bool = False) -> catalog.Model:
+    weights = Path(section.weights) if section.weights else None
+    outputs = list(section.outputs) if section.outputs else None
+    return catalog.open_model(Path(path), weights, training=training, outputs=outputs)
+
+
+def remembered(source: config.Input, model: catalog.Model | None) -> config.Input:
+    """The job's input section, with what it leaves out taken from the model's file."""
+    if model is None:
+        return source
+    image = {**(model.job.get("image") or {}), **(source.image or {})}
+    columns = source.columns or model.job.get("columns")
+    return dataclasses.replace(source, columns=columns, image=image or None)
+
+
+@dataclass(frozen=True)
+class Features:
+    table: Table
+    shape: Shape | None
+    image: ImageOptions | None
+    handle_invalid: str
+
+    @classmethod
+    def of(cls, table: Table, source: config.Input, model: catalog.Model | None) -> "Features":
+        shape = source.shape or (model.input_shape if model else None)
+        if table.format != "images" and not source.image:
+            return cls(table, shape, None, source.handle_invalid)
+        options: dict[str, Any] = {k: v for k, v in (source.image or {}).items() if k != "type"}
+        if shape is not None and len(shape) == 3:
+            options = {
+                "size": shape[1:],
+                "channel_order": "gray" if shape[0] == 1 else "rgb",
+            } | options
+        if "size" not in options:
+            raise ConfigError("give the size of the images: --image-size, or size in [input.image]")
+        image = checks.call_with_options(ImageOptions, options, "[input.image]")
+        return cls(table, image.shape, image, source.handle_invalid)
+
+    def params(self, single: str, several: str) -> dict[str, Any]:
+        """For a stage that names its columns by these two params."""
+        names = self.table.features
+        columns = {single: names[0]} if len(names) == 1 else {several: names}
+        return {
+            **columns,
+            "inputShape": self.shape,
+            "image": self.image,
+            "handleInvalid": self.handle_invalid,
+        }
+
+    def row_shape(self) -> Shape:
+        """Where neither the job nor the schema says, the first row does."""
+        source = Source.of(self.table.df, self.table.features, self.shape, self.image)
+        if source.row_shape is not None:
+            return source.row_shape
+        if self.table.df.isStreaming:
+            raise ConfigError("give --shape, the shape of one row of the stream")
+        row = self.table.df.select(source.columns[0].alias("x")).where("x IS NOT NULL").first()
+        if row is None:
+            raise DataError(f"{source.spec.label} has no rows")
+        shape, value = [], row[0]
+        while hasattr(value, "__len__"):
+            shape.append(len(value))
+            value = value[0] if len(value) else None
+        return tuple(shape)
+
+    def model(self, section: config.Model, given: catalog.Model | None) -> catalog.Model:
+        """The `given` model, or one built from the job's layers, noting what it reads."""
+        shape = self.row_shape()
+        module = given.module if given else build_net(section.layers or (), shape)
+        module = module.astype(section.dtype) if section.dtype else module
+        job = {"columns": self.table.features, "image": self.image and self.image.to_json()}
+        return catalog.Model(module, shape, (given.job if given else {}) | job)

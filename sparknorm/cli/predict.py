@@ -1,0 +1,107 @@
+"""`sparknorm predict`, over a table or a stream."""
+
+import math
+from typing import Any
+
+import numpy as np
+from pyspark.sql import DataFrame, SparkSession
+
+from sparknorm.cli import config, terminal
+from sparknorm.cli.inputs import Features, open_given, remembered
+from sparknorm.cli.reading import read_table
+from sparknorm.cli.session import open_session
+from sparknorm.cli.writing import CSV_OPTIONS, TableTarget, output_format, ready_for, spread_vector
+from sparknorm.errors import ConfigError
+from sparknorm.formats import catalog
+from sparknorm.ml import ModuleTransformer, NNClassificationModel, NNRegressionModel
+from sparknorm.nn import Criterion
+
+
+def run(job: config.Job, named_model: str | None) -> None:
+    # With the job file of a fit or a training, the model is the one that it saved.
+    saved = None if named_model else job.output.model
+    path = config.required(saved or job.model.path, "[model] path", "--model")
+    source_path = config.required(job.input.path, "[input] path", "--input")
+    target_path = config.required(job.output.path, "[output] path", "--output")
+    model = open_given(config.Model() if saved else job.model, path)
+    source, spark = remembered(job.input, model), open_session(job.spark)
+    target, streaming = (
+        TableTarget(spark, target_path, job.output.overwrite),
+        job.stream.checkpoint_dir is not None,
+    )
+    if not streaming:
+        target.check([source_path, path])
+    features = Features.of(read_table(spark, source, source_path, stream=streaming), source, model)
+    df = scored(job, model, features)
+    if streaming:
+        _stream(spark, df, job, target, target_path)
+    else:
+        write_scored(job, df, target)
+
+
+def scored(job: config.Job, model: catalog.Model, features: Features) -> DataFrame:
+    """The table with the model's columns. For CSV, each value gets a column of its own."""
+    df, output, kind = features.table.df, job.output, output_format(job.output)
+    common: dict[str, Any] = {"module": model.module, "engine": job.model.engine}
+
+    def empty_output() -> Any:
+        return model.module.predict(np.empty((0, *features.row_shape()), np.float32))
+
+    if task := model.job.get("task"):
+        criterion = Criterion.parse(model.job["criterion"])
+        common |= features.params("featuresCol", "featuresCols") | {"criterion": criterion}
+        width = math.prod(criterion.main_output(empty_output()).shape[1:])
+        if task == "classification":
+            df = NNClassificationModel(rawPredictionCol="", **common).transform(df)
+            vector, width = "probability", max(width, 2)
+        else:
+            df = NNRegressionModel(
+                predictionType="double" if width == 1 else "vector", **common
+            ).transform(df)
+            vector = "prediction"
+        df = spread_vector(df, vector, width) if kind == "csv" and width > 1 else df
+    else:
+        names = output.columns
+        if names is None and kind == "csv" and isinstance(like := empty_output(), np.ndarray):
+            names = tuple(f"{output.column}_{i}" for i in range(math.prod(like.shape[1:])))
+        common |= (
+            {"outputCols": names}
+            if names
+            else {"outputCol": output.column, "outputType": output.type}
+        )
+        df = ModuleTransformer(**common, **features.params("inputCol", "inputCols")).transform(df)
+    return ready_for(kind, df.drop("content") if features.table.format == "images" else df)
+
+
+def write_scored(job: config.Job, df: DataFrame, target: TableTarget) -> None:
+    with terminal.working("writing the output"):
+        target.write(df, output_format(job.output))
+    terminal.say(f"Output: {job.output.path}")
+
+
+def _stream(
+    spark: SparkSession, df: DataFrame, job: config.Job, target: TableTarget, path: str
+) -> None:
+    """Spark's file sink logs each batch that it completes, which makes a replayed one harmless."""
+    state = str(job.stream.checkpoint_dir)
+    checkpoint = TableTarget(spark, state, overwrite=False)
+    if target.exists() and not (target.exists("_spark_metadata") and checkpoint.exists()):
+        raise ConfigError(
+            f"{path} exists, but is not the output of the stream in {state}; choose a new folder"
+        )
+    if not target.exists() and checkpoint.exists("commits/0"):
+        raise ConfigError(
+            f"the stream in {state} did not write to {path}, so rows would be missing; "
+            "choose a new checkpoint"
+        )
+    kind = output_format(job.output)
+    writer = df.writeStream.format(kind).options(
+        checkpointLocation=state, **CSV_OPTIONS if kind == "csv" else {}
+    )
+    if job.stream.once:
+        writer = writer.trigger(availableNow=True)
+    else:
+        writer = writer.trigger(processingTime=f"{round(job.stream.interval * 1000)} milliseconds")
+    query = writer.start(path)
+    terminal.say(f"Streaming {job.input.path} to {path}")
+    query.awaitTermination()

@@ -1,0 +1,151 @@
+"""`sparknorm train`."""
+
+import dataclasses
+import json
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sf
+
+import sparknorm
+from sparknorm.cli import config, predict, terminal
+from sparknorm.cli.curves import plot_curves
+from sparknorm.cli.inputs import Features, open_given, remembered
+from sparknorm.cli.reading import read_table
+from sparknorm.cli.session import open_session
+from sparknorm.cli.writing import TableTarget
+from sparknorm.errors import ConfigError
+from sparknorm.files import write_atomically
+from sparknorm.formats import catalog
+from sparknorm.ml import NNClassifier, NNRegressor
+from sparknorm.ml.predictors import NNModel
+from sparknorm.spark.columns import find
+
+_PARAMS = {
+    "label": "labelCol",
+    "weight": "weightCol",
+    "validation": "validationIndicatorCol",
+    "optimizer": "optimizer",
+    "criterion": "criterion",
+    "batch_size": "batchSize",
+    "max_epochs": "maxEpochs",
+    "max_steps": "maxSteps",
+    "num_workers": "numWorkers",
+    "seed": "seed",
+    "patience": "patience",
+    "precise_statistics": "preciseStatistics",
+    "checkpoint_dir": "checkpointDir",
+    "checkpoint_interval": "checkpointInterval",
+    "max_restarts": "maxRestarts",
+    "memory_budget_mb": "memoryBudgetMB",
+    "timeout": "timeout",
+}
+
+
+def run(job: config.Job) -> None:
+    job = _with_caffe_defaults(job)
+    train = job.train
+    source_path = config.required(job.input.path, "[input] path", "--input")
+    model_path = Path(config.required(job.output.model, "[output] model", "--save"))
+    history_path, plot_path = (
+        model_path.with_suffix(end) for end in (".history.json", ".curves.png")
+    )
+    catalog.check_free(
+        [*catalog.files_of(model_path), history_path, plot_path], job.output.overwrite
+    )
+    if not (job.model.path or job.model.layers):
+        raise ConfigError("give --model, or [model] layers in a job file")
+    if train.mlflow_experiment and not find_spec("mlflow"):
+        raise ConfigError("mlflow_experiment needs the extra sparknorm[mlflow]")
+    sparknorm.seed(train.seed or 0)
+    given = open_given(job.model, job.model.path, training=True) if job.model.path else None
+    source, spark = remembered(job.input, given), open_session(job.spark)
+    target = TableTarget(spark, job.output.path, job.output.overwrite) if job.output.path else None
+    if target:
+        target.check([source_path, train.test_path, str(model_path), job.model.path])
+
+    def features_of(path: str, *numbers: str | None, flag: str | None = None) -> Features:
+        parsed = [name for name in (train.label, *numbers) if name]
+        table = read_table(spark, source, path, numbers=parsed, flags=[flag] if flag else [])
+        return Features.of(table, source, given)
+
+    features = features_of(source_path, train.weight, flag=train.validation)
+    source = dataclasses.replace(source, columns=tuple(features.table.features))
+    test = features_of(train.test_path) if train.test_path else None
+    model = features.model(job.model, given)
+    params = {param: getattr(train, key) for key, param in _PARAMS.items()}
+    kind = NNClassifier if train.task == "classification" else NNRegressor
+    estimator = kind(
+        module=model.module, **params, **features.params("featuresCol", "featuresCols")
+    )
+    with terminal.training_progress() as show:
+        fitted: Any = estimator.setProgressCallback(show).fit(features.table.df)
+
+    model.module = fitted.module
+    model.job |= {"task": train.task, "criterion": fitted.getCriterion()}
+    catalog.save_model(model, model_path)
+    write_atomically(history_path, json.dumps(fitted.history, indent=1).encode())
+    terminal.say(f"Model: {model_path}\nHistory: {history_path}")
+    if find_spec("matplotlib"):
+        write_atomically(plot_path, plot_curves(fitted.history))
+        terminal.say(f"Curves: {plot_path}")
+    if test:
+        _evaluate(fitted, test.table.df, train)
+    if train.mlflow_experiment:
+        _log_to_mlflow(estimator, fitted, model, train.mlflow_experiment)
+    if target:
+        predict.write_scored(job, predict.scored(job, model, test or features), target)
+
+
+def _with_caffe_defaults(job: config.Job) -> config.Job:
+    """What a solver file and a training prototxt say, wherever the job is silent."""
+    train, model = job.train, job.model
+    if train.solver is None and not (model.path and catalog.is_prototxt(Path(model.path))):
+        return job
+    from sparknorm.formats import caffe
+
+    defaults: dict[str, Any] = {}
+    if train.solver is not None:
+        solver = caffe.load_solver(train.solver)
+        defaults = {
+            key: getattr(solver, key) for key in ("optimizer", "max_steps", "batch_size", "seed")
+        }
+        if solver.max_steps:
+            defaults["max_epochs"] = sys.maxsize
+        if model.path is None and model.layers is None and solver.net is not None:
+            model = dataclasses.replace(model, path=str(solver.net))
+    if (
+        train.criterion is None
+        and not model.outputs
+        and catalog.is_prototxt(Path(model.path or ""))
+    ):
+        defaults["criterion"] = caffe.load_criterion(str(model.path))
+    silent = {key: value for key, value in defaults.items() if getattr(train, key) is None}
+    return dataclasses.replace(job, model=model, train=dataclasses.replace(train, **silent))
+
+
+def _evaluate(fitted: NNModel, df: DataFrame, train: config.Train) -> None:
+    label = find(df, train.label)[0]
+    if train.task == "classification":
+        right = sf.avg((sf.col("prediction") == label.cast("double")).cast("double"))
+        rows, accuracy = fitted.transform(df).select(sf.count("prediction"), right).collect()[0]
+        terminal.say(f"Test accuracy: {accuracy or 0:.2%} of {rows:,} rows")
+    elif fitted.getOrDefault("predictionType") == "double":
+        error = sf.sqrt(sf.avg((sf.col("prediction") - label) ** 2))
+        rows, rmse = fitted.transform(df).select(sf.count("prediction"), error).collect()[0]
+        terminal.say(f"Test RMSE: {rmse or 0:.6g} over {rows:,} rows")
+
+
+def _log_to_mlflow(estimator: Any, fitted: NNModel, model: catalog.Model, experiment: str) -> None:
+    from sparknorm.formats.mlflow import log_run
+
+    params = {
+        p.name: value for p, value in estimator.extractParamMap().items() if p.name != "module"
+    }
+    run_id = log_run(
+        params, fitted.history, model.module, model.input_shape or (), experiment=experiment
+    )
+    terminal.say(f"MLflow run: {run_id}")

@@ -1,0 +1,122 @@
+"""Opening and writing a model in whichever format its file name says."""
+
+import importlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sparknorm.arrays import Shape
+from sparknorm.core import tensor_file, tree
+from sparknorm.core.module import Module
+from sparknorm.errors import ConfigError, FormatError
+from sparknorm.files import write_atomically
+from sparknorm.loading import load
+
+_PROTOTXT = (".prototxt", ".pt", ".pbtxt")
+
+
+@dataclass
+class Model:
+    """A module, and what its file says about using it."""
+
+    module: Module
+    input_shape: Shape | None = None
+    # Left by `sparknorm fit` and `train`: the input's columns and image options, the task and
+    # its criterion.
+    job: dict[str, Any] = field(default_factory=dict)
+
+
+def _format(name: str) -> Any:
+    """Imported on demand, as each brings a large dependency."""
+    return importlib.import_module(f"sparknorm.formats.{name}")
+
+
+def is_prototxt(path: Path) -> bool:
+    return path.suffix.lower() in _PROTOTXT
+
+
+def open_model(
+    path: Path,
+    weights: Path | None = None,
+    *,
+    training: bool = False,
+    weightless: bool = False,
+    outputs: list[str] | None = None,
+) -> Model:
+    """`weights` is a caffemodel, or BigDL's weights file.
+
+    A prototxt without them takes the caffemodel of the same name. With `weightless` there may be
+    none, and the fillers then give the weights, as they always do for `training`.
+    """
+    suffix = path.suffix.lower()
+    if not path.exists():
+        raise FormatError(f"there is no model at {path}")
+    if suffix == ".caffemodel":
+        if not (net := path.with_suffix(".prototxt")).exists():
+            raise ConfigError(
+                f"{path} holds only weights: give the prototxt as the model, and this as --weights"
+            )
+        path, weights = net, path
+    if is_prototxt(path):
+        return _open_caffe(path, weights, outputs, training, weightless)
+    if outputs or (weights is not None and suffix != ".bigdl"):
+        raise ConfigError(f"{path}: outputs go with a Caffe net, and weights with Caffe or BigDL")
+    if suffix == ".bigdl":
+        return Model(_format("bigdl").load(path, weights))
+    if suffix == ".onnx":
+        return Model(_format("onnx").load(path), _format("onnx").input_shape(path))
+    if path.is_dir():
+        return Model(load(path))
+    with tensor_file.parsed("model", path.read_bytes(), path) as (header, arrays):
+        shape = header.get("input_shape")
+        module = tree.unflatten(header["module"], arrays)
+        return Model(module, shape and tuple(map(int, shape)), dict(header.get("job", {})))
+
+
+def _open_caffe(
+    net: Path, weights: Path | None, outputs: list[str] | None, training: bool, weightless: bool
+) -> Model:
+    caffe = _format("caffe")
+    if weights is None and not training:
+        if (beside := net.with_suffix(".caffemodel")).exists():
+            weights = beside
+        elif not weightless:
+            raise ConfigError(f"{net} holds no weights and there is no {beside}; give --weights")
+    module = caffe.load(net, weights, phase="TRAIN" if training else "TEST", outputs=outputs)
+    return Model(module, caffe.input_shape(net))
+
+
+def files_of(path: Path) -> list[Path]:
+    """What `save_model` will write."""
+    if is_prototxt(path) or path.suffix.lower() == ".caffemodel":
+        return [
+            path if is_prototxt(path) else path.with_suffix(".prototxt"),
+            path.with_suffix(".caffemodel"),
+        ]
+    if path.suffix.lower() not in (".safetensors", ".onnx"):
+        raise ConfigError(f"cannot write {path}: end the name in .safetensors, .onnx or .prototxt")
+    return [path]
+
+
+def check_free(paths: Iterable[Path], overwrite: bool) -> None:
+    for path in paths:
+        if path.is_dir():
+            raise ConfigError(f"{path} is a folder, where a file should go")
+        if path.exists() and not overwrite:
+            raise ConfigError(f"{path} exists; give --overwrite to replace it")
+
+
+def save_model(model: Model, path: Path) -> None:
+    files = files_of(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if len(files) == 2:
+        _format("caffe").save(model.module, *files, input_shape=model.input_shape)
+    elif path.suffix.lower() == ".onnx":
+        if model.input_shape is None:
+            raise ConfigError("ONNX needs the shape of one row; give it with --shape")
+        _format("onnx").save(model.module, path, input_shape=model.input_shape)
+    else:
+        spec, arrays, _ = tree.flatten(model.module)
+        header = {"module": spec, "input_shape": model.input_shape, "job": model.job}
+        write_atomically(path, tensor_file.dump("model", header, arrays))

@@ -1,0 +1,125 @@
+"""Job files, and the commands and mistakes that need no JVM."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import sparknorm
+from sparknorm import nn
+from sparknorm.cli import config
+from sparknorm.cli.nets import build_net
+from sparknorm.errors import ConfigError
+
+ROOT = Path(__file__).parents[2]
+CAFFE = ROOT / "tests/data/caffe"
+DEPLOY = [CAFFE / "fmnist_bn_deploy.prototxt", "--weights", CAFFE / "fmnist_bn_iter600.caffemodel"]
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "conf").glob("*.toml")), ids=lambda p: p.name)
+def test_each_example_describes_a_net(path):
+    job = config.load_job(path)
+    assert build_net(job.model.layers, job.input.shape or (64,)).parameters()
+
+
+def test_a_job_file_from_windows_with_flags_over_it(tmp_path):
+    text = '\ufeff[input]\r\npath = "a"\r\nformat = "CSV"\r\n[spark.conf]\r\nspark.a.b = true\r\n'
+    (path := tmp_path / "job.toml").write_text(text, encoding="utf-8")
+    job = config.load_job(path, input={"path": "b", "format": None})
+    assert (job.input.path, job.input.format, job.spark.settings()) == (
+        "b",
+        "csv",
+        {"spark.a.b": "true"},
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[inptu]", "unknown section [inptu]; did you mean 'input'?"),
+        ("[input]\nColums = []", "unknown key 'Colums'; did you mean 'columns'?"),
+        ("[train]\nbatch_size = '5'", "batch_size must be an integer"),
+        ("[train]\noptimizer = { type = 'Adamm' }", "did you mean 'Adam'?"),
+        ("[input\n", "line 1"),
+        ("", "give --input, or [input] path"),
+    ],
+)
+def test_a_mistake_in_a_job_file_is_one_line(run, text, message):
+    Path("job.toml").write_text(text)
+    assert message in run("train", "job.toml", code=1)
+
+
+def test_layers_can_be_wired_by_name_and_mistakes_give_their_position():
+    layers = [
+        {"type": "linear", "out_features": 3, "name": "h"},
+        {"type": "Add", "inputs": ["input", "h"]},
+    ]
+    net = build_net(layers, (3,))
+    assert_allclose(net.predict(np.eye(3)), np.eye(3) + net["h"].predict(np.eye(3)))
+    with pytest.raises(ConfigError, match=r"layer 3: .*did you mean 'BatchNorm'"):
+        build_net([*layers, {"type": "BatchNrom"}], (3,))
+
+
+def test_inspect_shows_shapes_counts_and_health(run):
+    net = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm(4, weight_init=[1, 0, 1, 1], name="[red]bn"))
+    net[1].running_var = [1, 1, 0, np.nan]
+    net.save("net.safetensors")
+    found = json.loads(run("inspect", "net.safetensors", "--json"))
+    assert found["parameters"] == 20
+    assert found["layers"][1]["output_shapes"] == [[4]]
+    assert found["layers"][1]["health"] == {"dead": [1], "constant": [2], "non-finite": [3]}
+    assert "[red]bn" in run("inspect", "net.safetensors")
+
+
+def test_convert_through_every_format(run, rng):
+    pytest.importorskip("onnx")
+    run("convert", *DEPLOY, "a.safetensors")
+    run("convert", "a.safetensors", "b.onnx")
+    run("convert", "b.onnx", "c.prototxt")
+    run("convert", "c.caffemodel", "d.safetensors")
+    x = rng.random((2, 1, 28, 28))
+    assert_allclose(
+        sparknorm.load("d.safetensors").predict(x),
+        sparknorm.load("a.safetensors").predict(x),
+        atol=1e-5,
+    )
+    assert "--overwrite" in run("convert", "b.onnx", "c.prototxt", code=1)
+    bigdl = ROOT / "tests/data/bigdl"
+    assert "BatchNorm" in run(
+        "inspect", bigdl / "mlp_split.bigdl", "--weights", bigdl / "mlp_split.bin"
+    )
+
+
+def test_audit_exits_by_its_verdict(run):
+    run("convert", *DEPLOY, "net.safetensors")
+    assert "matches" in run("audit", "net.safetensors", DEPLOY[0])
+    net = sparknorm.load("net.safetensors")
+    next(layer for layer in net if isinstance(layer, nn.BatchNorm)).eps = 0.5
+    net.save("net.safetensors")
+    assert "eps" in run("audit", "net.safetensors", DEPLOY[0], code=1)
+    assert json.loads(run("audit", "net.safetensors", DEPLOY[0], "--json", code=1))["ok"] is False
+
+
+@pytest.mark.parametrize(
+    ("banner", "message"), [(None, "no Java in JAVA_HOME"), ("1.7.0_80", "is Java 7")]
+)
+def test_a_missing_or_old_java_is_one_line(tmp_path, banner, message):
+    if banner:
+        (java := tmp_path / "bin/java").parent.mkdir()
+        java.write_text(f"#!/bin/sh\necho 'java version \"{banner}\"' >&2\n")
+        java.chmod(0o755)
+    environment = os.environ | {"JAVA_HOME": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-m", "sparknorm", "demo"],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+    assert message in done.stderr
