@@ -4,6 +4,8 @@ from hypothesis import HealthCheck, settings
 
 import sparknorm
 
+pytest_plugins = ["sparknorm.testing.fixtures"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,0 +1,115 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from pyspark.ml.feature import StandardScaler
+from pyspark.ml.functions import array_to_vector
+from pyspark.sql import functions as sf
+from sklearn import preprocessing
+
+from sparknorm import nn
+from sparknorm.errors import DataError, SchemaError
+from sparknorm.ml import BatchNormEstimator
+from sparknorm.spark import fit_statistics, statistics
+from tests.spark.support import ROUTES, column, no_jobs, table, with_empty_partitions
+
+LAYOUTS = {
+    "one": lambda df: df,
+    "three": lambda df: df.repartition(3),
+    "sorted": lambda df: df.repartitionByRange(4, df.x[0]),
+    "empty": with_empty_partitions,
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_statistics_ignore_the_partitioning(spark, layout, rng):
+    x = np.column_stack([rng.normal(3, 2, 3), 1e9 + np.array([1.0, 2, 3])])
+    net = nn.BatchNorm(2)
+    fitted = fit_statistics(net, LAYOUTS[layout](table(spark, x)), "x")
+    assert_allclose(fitted.running_mean, x.mean(axis=0), rtol=1e-15)
+    assert_allclose(fitted.running_var, [x[:, 0].var(ddof=1), 1], rtol=1e-14)
+    assert net == nn.BatchNorm(2)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_float32_with_a_mean_that_dwarfs_its_deviation(spark, route, rng):
+    x = rng.normal(1e4, 1e-2, (500, 2)).astype(np.float32)
+    net = nn.Sequential(nn.MulConstant(0.3), nn.BatchNorm(2, eps=1e-12))
+    df = table(spark, x, "array<float>").repartition(3)
+    model = BatchNormEstimator(module=net, inputCol="x", outputCol="y", route=route).fit(df)
+    exact = 0.3 * x.astype(np.float64)
+    assert_allclose(model.module[1].running_var, exact.var(axis=0, ddof=1), rtol=1e-9)
+    expected = (exact - exact.mean(axis=0)) / np.sqrt(exact.var(axis=0, ddof=1) + 1e-12)
+    assert_allclose(column(model.transform(df)), expected, atol=1e-6)
+
+
+def test_matches_the_scalers_of_spark_and_scikit_learn(spark, rng):
+    x = np.column_stack([rng.normal(5, 3, (40, 2)), np.full(40, 7.0)])
+    df = table(spark, x).withColumn("x", array_to_vector("x")).repartition(2)
+    ours = BatchNormEstimator(module=nn.BatchNorm(3, eps=0), inputCol="x", outputCol="y")
+    theirs = StandardScaler(withMean=True, inputCol="x", outputCol="y")
+    assert_allclose(
+        column(ours.fit(df).transform(df)), column(theirs.fit(df).transform(df)), atol=1e-12
+    )
+    biased = ours.setDdof(0).fit(df).transform(df)
+    assert_allclose(column(biased), preprocessing.StandardScaler().fit_transform(x), atol=1e-12)
+
+
+def test_stacked_layers_are_each_exact(spark, rng):
+    x = rng.normal(2, 3, (30, 2, 3, 3))
+    net = nn.Sequential(nn.BatchNorm(2, fuse_relu=True), nn.Convolution(2, 3, 2), nn.BatchNorm(3))
+    df = table(spark, x.reshape(30, -1)).repartition(3)
+    fitted = fit_statistics(net, df, "x", input_shape=(2, 3, 3))
+    hidden = fitted[:2].predict(x)
+    assert_allclose(fitted[0].running_var, x.var(axis=(0, 2, 3), ddof=1), rtol=1e-12)
+    assert_allclose(fitted[2].running_var, hidden.var(axis=(0, 2, 3), ddof=1), rtol=1e-12)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_invalid_rows_never_reach_the_statistics(spark, route):
+    rows = [(1.0, 1), (None, 50), (float("nan"), 50), (float("inf"), 50), (3.0, 2)]
+    df = spark.createDataFrame(rows, "a double, b int").coalesce(1)
+    with pytest.raises(DataError, match=r"^column 'a' .*null"):
+        fit_statistics(nn.BatchNorm(2), df, ["a", "b"], route=route)
+    fitted = fit_statistics(nn.BatchNorm(2), df, ["a", "b"], handle_invalid="keep", route=route)
+    assert fitted.running_mean.tolist() == [2, 1.5]
+
+
+def test_nothing_to_fit_on_is_a_named_error(spark):
+    df = table(spark, np.ones((2, 2))).withColumn("void", sf.lit(None).cast("double"))
+    with pytest.raises(DataError, match="column 'x' has no valid rows"):
+        fit_statistics(nn.BatchNorm(2), df.where("id < 0"), "x")
+    with pytest.raises(DataError, match="column 'void' has a null"):
+        fit_statistics(nn.BatchNorm(2), df, ["id", "void"])
+    with pytest.raises(DataError, match=r"'void' has no valid rows"):
+        fit_statistics(nn.BatchNorm(2), df, ["id", "void"], handle_invalid="skip")
+    with no_jobs(spark), pytest.raises(SchemaError, match="'id' already exists"):
+        BatchNormEstimator(module=nn.BatchNorm(2), inputCol="x", outputCol="id").fit(df)
+
+
+def test_a_retried_task_counts_once(spark, tmp_path):
+    marker = tmp_path / "failed"
+
+    class FailsOnce(nn.Module):
+        def apply(self, x, ctx):
+            if (x == 9).any() and not marker.exists():
+                marker.touch()
+                raise OSError("a passing fault")
+            return x, None
+
+    net = nn.Sequential(FailsOnce(), nn.BatchNorm(1))
+    fitted = fit_statistics(net, spark.range(10, numPartitions=2), "id")
+    assert marker.exists()
+    assert fitted[1].running_var == pytest.approx(np.arange(10).var(ddof=1), rel=1e-15)
+
+
+@pytest.mark.parametrize("fewest_tasks", [1, 100], ids=["coalesced", "tree"])
+def test_the_driver_gets_a_bounded_number_of_moments(spark, monkeypatch, fewest_tasks):
+    collected = []
+    frame = type(spark.range(1))
+    collect = frame.collect
+    monkeypatch.setattr(frame, "collect", lambda df: collected.extend(rows := collect(df)) or rows)
+    monkeypatch.setattr(statistics, "DRIVER_BYTES", 3 * (24 + 256))
+    monkeypatch.setattr(statistics, "FEWEST_TASKS", fewest_tasks)
+    fitted = fit_statistics(nn.BatchNorm(1), spark.range(100, numPartitions=12), "id")
+    assert fitted.running_var == pytest.approx(np.arange(100).var(ddof=1), rel=1e-15)
+    assert 0 < len(collected) <= 3
