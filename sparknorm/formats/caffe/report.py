@@ -1,6 +1,5 @@
 """What an audit found."""
 
-import json
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -37,11 +36,15 @@ class Report:
         """Whether there is no error. There may be warnings."""
         return all(finding.severity != "error" for finding in self.findings)
 
-    def to_json(self) -> str:
-        """The report as the text of one JSON object."""
+    def to_json(self) -> dict[str, Any]:
+        """The report as plain values, ready for `json.dumps`."""
         findings = [encode(asdict(finding)) for finding in self.findings]
-        counts = {"checked": self.checked, "ignored": self.ignored}
-        return json.dumps({"ok": self.ok, **counts, "findings": findings}, indent=2)
+        return {
+            "ok": self.ok,
+            "checked": self.checked,
+            "ignored": self.ignored,
+            "findings": findings,
+        }
 
     def __str__(self) -> str:
         errors = sum(finding.severity == "error" for finding in self.findings)

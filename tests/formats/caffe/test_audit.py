@@ -128,7 +128,7 @@ def test_everything_is_reported_as_a_table_and_as_json(write):
         "error     fc         layer  InnerProduct  missing",
         "layers checked: 7, ignored: 0; errors: 1, warnings: 1",
     ]
-    data = json.loads(report.to_json())
+    data = json.loads(json.dumps(report.to_json(), allow_nan=False))
     assert (data["ok"], len(data["findings"])) == (False, 2)
     assert data["findings"][0] == {
         "severity": "warning",
