@@ -50,7 +50,7 @@ def load(path: PathLike, weights: PathLike | None = None) -> nn.Module:
             if entry.key == "global_storage":
                 for stored in entry.value.table.entries:
                     storages.add_embedded(stored.value.tensor)
-        return _Reader().read(Saved(message, storages))
+        return _Reader(budget).read(Saved(message, storages))
 
 
 def _input_names(saved: Saved) -> list[str]:
@@ -85,7 +85,8 @@ def _is_blocked(x: Activity) -> bool:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, budget: guards.Budget) -> None:
+        self.budget = budget
         self.steps: list[tuple[nn.Module, tuple[str, ...], str]] = []
         self.names: set[str] = set()
         self.problems: dict[str, list[str]] = defaultdict(list)
@@ -123,6 +124,7 @@ class _Reader:
         return name
 
     def _add(self, saved: Saved, layer: nn.Module, reads: tuple[str, ...]) -> str:
+        self.budget.spend(len(reads))
         if not saved.message.is_training:
             layer.evaluate()
         self.steps.append((layer, reads, self._new_name(saved.name)))

@@ -135,7 +135,6 @@ class _Reader:
 
     def _output(self, name: str, taken: list[Tensor]) -> Tensor:
         value = self._value(name)
-        assert value is not None
         try:
             y = tensor(value)
         except FormatError as error:

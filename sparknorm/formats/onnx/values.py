@@ -131,7 +131,7 @@ def probed(value: Value, probe: int) -> Array:
     return value.arrays[probe] if isinstance(value, Sizes) else constant(value)
 
 
-def tensor(value: Value) -> Tensor:
+def tensor(value: Value | None) -> Tensor:
     if isinstance(value, Magnitude):
         raise FormatError("a norm or sum is supported only as the divisor of its own input")
     if not isinstance(value, Tensor):

@@ -119,6 +119,24 @@ def test_a_refusal_names_its_cause_and_allocates_little(message, tmp_path):
         tracemalloc.stop()
 
 
+def test_a_huge_declared_image_is_traced_without_allocating(tmp_path):
+    net = nn.Sequential(
+        nn.Convolution(2, 32, 1, stride=4),
+        nn.Convolution(32, 32, 3, padding=1),
+        nn.Convolution(32, 32, 3, groups=32),
+        nn.Deconvolution(32, 2, 2, 2),
+        nn.AvgPool(2, rounding="ceil"),
+        nn.Normalize(across_spatial=True),
+    )
+    tracemalloc.start()
+    try:
+        onnx.save(net, tmp_path / "net.onnx", input_shape=(2, 30_000, 30_000))
+        assert len(onnx.load(tmp_path / "net.onnx")) == len(net)
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_tensor_larger_than_its_data(tmp_path):
     model = single("MatMul", WEIGHT, shape=("N", 4))
     model.graph.initializer[0].dims[1] = 2**40
