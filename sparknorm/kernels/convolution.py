@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ class Filters:
         self._weight = weight
         self._groups = groups
         self._depthwise = groups > 1 and weight.shape[:2] == (groups, 1)
+        self._prepared: dict[type, Any] = {}
 
     @cached_property
     def _matrices(self) -> Array:
@@ -32,7 +34,17 @@ class Filters:
     def _by_tap(self) -> Array:
         return self._weight[:, 0].transpose(1, 2, 0).copy()
 
+    def _suits(self, algorithm: Any, x: Array, window: Window) -> bool:
+        return bool(
+            algorithm and len(x) and self._groups == 1 and algorithm.suits(self._weight, window)
+        )
+
     def convolve(self, x: Array, window: Window) -> Array:
+        for algorithm in (kernels.active().winograd, kernels.active().direct):
+            if self._suits(algorithm, x, window):
+                if algorithm not in self._prepared:
+                    self._prepared[algorithm] = algorithm(self._weight)
+                return np.asarray(self._prepared[algorithm].convolve(x, window))
         if self._depthwise:
             return kernels.active().depthwise(x, self._by_tap, window)
         parts = zip(self._by_group(x), self._matrices, strict=True)
@@ -40,6 +52,10 @@ class Filters:
 
     def transposed(self, g: Array, window: Window, shape: Shape) -> Array:
         """The gradient of `convolve` for an input of the given shape."""
+        if self._suits(kernels.active().winograd, g, window):
+            mirrored = Filters(self._weight.transpose(1, 0, 2, 3)[..., ::-1, ::-1], 1)
+            full = Window(3, 3, 1, 1, 1, 1, 2 - window.top, 2 - window.left, shape[1], shape[2])
+            return mirrored.convolve(g, full)
         if self._depthwise:
             return kernels.active().depthwise_transposed(g, self._by_tap, window, shape)
         shape = (*shape[:3], shape[3] // self._groups)
@@ -47,6 +63,8 @@ class Filters:
         return _joined([_transposed(part, matrix, window, shape) for part, matrix in parts])
 
     def weight_gradient(self, x: Array, g: Array, window: Window) -> Array:
+        if self._suits(winograd := kernels.active().winograd, x, window):
+            return np.asarray(winograd.weight_gradient(x, g, window))
         if self._depthwise:
             by_tap = kernels.active().depthwise_weight_gradient(x, g, window)
             return by_tap.transpose(2, 0, 1)[:, None]

@@ -5,6 +5,7 @@ Normalization kernels take contiguous (outer, channels, inner) arrays, image ker
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,9 @@ _Region = tuple[slice, slice, slice]
 
 class NumpyKernels:
     name = "numpy"
+    # Faster ways than `patches` for the ungrouped convolutions that they say they suit.
+    winograd: Any = None
+    direct: Any = None
 
     def moments(self, x: Array) -> Moments:
         """Moments of each channel of a non-empty array."""

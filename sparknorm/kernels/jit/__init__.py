@@ -10,6 +10,8 @@ from sparknorm.arrays import Array, Shape
 from sparknorm.kernels.affine import Affine
 from sparknorm.kernels.jit import elementwise, normalization, spatial
 from sparknorm.kernels.jit.compiler import read_only
+from sparknorm.kernels.jit.product import Direct
+from sparknorm.kernels.jit.winograd import Winograd
 from sparknorm.kernels.reference import NumpyKernels
 from sparknorm.kernels.threads import over_rows
 from sparknorm.kernels.window import Window
@@ -22,6 +24,8 @@ _coverage = lru_cache(maxsize=128)(spatial.coverage)
 
 class NumbaKernels(NumpyKernels):
     name = "numba"
+    winograd = Winograd
+    direct = Direct
 
     def moments(self, x: Array) -> Moments:
         loop = normalization.moments_rows if x.shape[2] == 1 else normalization.moments_planes

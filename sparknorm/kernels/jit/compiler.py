@@ -23,6 +23,11 @@ def reduction(function: F) -> F:
     return _compile(function, fastmath={"reassoc", "contract"})
 
 
+def inlined(function: F) -> F:
+    """Compile a helper that must dissolve into its callers."""
+    return cast(F, numba.njit(forceinline=True, error_model="numpy")(function))
+
+
 def _compile(function: F, fastmath: bool | set[str]) -> F:
     options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": fastmath}
     try:

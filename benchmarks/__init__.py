@@ -1,0 +1,1 @@
+"""sparknorm beside its peers. docs/performance.md has the method and the figures."""

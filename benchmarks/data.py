@@ -1,0 +1,36 @@
+"""Parquet inputs, made once for a run."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+FILES = 4
+
+
+def list_column(x):
+    offsets = np.arange(len(x) + 1, dtype=np.int32) * x[0].size
+    return pa.ListArray.from_arrays(offsets, x.reshape(-1))
+
+
+def write(folder, rows, columns, group_rows=25_000):
+    """`columns(rng, count)` gives a dict of arrays, where a 2-D one becomes a list column."""
+    folder.mkdir()
+    for part in range(FILES):
+        arrays = columns(np.random.default_rng(part), rows // FILES)
+        table = {name: list_column(a) if a.ndim > 1 else a for name, a in arrays.items()}
+        table["id"] = np.arange(rows // FILES) + part * (rows // FILES)
+        path = folder / f"part-{part}.parquet"
+        pq.write_table(pa.table(table), path, row_group_size=group_rows, use_dictionary=False)
+    return str(folder)
+
+
+def drain(df):
+    df.write.format("noop").mode("overwrite").save()
+
+
+def first_rows(df, *names):
+    """A few rows as an array, to check that contestants agree."""
+    rows = sorted(df.where("id < 4").select("id", *names).collect())
+    return np.array(
+        [np.hstack([v.toArray() if hasattr(v, "toArray") else v for v in row[1:]]) for row in rows]
+    )
