@@ -9,6 +9,7 @@ import typer
 
 import sparknorm
 from sparknorm.cli import config, terminal
+from sparknorm.core import checks
 from sparknorm.errors import ConfigError
 from sparknorm.formats import catalog
 
@@ -237,13 +238,13 @@ def _open(
     *,
     weightless: bool = False,
 ) -> catalog.Model:
-    model = catalog.open_model(
-        path, Path(weights) if weights else None, outputs=_list(outputs), weightless=weightless
+    return catalog.open_model(
+        path,
+        Path(weights) if weights else None,
+        shape=checks.checked("the model", "--shape", checks.row_shape, _sizes(shape)),
+        outputs=_list(outputs),
+        weightless=weightless,
     )
-    model.input_shape = (
-        config.Input(shape=tuple(sizes)).shape if (sizes := _sizes(shape)) else model.input_shape
-    )
-    return model
 
 
 @app.command()
@@ -286,6 +287,10 @@ def audit(
     model: ModelFile,
     prototxt: Annotated[Path, typer.Argument(help="The Caffe net that the model should match.")],
     weights: Weights = None,
+    shape: Shape = None,
+    phase: Annotated[
+        str | None, _text("--phase", "TRAIN or TEST; by default the model's mode.")
+    ] = None,
     rename: Annotated[
         list[str] | None, _text("--rename", "PROTOTXT_NAME=MODEL_NAME; may repeat.")
     ] = None,
@@ -305,11 +310,12 @@ def audit(
     if not all(all(parts) for parts in pairs):
         raise ConfigError("--rename takes PROTOTXT_NAME=MODEL_NAME")
     report = caffe.audit(
-        _open(model, weights, None, None, weightless=True).module,
+        _open(model, weights, None, shape, weightless=True).module,
         prototxt,
         rename={theirs: ours for theirs, _, ours in pairs},
         ignore_types=ignore_type or (),
         ignore_names=ignore_name or (),
+        phase=phase and phase.upper(),
     )
     if as_json:
         print(json.dumps(report.to_json(), indent=1))

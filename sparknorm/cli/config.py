@@ -50,9 +50,7 @@ class Input(Record):
     path: str | None = setting(_TEXT, None)
     format: str | None = setting(_choice("parquet", "csv", "images"), None)
     columns: tuple[str, ...] | None = setting(_names, None)
-    shape: tuple[int, ...] | None = setting(
-        checks.optional(checks.sequence(checks.integer(1))), None
-    )
+    shape: tuple[int, ...] | None = setting(checks.row_shape, None)
     handle_invalid: str = setting(_choice("error", "skip", "keep"), "error")
     image: dict[str, Any] | None = setting(checks.optional(_TABLE), None)
     separator: str | None = setting(_TEXT, None)

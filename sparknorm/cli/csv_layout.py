@@ -54,7 +54,8 @@ class CsvLayout:
                 key=lambda pair: (pair[0] > 0, pair[1], pair[0]),
             )[0]
             enough = max(usual - 1, min(usual, 2))
-            at = next((i for i, count in enumerate(filled) if count >= enough), 0)
+            wide = (i for i, row in enumerate(rows) if filled[i] >= enough and len(row) >= usual)
+            at = next(wide, 0)
         else:
             at = min(skip_lines, len(rows) - 1)
         names = [cell.strip() or f"_c{i}" for i, cell in enumerate(rows[at])]

@@ -16,7 +16,7 @@ def run(job: config.Job) -> None:
     source_path = config.required(job.input.path, "[input] path", "--input")
     model_path = Path(config.required(job.output.model, "[output] model", "--save"))
     catalog.check_free(catalog.files_of(model_path), job.output.overwrite)
-    given = open_given(job.model, job.model.path) if job.model.path else None
+    given = open_given(job, job.model.path) if job.model.path else None
     source, spark = remembered(job.input, given), open_session(job.spark)
     target = TableTarget(spark, job.output.path, job.output.overwrite) if job.output.path else None
     if target:

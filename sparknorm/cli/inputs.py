@@ -16,10 +16,11 @@ from sparknorm.spark import ImageOptions
 from sparknorm.spark.columns import Source
 
 
-def open_given(section: config.Model, path: str, *, training: bool = False) -> catalog.Model:
-    weights = Path(section.weights) if section.weights else None
-    outputs = list(section.outputs) if section.outputs else None
-    return catalog.open_model(Path(path), weights, training=training, outputs=outputs)
+def open_given(job: config.Job, path: str, *, training: bool = False) -> catalog.Model:
+    weights = Path(job.model.weights) if job.model.weights else None
+    return catalog.open_model(
+        Path(path), weights, shape=job.input.shape, outputs=job.model.outputs, training=training
+    )
 
 
 def remembered(source: config.Input, model: catalog.Model | None) -> config.Input:
@@ -40,7 +41,7 @@ class Features:
 
     @classmethod
     def of(cls, table: Table, source: config.Input, model: catalog.Model | None) -> "Features":
-        shape = source.shape or (model.input_shape if model else None)
+        shape = model.input_shape if model else source.shape
         if table.format != "images" and not source.image:
             return cls(table, shape, None, source.handle_invalid)
         options: dict[str, Any] = {k: v for k, v in (source.image or {}).items() if k != "type"}

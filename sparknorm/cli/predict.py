@@ -1,5 +1,6 @@
 """`sparknorm predict`, over a table or a stream."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -23,7 +24,9 @@ def run(job: config.Job, named_model: str | None) -> None:
     path = config.required(saved or job.model.path, "[model] path", "--model")
     source_path = config.required(job.input.path, "[input] path", "--input")
     target_path = config.required(job.output.path, "[output] path", "--output")
-    model = open_given(config.Model() if saved else job.model, path)
+    if saved:
+        job = dataclasses.replace(job, model=config.Model(engine=job.model.engine))
+    model = open_given(job, path)
     source, spark = remembered(job.input, model), open_session(job.spark)
     target, streaming = (
         TableTarget(spark, target_path, job.output.overwrite),

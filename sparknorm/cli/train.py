@@ -61,7 +61,7 @@ def run(job: config.Job) -> None:
     if train.mlflow_experiment and not find_spec("mlflow"):
         raise ConfigError("mlflow_experiment needs the extra sparknorm[mlflow]")
     sparknorm.seed(train.seed or 0)
-    given = open_given(job.model, job.model.path, training=True) if job.model.path else None
+    given = open_given(job, job.model.path, training=True) if job.model.path else None
     source, spark = remembered(job.input, given), open_session(job.spark)
     target = TableTarget(spark, job.output.path, job.output.overwrite) if job.output.path else None
     if target:

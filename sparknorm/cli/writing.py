@@ -14,7 +14,7 @@ from sparknorm.cli import config
 from sparknorm.cli.reading import format_by_name
 from sparknorm.errors import ConfigError, SchemaError
 from sparknorm.spark.columns import quoted
-from sparknorm.spark.training.cluster import classic_context
+from sparknorm.spark.session import classic_context
 
 CSV_OPTIONS: dict[str, Any] = {
     "header": True,

@@ -107,6 +107,9 @@ def pair(check: Check) -> Check:
     return lambda value: both(value if isinstance(value, list | tuple) else (value, value))
 
 
+row_shape = optional(sequence(integer(1)))
+
+
 def mapping(check: Check) -> Check:
     def check_all(value: object) -> dict[str, Any]:
         if not isinstance(value, Mapping):

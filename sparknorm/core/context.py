@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # An array, a tuple of arrays for a layer with several ends, or a dict for a graph with several.
 Value: TypeAlias = Any
 Pullback: TypeAlias = Callable[[Value], Value]
+T = TypeVar("T")
 
 
 class HaltedError(Exception):
@@ -49,6 +50,10 @@ class Context:
 
     def observe(self, module: Module, x: Array) -> None:
         """Called with the input of a layer that is about to use its stored statistics."""
+
+    def prepared(self, module: Module, build: Callable[[], T]) -> T:
+        """What `build` derives from the weights. A context that outlasts a batch may keep it."""
+        return build()
 
     def row_keys(self, rows: int) -> Array:
         """A fresh random key for each row."""

@@ -1,13 +1,13 @@
 """Opening and writing a model in whichever format its file name says."""
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sparknorm.arrays import Shape
-from sparknorm.core import tensor_file, tree
+from sparknorm.core import checks, tensor_file, tree
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.files import write_atomically
@@ -40,14 +40,15 @@ def open_model(
     path: Path,
     weights: Path | None = None,
     *,
+    shape: Shape | None = None,
+    outputs: Sequence[str] | None = None,
     training: bool = False,
     weightless: bool = False,
-    outputs: list[str] | None = None,
 ) -> Model:
-    """`weights` is a caffemodel, or BigDL's weights file.
+    """`weights` is a caffemodel, or BigDL's weights file. `shape` overrides the file's.
 
-    A prototxt without them takes the caffemodel of the same name. With `weightless` there may be
-    none, and the fillers then give the weights, as they always do for `training`.
+    A prototxt without weights takes the caffemodel of the same name. With `weightless` there may
+    be none, and the fillers then give the weights, as they always do for `training`.
     """
     suffix = path.suffix.lower()
     if not path.exists():
@@ -59,32 +60,30 @@ def open_model(
             )
         path, weights = net, path
     if is_prototxt(path):
-        return _open_caffe(path, weights, outputs, training, weightless)
+        if weights is None and not training:
+            if (beside := path.with_suffix(".caffemodel")).exists():
+                weights = beside
+            elif not weightless:
+                raise ConfigError(
+                    f"{path} holds no weights and there is no {beside}; give --weights"
+                )
+        caffe, phase = _format("caffe"), "TRAIN" if training else "TEST"
+        module = caffe.load(path, weights, phase=phase, outputs=outputs, input_shape=shape)
+        return Model(module, shape or caffe.input_shape(path))
     if outputs or (weights is not None and suffix != ".bigdl"):
         raise ConfigError(f"{path}: outputs go with a Caffe net, and weights with Caffe or BigDL")
     if suffix == ".bigdl":
-        return Model(_format("bigdl").load(path, weights))
+        return Model(_format("bigdl").load(path, weights), shape)
     if suffix == ".onnx":
-        return Model(_format("onnx").load(path), _format("onnx").input_shape(path))
+        return Model(_format("onnx").load(path), shape or _format("onnx").input_shape(path))
     if path.is_dir():
-        return Model(load(path))
+        return Model(load(path), shape)
     with tensor_file.parsed("model", path.read_bytes(), path) as (header, arrays):
-        shape = header.get("input_shape")
+        stored = checks.checked(
+            "the model", "input_shape", checks.row_shape, header.get("input_shape")
+        )
         module = tree.unflatten(header["module"], arrays)
-        return Model(module, shape and tuple(map(int, shape)), dict(header.get("job", {})))
-
-
-def _open_caffe(
-    net: Path, weights: Path | None, outputs: list[str] | None, training: bool, weightless: bool
-) -> Model:
-    caffe = _format("caffe")
-    if weights is None and not training:
-        if (beside := net.with_suffix(".caffemodel")).exists():
-            weights = beside
-        elif not weightless:
-            raise ConfigError(f"{net} holds no weights and there is no {beside}; give --weights")
-    module = caffe.load(net, weights, phase="TRAIN" if training else "TEST", outputs=outputs)
-    return Model(module, caffe.input_shape(net))
+        return Model(module, shape or stored, dict(header.get("job", {})))
 
 
 def files_of(path: Path) -> list[Path]:

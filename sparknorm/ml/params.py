@@ -7,7 +7,7 @@ from pyspark.ml.param import Param, Params
 from sparknorm.core import checks
 from sparknorm.core.records import Record, encode
 from sparknorm.errors import ConfigError
-from sparknorm.spark.columns import HANDLE_INVALID, IMAGE, SHAPE
+from sparknorm.spark.columns import HANDLE_INVALID, IMAGE
 from sparknorm.spark.transform import ENGINE, ROUTE
 
 NAME = checks.optional(checks.text)
@@ -82,7 +82,7 @@ def _add_accessors(cls: type, name: str) -> None:
 
 
 class TensorParams(Stage):
-    inputShape = param("inputShape", SHAPE, "the shape of one row, such as [3, 32, 32]")
+    inputShape = param("inputShape", checks.row_shape, "the shape of one row, such as [3, 32, 32]")
     image = param("image", IMAGE, "ImageOptions, for a binary column of image files")
     handleInvalid = param(
         "handleInvalid",
@@ -91,7 +91,9 @@ class TensorParams(Stage):
         "with a null output",
         "error",
     )
-    route = param("route", ROUTE, "how rows reach the module: auto, arrow, pandas or sql", "auto")
+    route = param(
+        "route", ROUTE, "how rows reach the module: auto, sql, parquet, arrow or pandas", "auto"
+    )
     engine = param(
         "engine", ENGINE, "what runs a transform: auto, numba, numpy or onnxruntime (float32)"
     )

@@ -18,6 +18,7 @@ from sparknorm.nn.activations import (
     Tanh,
 )
 from sparknorm.nn.batch_norm import BatchNorm
+from sparknorm.nn.clamped_normalize import ClampedNormalize
 from sparknorm.nn.convolution import Convolution, Deconvolution
 from sparknorm.nn.criteria import (
     MSE,
@@ -49,6 +50,7 @@ __all__ = [
     "AvgPool",
     "BatchNorm",
     "BinaryCrossEntropy",
+    "ClampedNormalize",
     "Clip",
     "Concat",
     "Context",

@@ -81,7 +81,7 @@ class _Filtering(Sliding):
 
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
         self._check_images(x.shape, self.in_channels)
-        filters, images = self._filters(x.dtype), to_channels_last(x)
+        filters, images = ctx.prepared(self, lambda: self._filters(x.dtype)), to_channels_last(x)
         y = self._filter(filters, images)
         if self.bias is not None:
             y += self.bias

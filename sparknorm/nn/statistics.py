@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from sparknorm.nn.batch_norm import BatchNorm
 # Of float64 input. Wider activations than the input's then still fit the cache, or at least memory.
 _TILE_BYTES = 1 << 20
 
+T = TypeVar("T")
 LayerMoments = dict[str, Moments]
 
 
@@ -26,7 +28,13 @@ class _Observer(InferenceContext):
     def __init__(self, pending: Mapping[int, str]) -> None:
         super().__init__()
         self._pending = pending
+        self._prepared: dict[int, Any] = {}
         self.found: LayerMoments = {}
+
+    def prepared(self, module: Module, build: Callable[[], T]) -> T:
+        if id(module) not in self._prepared:
+            self._prepared[id(module)] = build()
+        return cast(T, self._prepared[id(module)])
 
     def observe(self, module: Module, x: Array) -> None:
         if isinstance(module, BatchNorm) and (path := self._pending.get(id(module))) is not None:
@@ -54,6 +62,7 @@ def observe(net: Module, pending: Collection[str], batches: Iterable[Array]) -> 
     It computes in float64: BLAS rounds float32 differently for each batch size, and multiplying
     by a constant would blur a deviation that is small beside its mean.
     """
+    net = net.astype(np.float64)
     modules = net.modules()
     observer = _Observer({id(modules[path]): path for path in pending})
     for batch in batches:
@@ -79,7 +88,7 @@ def fit_by_depth(
             stacklevel=3,
         )
     while pending:
-        found = scan(fitted.astype(np.float64), list(pending))
+        found = scan(fitted, list(pending))
         if not found:
             raise DataError(f"no row reached {next(iter(pending.values())).label}")
         for path, moments in found.items():

@@ -1,7 +1,8 @@
 """One synchronized optimizer step on one shard of a batch."""
 
 import math
-from itertools import groupby
+from collections import Counter
+from itertools import groupby, pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +13,7 @@ from sparknorm.core import tree
 from sparknorm.core.context import Context, Pullback, Value, arrays_in, unread_gradient
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, TrainingError
-from sparknorm.nn.criteria import Criterion
+from sparknorm.nn import BatchNorm, Criterion, Identity, ReLU, Sequential
 from sparknorm.optim.optimizers import Optimizer, Update
 
 
@@ -20,14 +21,20 @@ class _StepContext(Context):
     """Skips the backward pass wherever nothing further down learns, as in a frozen trunk."""
 
     def __init__(
-        self, collective: Collective, row_keys: Array | None, x: Array, learners: set[int]
+        self,
+        collective: Collective,
+        row_keys: Array | None,
+        x: Array,
+        learners: set[int],
+        stand_ins: dict[int, Module],
     ) -> None:
         super().__init__(collective, row_keys)
         self._learners = learners
+        self._stand_ins = stand_ins
         self._constants = {id(x): x}
 
     def call(self, module: Module, x: Value) -> tuple[Value, Pullback]:
-        y, pullback = module.apply(x, self)
+        y, pullback = self._stand_ins.get(id(module), module).apply(x, self)
         if id(module) in self._learners or self.wants_gradient(x):
             return y, pullback
         self._constants.update((id(array), array) for array in arrays_in(y))
@@ -74,6 +81,7 @@ class Trainer:
             if any(not owner.frozen for _, owner, _ in member._parameter_slots())
         }
         self._pack()
+        self._stand_ins = _fused_relus(self.module)
 
     def _pack(self) -> None:
         """Make parameters and gradients views of flat buffers, for one exchange and one update."""
@@ -121,7 +129,7 @@ class Trainer:
     ) -> tuple[float, float]:
         """Returns the global batch's weighted sum of losses, and its total weight."""
         self._message.fill(0)
-        ctx = _StepContext(self._collective, row_keys, x, self._learners)
+        ctx = _StepContext(self._collective, row_keys, x, self._learners, self._stand_ins)
         # A diverging fit is reported once, below, instead of by NumPy at every layer.
         with np.errstate(all="ignore"):
             output, pullback = ctx.call(self.module, x)
@@ -163,6 +171,25 @@ class Trainer:
         for name, values in zip(self._optimizer.state_names, self._state, strict=True):
             arrays |= {f"{name}/{path}": values[place] for path, place in self._places.items()}
         return arrays
+
+
+def _fused_relus(net: Module) -> dict[int, Module]:
+    """Stand-ins, by id, that make each BatchNorm and the ReLU after it one pass over memory."""
+    members = net.modules().values()
+    uses = Counter(id(child) for member in members for _, child in member._children())
+    stand_ins: dict[int, Module] = {}
+    for container in members:
+        for norm, relu in pairwise(container) if type(container) is Sequential else ():
+            if (
+                type(norm) is BatchNorm
+                and type(relu) is ReLU
+                and uses[id(norm)] == uses[id(relu)] == 1
+            ):
+                # The twin shares the layer's arrays, its gradients among them.
+                twin = BatchNorm.__new__(BatchNorm)
+                vars(twin).update(vars(norm), fuse_relu=True)
+                stand_ins |= {id(norm): twin, id(relu): Identity()}
+    return stand_ins
 
 
 def training_dtype(module: Module) -> np.dtype[np.floating]:

@@ -3,7 +3,7 @@
 import math
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from pyspark.errors import AnalysisException
@@ -17,12 +17,12 @@ from sparknorm.core import checks
 from sparknorm.core.context import Value
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, SchemaError, ShapeError
+from sparknorm.spark import parquet
 from sparknorm.spark.images import ImageOptions
 from sparknorm.spark.reader import ColumnSpec
 from sparknorm.spark.writer import VECTOR
 
 HANDLE_INVALID = checks.one_of("error", "skip", "keep")
-SHAPE = checks.optional(checks.sequence(checks.integer(1)))
 IMAGE = checks.optional(ImageOptions.parse)
 
 _NARROW = (st.FloatType, st.ShortType, st.ByteType, st.BooleanType)
@@ -81,6 +81,7 @@ class Source:
     spec: ColumnSpec
     columns: tuple[Column, ...]
     types: tuple[st.DataType, ...]
+    locator: Column | None = None
 
     @classmethod
     def of(
@@ -139,7 +140,20 @@ class Source:
         return [c if kind.simpleString() == wanted else c.cast(wanted) for c, kind in pairs]
 
     def column(self) -> Column:
-        return packed(self.converted())
+        """What goes to Python."""
+        return packed(self.converted()) if self.locator is None else self.locator
+
+    def from_files(self, df: DataFrame, *, required: bool) -> "Source":
+        """This source on the Parquet route, if it can take it."""
+        tensor = not self.is_scalar and self.spec.image is None
+        if tensor and (found := parquet.locator(df, self.columns[0])):
+            return replace(self, spec=replace(self.spec, in_parquet=found[1]), locator=found[0])
+        if required:
+            raise ConfigError(
+                "the parquet route takes an array or Vector column that comes unchanged and "
+                "uncached from Parquet files on a mounted file system, without Spark Connect"
+            )
+        return self
 
     def probe(self, module: Module) -> Value | None:
         """The module's output for no rows, where the shape is known: shape errors come now."""
@@ -159,7 +173,9 @@ def column_spec(
     dtype: type[np.floating] | None = None,
 ) -> ColumnSpec:
     image = checks.checked("input", "image", IMAGE, image)
-    checked_shape = checks.checked("input", "the shape", SHAPE, shape) or (image and image.shape)
+    checked_shape = checks.checked("input", "the shape", checks.row_shape, shape) or (
+        image and image.shape
+    )
     strict = checks.checked("input", "handleInvalid", HANDLE_INVALID, handle_invalid) == "error"
     return ColumnSpec(tuple(names), checked_shape or None, image, strict, dtype)
 

@@ -17,9 +17,8 @@ from sparknorm.kernels.norms import Norm
 from sparknorm.plan import Pointwise
 from sparknorm.spark.columns import Source, scratch_name
 from sparknorm.spark.reader import invalid_message
-from sparknorm.spark.routes import as_vector
 from sparknorm.spark.shipping import sql_error
-from sparknorm.spark.writer import TENSOR_TYPES, VECTOR, Output
+from sparknorm.spark.writer import TENSOR_TYPES, Output
 
 # Past this Spark's generated method outgrows what the JVM will compile, and Arrow is faster.
 MAX_COLUMNS = 32
@@ -79,7 +78,7 @@ def through_sql(
     if outputs[0].kind not in TENSOR_TYPES:
         return df, [sf.expr(value) for value in values]
     array = sf.expr(f"IF({factor} IS NULL, NULL, array({', '.join(values)}))")
-    return df, [as_vector(array) if outputs[0].kind == VECTOR else array]
+    return df, [outputs[0].finished(array)]
 
 
 def _number(value: float) -> str:

@@ -1,20 +1,22 @@
 """Arrow columns as NumPy batches, on the executors. Dense float data is viewed, not copied."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparknorm.arrays import Array, Shape
 from sparknorm.errors import DataError, SchemaError
+from sparknorm.spark import parquet
 from sparknorm.spark.images import ImageOptions
 
 # Small enough for a tile and its output to stay in the cache until Spark has read them.
 TILE_BYTES = 1 << 20
-_FEWEST_ROWS = 4
+_FEWEST_ROWS = 8
 VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
 
@@ -34,6 +36,8 @@ class ColumnSpec:
     image: ImageOptions | None = None
     strict: bool = True
     dtype: type[np.floating] | None = None
+    # If set, batches only say where the rows lie, and this column is read from those files.
+    in_parquet: str | None = None
 
     @property
     def label(self) -> str:
@@ -50,6 +54,11 @@ class Reader:
         self._nan = "holds NaN or a null" if from_pandas else "holds NaN"
         self._stored: list[int] = []  # the list lengths of the first row, from the outside in
         self._width = 0
+
+    def stream(self, columns: Iterable[Any]) -> Iterator[Tile]:
+        name = self._spec.in_parquet
+        for column in columns if name is None else parquet.fetch(name, columns):
+            yield from self.tiles(column)
 
     def tiles(self, column: Any) -> Iterator[Tile]:
         start = 0
@@ -134,7 +143,7 @@ class Reader:
             padded[present] = found
             return padded
         length = self._common_length(
-            np.diff(lists.offsets.to_numpy()), depth, _is_list(lists.type.value_type)
+            pc.list_value_length(lists).to_numpy(), depth, _is_list(lists.type.value_type)
         )
         values = self._lists(lists.flatten(), depth + 1)
         return values.reshape(len(lists), length, *values.shape[1:])
@@ -207,4 +216,4 @@ def _present(column: Any) -> Array:
 
 
 def _is_list(kind: Any) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind))
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)

@@ -1,12 +1,11 @@
 """The ways from a DataFrame into a `Scorer` and back."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-from pyspark.ml.functions import array_to_vector
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sf
 from pyspark.sql import types as st
@@ -16,8 +15,9 @@ from sparknorm.spark.columns import Source, element_of, scratch_name
 from sparknorm.spark.pandas_bridge import to_arrow
 from sparknorm.spark.reader import Reader
 from sparknorm.spark.scoring import Scorer
+from sparknorm.spark.session import spark_version
 from sparknorm.spark.shipping import ship
-from sparknorm.spark.writer import VECTOR, Output
+from sparknorm.spark.writer import Output
 
 # Types that come back from Arrow bit for bit, on every Spark version.
 _ROUND_TRIPS = (
@@ -31,10 +31,6 @@ _ROUND_TRIPS = (
 )
 
 
-def spark_version(spark: SparkSession) -> tuple[int, ...]:
-    return tuple(int(part) for part in spark.version.split(".")[:2])
-
-
 def has_arrow_udf(spark: SparkSession | None) -> bool:
     return hasattr(udfs, "arrow_udf") and (spark is None or spark_version(spark) >= (4, 1))
 
@@ -46,10 +42,11 @@ def survives_arrow(df: DataFrame) -> bool:
     return distinct and not df.isStreaming and all(isinstance(k, _ROUND_TRIPS) for k in kinds)
 
 
-def _result_type(outputs: list[Output]) -> st.DataType:
-    if len(outputs) == 1:
-        return outputs[0].spark_type
-    return st.StructType([st.StructField(f"c{i}", out.spark_type) for i, out in enumerate(outputs)])
+def _result_type(outputs: Sequence[Output], *, pandas: bool) -> st.DataType:
+    # pandas cannot tell NaN from null.
+    kinds = [out.travel_type(contains_null=pandas) for out in outputs]
+    fields = [st.StructField(f"c{i}", kind) for i, kind in enumerate(kinds)]
+    return kinds[0] if len(kinds) == 1 else st.StructType(fields)
 
 
 def arrow_udf(scorer: Scorer) -> Any:
@@ -57,11 +54,11 @@ def arrow_udf(scorer: Scorer) -> Any:
     receive = ship(scorer)
 
     def sparknorm_arrow(columns: Iterator[pa.Array]) -> Iterator[pa.Array]:
-        for arrays, _ in receive().stream(columns):
+        for arrays in receive().stream(columns):
             names = [f"c{i}" for i in range(len(arrays))]
             yield arrays[0] if len(arrays) == 1 else pa.StructArray.from_arrays(arrays, names)
 
-    return udfs.arrow_udf(sparknorm_arrow, _result_type(list(scorer.outputs)))  # type: ignore[call-overload]
+    return udfs.arrow_udf(sparknorm_arrow, _result_type(scorer.outputs, pandas=False))  # type: ignore[call-overload]
 
 
 @dataclasses.dataclass
@@ -69,33 +66,25 @@ class _PandasScorer:
     scorer: Scorer
 
     def __call__(self, columns: Iterator[Any]) -> Iterator[Any]:
-        for arrays, _ in self.scorer.stream(map(to_arrow, columns), from_pandas=True):
+        for arrays in self.scorer.stream(map(to_arrow, columns), from_pandas=True):
             series = {f"c{i}": array.to_pandas() for i, array in enumerate(arrays)}
             yield series["c0"] if len(series) == 1 else pd.DataFrame(series)
 
 
 def pandas_udf(scorer: Scorer) -> Any:
-    """Works on every Spark version. Vectors come as arrays, for `finished` to wrap."""
-    outputs = [
-        out._replace(kind="array<double>") if out.kind == VECTOR else out for out in scorer.outputs
-    ]
-    receive = ship(_PandasScorer(dataclasses.replace(scorer, outputs=outputs)))
+    """Works on every Spark version."""
+    receive = ship(_PandasScorer(scorer))
 
     def sparknorm_pandas(columns: Iterator[pd.Series]) -> Iterator[pd.Series]:
         yield from receive()(columns)
 
-    return udfs.pandas_udf(sparknorm_pandas, _result_type(outputs))  # type: ignore[call-overload]
+    return udfs.pandas_udf(sparknorm_pandas, _result_type(scorer.outputs, pandas=True))  # type: ignore[call-overload]
 
 
-def unpacked(result: Column, outputs: list[Output], *, from_pandas: bool) -> list[Column]:
+def unpacked(result: Column, outputs: Sequence[Output]) -> list[Column]:
     """The output columns within what a UDF returned."""
     parts = [result] if len(outputs) == 1 else [result[f"c{i}"] for i in range(len(outputs))]
-    pairs = zip(parts, outputs, strict=True)
-    return [as_vector(part) if from_pandas and out.kind == VECTOR else part for part, out in pairs]
-
-
-def as_vector(array: Column) -> Column:
-    return sf.when(array.isNotNull(), array_to_vector(array))
+    return [out.finished(part) for part, out in zip(parts, outputs, strict=True)]
 
 
 def through_udf(
@@ -106,19 +95,21 @@ def through_udf(
     # Spark would run a deterministic UDF a second time for the filter that drops invalid rows.
     udf = udf.asNondeterministic() if once else udf
     name = scratch_name()
-    scored = _as_rows(df, source).withColumn(name, udf(source.column()))
-    return scored, unpacked(sf.col(name), list(scorer.outputs), from_pandas=pandas)
+    result = udf(source.column())
+    scored = df.withColumn(
+        name, result if source.spec.in_parquet else fed_by_rows(result, source.columns[0])
+    )
+    return scored, unpacked(sf.col(name), scorer.outputs)
 
 
-def _as_rows(df: DataFrame, source: Source) -> DataFrame:
-    """Put a filter that keeps every row between a file scan and the UDF.
+def fed_by_rows(result: Column, column: Column) -> Column:
+    """`result`, the output of a UDF on `column`, with a projection between it and a file scan.
 
-    Fed columnar batches, Spark 4.3 turns the UDF's results into rows, columns and rows again,
-    which doubles the time of the whole job.
+    Fed columnar batches, a UDF in Spark 4.3 fails if any column is a Vector, and otherwise takes
+    twice as long. This condition always holds, and Spark computes what `nullif` reads twice in
+    a projection of its own.
     """
-    if spark_version(df.sparkSession) < (4, 2):
-        return df
-    return df.where(sf.hash(source.columns[0].isNull()) != 0)
+    return sf.when(sf.nullif(sf.hash(column.isNull()), sf.lit(0)) != 1, result)
 
 
 @dataclasses.dataclass
@@ -137,20 +128,25 @@ class _BatchScorer:
                 else pa.StructArray.from_arrays(parts, [f"c{i}" for i in range(len(parts))])
             )
             start = 0
-            for arrays, valid in self.scorer.tiles(reader, column):
-                passed = batch.slice(start, len(valid)).columns
-                yield pa.RecordBatch.from_arrays([*passed, *arrays], self.names)
-                start += len(valid)
+            for tile in reader.tiles(column):
+                passed = batch.slice(start, len(tile.valid)).columns
+                yield pa.RecordBatch.from_arrays([*passed, *self.scorer.encoded(tile)], self.names)
+                start += len(tile.valid)
 
 
 def through_map_in_arrow(
     df: DataFrame, source: Source, scorer: Scorer
 ) -> tuple[DataFrame, list[Column]]:
     """Zero-copy on any Spark version, but every column makes the trip."""
-    added = [st.StructField(scratch_name(), out.spark_type) for out in scorer.outputs]
+    added = [
+        st.StructField(scratch_name(), out.travel_type(contains_null=False))
+        for out in scorer.outputs
+    ]
     schema = st.StructType([*df.schema.fields, *added])
     positions = {name.lower(): index for index, name in enumerate(df.columns)}
     inputs = [positions[name.strip("`").lower()] for name in source.spec.names]
     receive = ship(_BatchScorer(scorer, inputs, schema.names))
     scored = df.mapInArrow(lambda batches: receive()(batches), schema)
-    return scored, [sf.col(field.name) for field in added]
+    return scored, [
+        out.finished(sf.col(f.name)) for out, f in zip(scorer.outputs, added, strict=True)
+    ]

@@ -13,7 +13,7 @@ from sparknorm.arrays import Array, Shape
 from sparknorm.core.context import Value
 from sparknorm.core.module import Module
 from sparknorm.errors import ShapeError
-from sparknorm.spark.reader import ColumnSpec, Reader
+from sparknorm.spark.reader import ColumnSpec, Reader, Tile
 from sparknorm.spark.writer import Output
 
 ONNXRUNTIME = "onnxruntime"
@@ -58,18 +58,13 @@ class Scorer:
     engine: str
     _plans: dict[Shape | None, Callable[[Array], Value]] = field(default_factory=dict)
 
-    def tiles(self, reader: Reader, column: Any) -> Iterator[tuple[list[Any], Array]]:
-        """For each run of rows, an Arrow array for each output, and which rows were valid."""
-        for x, valid in reader.tiles(column):
-            arrays = self._score(x) if len(x) else [np.empty(0)] * len(self.outputs)
-            yield [out.encode(a, valid) for out, a in zip(self.outputs, arrays, strict=True)], valid
+    def stream(self, columns: Iterable[Any], *, from_pandas: bool = False) -> Iterator[list[Any]]:
+        return map(self.encoded, Reader(self.spec, from_pandas=from_pandas).stream(columns))
 
-    def stream(
-        self, columns: Iterable[Any], *, from_pandas: bool = False
-    ) -> Iterator[tuple[list[Any], Array]]:
-        reader = Reader(self.spec, from_pandas=from_pandas)
-        for column in columns:
-            yield from self.tiles(reader, column)
+    def encoded(self, tile: Tile) -> list[Any]:
+        """An Arrow array for each output."""
+        arrays = self._score(tile.x) if len(tile.x) else [np.empty(0)] * len(self.outputs)
+        return [out.encode(a, tile.valid) for out, a in zip(self.outputs, arrays, strict=True)]
 
     def _score(self, x: Array) -> Sequence[Array]:
         engine = "auto" if self.engine == ONNXRUNTIME else self.engine

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
 from pyspark import cloudpickle
 from pyspark.sql import Column
 from pyspark.sql import functions as sf
@@ -60,6 +61,9 @@ def unpack(key: str, payload: bytes) -> Any:
     if "numba" not in sys.modules and os.environ.get("OMP_NUM_THREADS", "").isdigit():
         os.environ.setdefault("NUMBA_NUM_THREADS", os.environ["OMP_NUM_THREADS"])
     if key not in _jobs:
+        # Freeing a large block makes glibc keep smaller ones, instead of handing each
+        # activation back to the system and faulting its pages in again for the next batch.
+        np.empty(31 << 20, np.uint8)
         # These bytes came inside Spark's own closure, which Spark has already unpickled.
         _jobs[key] = cloudpickle.loads(payload)
     _jobs.move_to_end(key)

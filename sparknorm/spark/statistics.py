@@ -23,7 +23,7 @@ from sparknorm.spark.pandas_bridge import to_arrow
 from sparknorm.spark.reader import ColumnSpec, Reader
 from sparknorm.spark.scoring import naming
 from sparknorm.spark.shipping import plain_errors, ship
-from sparknorm.spark.transform import checked_module, warn_of_large_batches
+from sparknorm.spark.transform import ROUTE, checked_module, warn_of_large_batches
 
 # The most that one pass sends to the driver.
 DRIVER_BYTES = 128 << 20
@@ -56,15 +56,15 @@ def fit_statistics(
         columns: A Vector or array column, or a list of scalar columns.
         ddof: 1 gives the sample variance, as Spark's StandardScaler; 0 that of scikit-learn's.
         handle_invalid: "skip" and "keep" both leave invalid rows out of the statistics.
-        route: "pandas" reads through pandas. Anything else reads Arrow without copying.
+        route: As for `ModuleTransformer`, where "sql" means "arrow".
     """
-    checks.checked(
-        "fit_statistics", "route", checks.one_of("auto", "arrow", "pandas", "sql"), route
-    )
+    checks.checked("fit_statistics", "route", ROUTE, route)
     if df.isStreaming:
         raise DataError("statistics need a DataFrame with an end, not a stream")
     source = Source.of(df, columns, input_shape, image, handle_invalid)
     source.probe(checked_module(module))
+    if route in ("auto", "parquet"):
+        source = source.from_files(df, required=route == "parquet")
     warn_of_large_batches(df, source)
     scan = partial(_scan, df.select(source.column().alias("x")), source.spec, route == "pandas")
     return statistics.fit_by_depth(module, scan, ddof)
@@ -85,7 +85,7 @@ class _Reduction:
         yield self._reduce(reader, (to_arrow(frame["x"]) for frame in frames)).to_pandas()
 
     def _reduce(self, reader: Reader, columns: Iterable[Any]) -> Any:
-        tiles = (tile.x for column in columns for tile in reader.tiles(column))
+        tiles = (tile.x for tile in reader.stream(columns))
         with kernels.engine(self.engine), naming(self.spec):
             found = statistics.observe(self.net, self.pending, tiles)
         task = TaskContext.get()

@@ -16,9 +16,10 @@ from sparknorm.spark import expressions, routes
 from sparknorm.spark.columns import Source, column_spec, matching, packed
 from sparknorm.spark.images import ImageOptions
 from sparknorm.spark.scoring import ONNXRUNTIME, Head, Scalars, Scorer, whole
+from sparknorm.spark.session import spark_version
 from sparknorm.spark.writer import TENSOR_TYPES, Output
 
-ROUTE = checks.one_of("auto", "arrow", "pandas", "sql")
+ROUTE = checks.one_of("auto", "sql", "parquet", "arrow", "pandas")
 ENGINE = checks.optional(checks.one_of(*kernels.ENGINES, ONNXRUNTIME))
 OUTPUT_TYPE = checks.one_of(*TENSOR_TYPES, "array")
 
@@ -64,8 +65,9 @@ def module_udf(
         udf = (routes.pandas_udf if pandas else routes.arrow_udf)(
             Scorer(snapshot, spec, outputs, whole, chosen_engine)
         )
-        result = udf(packed([sf.col(c) if isinstance(c, str) else c for c in columns]))
-        return _structured(routes.unpacked(result, outputs, from_pandas=pandas), outputs)
+        given = [sf.col(c) if isinstance(c, str) else c for c in columns]
+        result = routes.fed_by_rows(udf(packed(given)), given[0])
+        return _structured(routes.unpacked(result, outputs), outputs)
 
     return call
 
@@ -119,11 +121,13 @@ def add_columns(
             head(empty)
         except ShapeError as error:
             raise SchemaError(str(error)) from None
+    has_udf = routes.has_arrow_udf(df.sparkSession)
+    if route == "parquet" or (route == "auto" and has_udf):
+        source = source.from_files(df, required=route == "parquet")
     warn_of_large_batches(df, source)
     scorer = Scorer(module, source.spec, outputs, head, _engine(engine))
     plain = head is whole or isinstance(head, Scalars)
     chain = expressions.lowered(module, source) if plain and route in ("auto", "sql") else None
-    has_udf = routes.has_arrow_udf(df.sparkSession)
     if chain is not None:
         scored, columns = expressions.through_sql(df, source, chain, outputs)
     elif route == "sql":
@@ -131,7 +135,7 @@ def add_columns(
             f"the sql route takes up to {expressions.MAX_COLUMNS} scalar columns through "
             "MulConstant, Scale, BatchNorm, ReLU and a last Normalize with p = 1, 2 or infinity"
         )
-    elif route != "pandas" and not has_udf and routes.survives_arrow(df):
+    elif route in ("auto", "arrow") and not has_udf and routes.survives_arrow(df):
         scored, columns = routes.through_map_in_arrow(df, source, scorer)
     elif route == "arrow" and not has_udf:
         raise ConfigError("before Spark 4.1 the arrow route needs a batch of only numeric columns")
@@ -161,7 +165,11 @@ def output_names(module: Module) -> Sequence[str]:
 
 def warn_of_large_batches(df: DataFrame, source: Source) -> None:
     """Spark limits a batch's bytes from 4.1 on. Before that only the user can."""
-    if source.spec.shape is None or routes.spark_version(df.sparkSession) >= (4, 1):
+    if (
+        source.spec.shape is None
+        or source.spec.in_parquet
+        or spark_version(df.sparkSession) >= (4, 1)
+    ):
         return
     setting = "spark.sql.execution.arrow.maxRecordsPerBatch"
     fitting = max(_LARGEST_SAFE_BATCH // (8 * math.prod(source.spec.shape)), 1)

@@ -1,11 +1,13 @@
-"""NumPy batches as Arrow columns, on the executors."""
+"""NumPy batches as Arrow columns on the executors, and as Spark's own types after that."""
 
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from pyspark.ml.linalg import VectorUDT
+from pyspark.ml.functions import array_to_vector
+from pyspark.sql import Column
+from pyspark.sql import functions as sf
 from pyspark.sql.types import ArrayType, DataType, DoubleType, FloatType
 
 from sparknorm.arrays import Array
@@ -24,36 +26,27 @@ class Output(NamedTuple):
     def dtype(self) -> type[np.floating]:
         return np.float32 if "float" in self.kind else np.float64
 
-    @property
-    def spark_type(self) -> DataType:
-        if self.kind == VECTOR:
-            return VectorUDT()
+    def travel_type(self, *, contains_null: bool) -> DataType:
+        """What leaves Python. Spark reads an array faster than a Vector's struct, and faster
+        still if it need not test each element for null.
+        """
         number = FloatType() if self.dtype is np.float32 else DoubleType()
-        return ArrayType(number) if self.kind in TENSOR_TYPES else number
+        return ArrayType(number, contains_null) if self.kind in TENSOR_TYPES else number
 
     def encode(self, values: Array, valid: Array) -> Any:
         """An entry for each of `valid`: the next row of `values`, or null."""
         flat = np.ascontiguousarray(values, self.dtype).reshape(-1)
-        nulls = None if valid.all() else pa.array(~valid)
         if self.kind not in TENSOR_TYPES:
             spread = np.zeros(len(valid), self.dtype)
             spread[valid] = flat
-            return pa.array(spread, mask=None if nulls is None else ~valid)
+            return pa.array(spread, mask=None if valid.all() else ~valid)
         offsets = np.concatenate(([0], np.cumsum(valid))) * math.prod(values.shape[1:])
-        if self.kind != VECTOR:
-            return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), flat, mask=nulls)
-        parts = [
-            pa.array(np.ones(len(valid), np.int8)),
-            pa.nulls(len(valid), pa.int32()),
-            pa.nulls(len(valid), _VECTOR_FIELDS[2].type),
-            pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), flat, _VECTOR_FIELDS[3].type),
-        ]
-        return pa.StructArray.from_arrays(parts, fields=_VECTOR_FIELDS, mask=nulls)
+        nulls = None if valid.all() else pa.array(~valid)
+        kind = pa.list_(pa.field("element", pa.from_numpy_dtype(self.dtype), nullable=False))
+        return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), flat, kind, mask=nulls)
 
-
-_VECTOR_FIELDS = [
-    pa.field("type", pa.int8(), nullable=False),
-    pa.field("size", pa.int32()),
-    pa.field("indices", pa.list_(pa.field("element", pa.int32(), nullable=False))),
-    pa.field("values", pa.list_(pa.field("element", pa.float64(), nullable=False))),
-]
+    def finished(self, arrived: Column) -> Column:
+        """The column that the user gets, from one of `travel_type`."""
+        if self.kind == VECTOR:
+            return sf.when(arrived.isNotNull(), array_to_vector(arrived))
+        return arrived.cast(self.kind)

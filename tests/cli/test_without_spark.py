@@ -79,16 +79,16 @@ def test_inspect_shows_shapes_counts_and_health(run):
 def test_convert_through_every_format(run, rng):
     pytest.importorskip("onnx")
     run("convert", *DEPLOY, "a.safetensors")
-    run("convert", "a.safetensors", "b.onnx")
-    run("convert", "b.onnx", "c.prototxt")
-    run("convert", "c.caffemodel", "d.safetensors")
+    run("convert", "a.safetensors", "b.prototxt")
+    run("convert", "b.caffemodel", "c.onnx")
+    run("convert", "c.onnx", "d.safetensors")
     x = rng.random((2, 1, 28, 28))
     assert_allclose(
         sparknorm.load("d.safetensors").predict(x),
         sparknorm.load("a.safetensors").predict(x),
         atol=1e-5,
     )
-    assert "--overwrite" in run("convert", "b.onnx", "c.prototxt", code=1)
+    assert "--overwrite" in run("convert", "a.safetensors", "b.prototxt", code=1)
     bigdl = ROOT / "tests/data/bigdl"
     assert "BatchNorm" in run(
         "inspect", bigdl / "mlp_split.bigdl", "--weights", bigdl / "mlp_split.bin"

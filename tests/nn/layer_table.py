@@ -75,6 +75,7 @@ TABLE = {
     ),
     "normalize_ssd": Row(lambda: nn.Normalize(scale=[1, 2, 3, 4]), IMAGES),
     "normalize_max": Row(lambda: nn.Normalize(math.inf, eps=0.1), IMAGES),
+    "clamped_normalize": Row(lambda: nn.ClampedNormalize(eps=0.1), IMAGES),
     "linear": Row(lambda: nn.Linear(4, 3)),
     "linear_3d": Row(lambda: nn.Linear(4, 3, bias=False), (3, 2, 4)),
     "relu": Row(nn.ReLU, IMAGES),

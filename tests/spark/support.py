@@ -8,7 +8,7 @@ import pytest
 from pyspark.sql import functions as sf
 
 from sparknorm import nn
-from sparknorm.spark.routes import spark_version
+from sparknorm.spark.session import classic_context, spark_version
 
 ROUTES = ["auto", "pandas"]
 
@@ -42,7 +42,7 @@ def scaler(features=3):
 
 
 def is_classic(spark):
-    return "connect" not in type(spark).__module__
+    return classic_context(spark) is not None
 
 
 def needs_classic(spark):

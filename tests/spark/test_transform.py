@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
 from pyspark.ml.classification import LogisticRegression
+from pyspark.ml.functions import array_to_vector
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import functions as sf
 from pyspark.sql import types as st
@@ -77,6 +78,14 @@ def test_dense_and_sparse_vectors_feed_logistic_regression(spark, route):
     assert LogisticRegression(featuresCol="y", maxIter=1).fit(out).numFeatures == 3
     by_udf = module_udf(scaler(), route=route, output_type="vector")("x")
     assert_allclose(column(df.where("id < 5").withColumn("y", by_udf)), EXPECTED, atol=1e-14)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_vectors_straight_from_parquet(spark, route, tmp_path):
+    table(spark, X).withColumn("x", array_to_vector("x")).write.parquet(path := str(tmp_path / "t"))
+    df = spark.read.parquet(path)
+    assert_allclose(column(stage(route=route).transform(df)), EXPECTED)
+    assert_allclose(column(df.withColumn("y", module_udf(scaler(), route=route)("x"))), EXPECTED)
 
 
 def test_nested_and_shaped_arrays_agree(spark, route, rng):

@@ -3,12 +3,12 @@
 import re
 import time
 import warnings
-from typing import Any
 
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as sf
 
 from sparknorm.errors import ConfigError, SparknormWarning
+from sparknorm.spark.session import classic_context
 from sparknorm.spark.training.addresses import LOOPBACK, resolve
 from sparknorm.spark.training.channel import PORTS_SETTING, Credentials
 from sparknorm.spark.training.meeting import Network
@@ -19,11 +19,6 @@ _ENCRYPTION_SETTINGS = (
     "spark.authenticate.enableSaslEncryption",
     "spark.ssl.rpc.enabled",
 )
-
-
-def classic_context(spark: SparkSession) -> Any:
-    """The SparkContext, or None under Spark Connect."""
-    return None if type(spark).__module__.startswith("pyspark.sql.connect") else spark.sparkContext
 
 
 def _setting(spark: SparkSession, name: str) -> str:

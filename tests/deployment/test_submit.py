@@ -1,0 +1,102 @@
+import re
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import sparknorm
+from tests.deployment.support import ROOT, call
+
+pytestmark = pytest.mark.slow
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+SUBMIT = "spark-submit", "--properties-file", "conf/spark-local.conf"
+
+
+def test_spark_submit_fits_the_digits_from_a_job_file(tmp_path):
+    model, out = tmp_path / "m.safetensors", tmp_path / "out"
+    call(*SUBMIT, "jobs/fit.py", "conf/digits_fit.toml", "--save", model, "--output", out)
+    pixels = pd.read_csv(ROOT / "sparknorm/data/digits.csv").to_numpy()[:, 2:] / 16
+    assert_allclose(sparknorm.load(model)[1].running_var, pixels.var(axis=0, ddof=1), atol=1e-12)
+    assert_allclose(
+        np.linalg.norm(np.stack(pd.read_parquet(out).normalized), axis=1), np.ones(1797)
+    )
+
+
+def test_the_images_entry_script_trains_on_a_standalone_cluster(tmp_path):
+    script = (
+        "docker/entrypoint.sh submit --properties-file conf/spark-standalone.conf "
+        '--master "$SPARKNORM_TEST_MASTER" jobs/train.py conf/digits_train.toml --save "$0"'
+    )
+    printed = call(
+        "docker/with-cluster.sh", "standalone", "bash", "-c", script, tmp_path / "m.safetensors"
+    )
+    assert float(re.findall(r"epoch 20  loss (\S+)", printed)[0]) < 0.1
+    assert "warning:" not in printed
+
+
+@pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
+def test_fashion_mnist_reaches_91_percent(tmp_path):
+    call(
+        sys.executable,
+        "jobs/fashion_mnist_to_parquet.py",
+        FASHION_MNIST,
+        tmp_path / "data/fashion-mnist",
+    )
+    job = ROOT / "jobs/train.py", ROOT / "conf/fashion_mnist.toml"
+    printed = call("spark-submit", "--driver-memory", "2g", *job, cwd=tmp_path)
+    assert float(re.findall(r"Test accuracy: (\S+)% of 10,000", printed)[0]) >= 91
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    shutil.copytree(
+        ROOT / "sparknorm", folder / "sparknorm", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--quiet", ".", cwd=folder)
+    return next(folder.glob("*.whl"))
+
+
+def python_without_the_checkout(folder, *paths):
+    """This environment's packages, less the editable install, which site.py would add."""
+    script, packages = folder / "python", ":".join(map(str, [*paths, Path(np.__file__).parents[1]]))
+    script.write_text(
+        f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{packages}" exec {sys.executable} -S "$@"\n'
+    )
+    script.chmod(0o755)
+    return script
+
+
+def test_the_demo_runs_from_a_wheel(wheel, tmp_path):
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "site")
+    python = python_without_the_checkout(tmp_path, tmp_path / "site")
+    printed = call(python, "-m", "sparknorm", "demo", cwd=tmp_path, PYSPARK_PYTHON=str(python))
+    assert "All agree with NumPy to 1e-12" in printed
+    assert min(map(float, re.findall(r"(\d+\.\d+)%", printed))) >= 97
+    assert float(re.findall(r"models' weights: (\S+)", printed)[0]) < 1e-9
+
+
+def test_a_zip_serves_executors_that_lack_the_package(wheel, tmp_path):
+    archive = shutil.copy(wheel, tmp_path / "sparknorm.zip")
+    executors = f"PYSPARK_PYTHON={python_without_the_checkout(tmp_path)}"
+    (job := tmp_path / "job.py").write_text(
+        "import os\n"
+        f"os.environ.update([{executors!r}.split('=')])\n"
+        "from pyspark.sql import SparkSession\n"
+        "from sparknorm import nn\n"
+        "from sparknorm.spark import fit_statistics\n"
+        "rows = SparkSession.builder.getOrCreate().range(9)\n"
+        "print('variance', fit_statistics(nn.BatchNorm(1), rows, 'id').running_var)\n"
+    )
+    submit = "spark-submit", "--master", "local[1]"
+    assert "has none that imports" in call(*submit, job, cwd=tmp_path, code=1)
+    assert "variance [7.5]" in call(*submit, "--py-files", archive, job, cwd=tmp_path)

@@ -1,0 +1,76 @@
+"""The route on which workers read tensors from the files themselves."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from pyspark.sql import functions as sf
+
+from sparknorm import nn
+from sparknorm.errors import ConfigError
+from sparknorm.ml import ModuleTransformer
+from sparknorm.spark import fit_statistics, parquet
+from tests.spark.support import needs_classic, no_jobs, setting
+
+
+def write(path, ids, kind=None, name="x"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rows = [None if i % 11 == 5 else [i, -i] for i in ids]
+    columns = {"id": list(ids), name: pa.array(rows, kind or pa.list_(pa.float32()))}
+    pq.write_table(pa.table(columns), path, row_group_size=20)
+
+
+@given(st.lists(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 69)), min_size=1)))
+def test_any_rows_come_in_their_order(tmp_path, monkeypatch, batches):
+    monkeypatch.setattr(parquet, "_CHUNK_BYTES", 1)
+    firsts = {"a": 0, "b": 100}
+    for name, first in firsts.items():
+        write(tmp_path / name, range(first, first + 70))
+    locators = [
+        pa.array([{"file": (tmp_path / name).as_uri(), "row": row} for name, row in batch])
+        for batch in batches
+    ]
+    ids = [firsts[name] + row for batch in batches for name, row in batch]
+    found = [row for chunk in parquet.fetch("x", locators) for row in chunk.to_pylist()]
+    assert found == [None if i % 11 == 5 else [i, -i] for i in ids]
+
+
+def doubled(route, **params):
+    return ModuleTransformer(
+        module=nn.MulConstant(2), inputCol="x", handleInvalid="keep", route=route, **params
+    )
+
+
+def test_it_gives_what_spark_reads(spark, tmp_path):
+    needs_classic(spark)
+    root = tmp_path / "my table 100%"
+    write(root / "day=1/a.parquet", range(150))
+    write(root / "day=2/upper case.parquet", range(150, 170), name="X")
+    write(root / "day=2/before the column.parquet", range(170, 180), name="other")
+    write(root / "day=3/fixed size.parquet", range(182, 190), pa.list_(pa.float32(), 2))
+    with setting(spark, "spark.sql.files.maxPartitionBytes", 2500):
+        df = spark.read.schema("id long, x array<float>").parquet(str(root))
+        df = df.where("id % 3 != 0").withColumn("twice", 2 * df.id)
+        with no_jobs(spark):
+            direct = doubled("parquet").transform(df)
+        assert direct.schema == doubled("pandas").transform(df).schema
+        assert sorted(direct.collect()) == sorted(doubled("pandas").transform(df).collect())
+        fitted = [
+            fit_statistics(nn.BatchNorm(2), df, "x", handle_invalid="skip", route=route)
+            for route in ("parquet", "arrow")
+        ]
+    assert_allclose(fitted[0].running_var, fitted[1].running_var, rtol=1e-14)
+
+
+def test_it_is_not_taken_where_the_files_might_say_something_else(spark, tmp_path):
+    needs_classic(spark)
+    write(tmp_path / "a.parquet", range(3))
+    df = spark.read.parquet(str(tmp_path))
+    changed = df.withColumn("x", sf.reverse("x"))
+    assert [row.output for row in doubled("auto").transform(changed).collect()][2] == [-4, 4]
+    for other in (changed, df.union(df), df.repartition(2), df.limit(1), df.select("x").cache()):
+        with pytest.raises(ConfigError, match="comes unchanged"):
+            doubled("parquet").transform(other.select("x"))
+    spark.catalog.clearCache()
