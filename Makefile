@@ -31,7 +31,7 @@ test-clusters: .venv/has-test
 # Spark 3.5, and the oldest version of every other dependency.
 test-oldest: .venv-oldest/has-test
 	PATH=$(CURDIR)/.venv-oldest/bin:$$PATH .venv-oldest/bin/pytest \
-		tests/nn tests/optim tests/spark tests/cli
+		tests/nn tests/optim tests/spark tests/cli tests/formats/caffe tests/formats/bigdl
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ROWS)
@@ -56,5 +56,5 @@ $(BIN)/python:
 .venv-oldest/has-test: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python -m pip install --quiet --constraint constraints-oldest.txt \
-		--editable . pytest hypothesis scikit-learn
+		--editable . pytest hypothesis scikit-learn 'opencv-python-headless<5' torch==2.13.0
 	touch $@

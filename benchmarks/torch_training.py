@@ -25,7 +25,7 @@ def train(path, start, shape, batch, epochs):
     model = _torch_copy(sparknorm.load(start))
     model = model.to(memory_format=torch.channels_last) if x.ndim == 4 else model
     model = torch.nn.parallel.DistributedDataParallel(
-        model, broadcast_buffers=False, gradient_as_bucket_view=True
+        model, forward_sync_buffers=False, gradient_as_bucket_view=True
     )
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, fused=True)
     seconds = []

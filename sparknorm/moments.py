@@ -52,8 +52,10 @@ class Moments:
 
     @classmethod
     def unpack(cls, packed: Array) -> Moments:
-        center, offset, m2 = packed[1:].reshape(3, -1)
-        return cls(int(packed[0]), center, offset, m2)
+        n = len(packed) // 3
+        return cls(
+            int(packed[0]), packed[1 : n + 1], packed[n + 1 : 2 * n + 1], packed[2 * n + 1 :]
+        )
 
 
 def merge_in_order(parts: Iterable[Moments]) -> Moments:

@@ -93,7 +93,7 @@ class TableTarget:
     def write(self, df: DataFrame, kind: str) -> None:
         writer = df.write.format(kind).options(**CSV_OPTIONS if kind == "csv" else {})
         if self._context is None:
-            writer.save(self._path, mode="overwrite" if self._overwrite else "errorifexists")
+            writer.save(self._path, mode="overwrite" if self._overwrite else "error")
             return
         system, place = self._at(self._path)
         draft, old = (

@@ -77,6 +77,10 @@ class Context:
             total = module.gradient(name)
             total += gradient
 
+    def accumulate_product(self, module: Module, name: str, left: Array, right: Array) -> None:
+        """`accumulate` the matrix product of `left` and `right`."""
+        self.accumulate(module, name, left @ right)
+
     def defer(self, update: Callable[[], None]) -> None:
         """Change a module only at `commit`, once the whole call has succeeded."""
         self._updates.append(update)

@@ -56,7 +56,7 @@ class Affine(NamedTuple):
 
     def rounded(self, channels: int, dtype: DTypeLike) -> Affine:
         """Vectors for the kernels. What rounding takes from the center moves into the shift."""
-        center, scale, shift = np.empty((3, channels), dtype)
+        center, scale, shift = (np.empty(channels, dtype) for _ in range(3))
         center[:] = self.center
         scale[:] = self.scale
         shift[:] = self.shift + (center - self.center) * self.scale

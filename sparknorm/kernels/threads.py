@@ -20,7 +20,7 @@ from sparknorm.errors import ConfigError
 T = TypeVar("T")
 
 # Waking a thread takes about as long as one pass over this much memory.
-_BYTES_PER_THREAD = 2 << 20
+BYTES_PER_THREAD = 2 << 20
 
 _limit: ContextVar[int | None] = ContextVar("sparknorm_threads", default=None)
 
@@ -50,7 +50,7 @@ def thread_count() -> int:
 
 def over_rows(rows: int, total_bytes: int, work: Callable[[slice], T]) -> list[T]:
     """Call `work` on consecutive slices of the rows, and return the results in row order."""
-    parts = min(rows, total_bytes // _BYTES_PER_THREAD)
+    parts = min(rows, total_bytes // BYTES_PER_THREAD)
     if parts < 2 or (parts := min(parts, thread_count())) < 2:
         return [work(slice(0, rows))]
     first, *rest = (slice(*ends) for ends in pairwise(rows * i // parts for i in range(parts + 1)))

@@ -56,7 +56,7 @@ class _Writer(MLWriter):
         own = {"format": FORMAT, "has_module": module is not None, **extras}
         # Writing no rows makes the folder, and lets Spark refuse or empty one that exists.
         nothing = spark.createDataFrame([], "key int, value string")
-        mode = "overwrite" if self.shouldOverwrite else "errorifexists"
+        mode = "overwrite" if self.shouldOverwrite else "error"
         nothing.write.mode(mode).partitionBy("key").text(path)
         if module is not None:
             starts = range(0, len(content), _CHUNK_BYTES)

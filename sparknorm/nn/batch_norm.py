@@ -103,19 +103,16 @@ class BatchNorm(Module):
         count = 0  # of the values per channel that the statistics depend on
         if ctx.uses_batch_statistics(self, self.use_global_stats):
             batch = self._global_moments(grouped, ctx.collective)
-            count, center, offset, variance = (
-                batch.count,
-                batch.center,
-                batch.offset,
-                batch.variance(),
-            )
+            count, center, offset = batch.count, batch.center, batch.offset
+            mean, variance = batch.mean, batch.variance()
             if count:
-                ctx.defer(lambda: self._record(batch))
+                ctx.defer(lambda: self._record(count, mean, variance))
         else:
             ctx.observe(self, x)
-            center, offset, variance = self.running_mean, np.zeros(1), self.running_var
+            center, offset = self.running_mean, np.zeros(1)
+            mean, variance = self.running_mean, self.running_var
         inverse_deviation = self._inverse_deviation(variance)
-        exact = self._line(center + offset, inverse_deviation)
+        exact = self._line(mean, inverse_deviation)
         line = exact.rounded(self.num_features, x.dtype)
         residual = (center - line.center) + offset
         engine = kernels.active()
@@ -167,8 +164,8 @@ class BatchNorm(Module):
 
     def _line(self, mean: Array, inverse_deviation: Array) -> Affine:
         if self.weight is None or self.bias is None:
-            return Affine.of(mean, inverse_deviation, 0.0, self.fuse_relu)
-        return Affine.of(mean, inverse_deviation * self.weight, self.bias, self.fuse_relu)
+            return Affine(mean, inverse_deviation, np.zeros(1), self.fuse_relu)
+        return Affine(mean, inverse_deviation * self.weight, self.bias, self.fuse_relu)
 
     def _moments(self, x: Array) -> Moments:
         """Of one shard, in any layout."""
@@ -182,17 +179,14 @@ class BatchNorm(Module):
             return local
         return merge_in_order(map(Moments.unpack, collective.all_gather(local.pack())))
 
-    def _record(self, batch: Moments) -> None:
-        self.batch_mean, self.batch_var = batch.mean, batch.variance()
+    def _record(self, count: int, mean: Array, variance: Array) -> None:
+        vars(self).update(batch_mean=mean, batch_var=variance)
         if self.frozen or not self.is_training:
             return
         share = self.momentum
         if self.average_weight is not None:
             self.average_weight[0] = (1 - self.momentum) * self.average_weight[0] + 1
             share = 1 / self.average_weight[0]
-        for running, value in (
-            (self.running_mean, batch.mean),
-            (self.running_var, batch.variance(1)),
-        ):
-            running *= 1 - share
-            running += share * value
+        unbiased = count / max(count - 1, 1)
+        self.running_mean[:] = self.running_mean * (1 - share) + mean * share
+        self.running_var[:] = self.running_var * (1 - share) + variance * (share * unbiased)

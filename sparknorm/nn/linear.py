@@ -50,7 +50,7 @@ class Linear(Module):
         def pullback(g: Array) -> Value:
             g = g.reshape(-1, self.out_features)
             if not self.frozen:
-                ctx.accumulate(self, "weight", g.T @ x.reshape(-1, self.in_features))
+                ctx.accumulate_product(self, "weight", g.T, x.reshape(-1, self.in_features))
                 if self.use_bias:
                     ctx.accumulate(self, "bias", np.ones(len(g), g.dtype) @ g)
             if not ctx.wants_gradient(x):

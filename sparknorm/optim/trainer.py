@@ -31,6 +31,7 @@ class _StepContext(Context):
         super().__init__(collective, row_keys)
         self._learners = learners
         self._stand_ins = stand_ins
+        self._touched: set[tuple[int, str]] = set()
         self._constants = {id(x): x}
 
     def call(self, module: Module, x: Value) -> tuple[Value, Pullback]:
@@ -39,6 +40,18 @@ class _StepContext(Context):
             return y, pullback
         self._constants.update((id(array), array) for array in arrays_in(y))
         return y, lambda g: unread_gradient(x)
+
+    def accumulate(self, module: Module, name: str, gradient: Array) -> None:
+        self._touched.add((id(module), name))
+        super().accumulate(module, name, gradient)
+
+    def accumulate_product(self, module: Module, name: str, left: Array, right: Array) -> None:
+        """A step starts from zeros, so its first product can be written in place."""
+        if (id(module), name) in self._touched or module.frozen:
+            super().accumulate_product(module, name, left, right)
+        else:
+            self._touched.add((id(module), name))
+            np.matmul(left, right, out=module.gradient(name))
 
     def is_training(self, module: Module) -> bool:
         return True

@@ -84,9 +84,10 @@ class Reader:
             return Tile(np.empty(0), valid)
         x = self._shaped(self._values(column))
         self._width = math.prod(x.shape[1:])
-        # One BLAS pass clears the usual tile: 0 * x is NaN only where x is not finite.
+        # One BLAS pass checks every row: half its mean is finite only if all its values are.
         with np.errstate(invalid="ignore"):
-            finite = ~np.isnan(x.reshape(len(x), -1) @ np.zeros(self._width, x.dtype))
+            shares = np.full(self._width, 0.5 / self._width, x.dtype)
+            finite = np.isfinite(x.reshape(len(x), -1) @ shares)
         if not finite.all():
             row = x[np.argmin(finite)].reshape(-1)
             place = int(np.argmin(np.isfinite(row)))

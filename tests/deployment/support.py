@@ -10,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
-ENVIRONMENT = {key: value for key, value in os.environ.items() if not key.startswith("PYSPARK")}
+ENVIRONMENT = {key: value for key, value in os.environ.items() if "SPARK" not in key}
 ENVIRONMENT |= {"PATH": f"{BIN}:{os.environ['PATH']}", "SPARK_LOCAL_IP": "127.0.0.1"}
 
 

@@ -15,6 +15,7 @@ from sparknorm import nn, optim
 from sparknorm.errors import FormatError
 from sparknorm.ml import BatchNormEstimator, ModuleTransformer, NNClassifier, NNRegressor
 from sparknorm.spark import ImageOptions
+from tests.deployment.support import ENVIRONMENT
 from tests.optim.support import blobs, mlp
 from tests.spark.support import column, scaler, table
 
@@ -67,7 +68,7 @@ def test_every_stage_round_trips_in_a_cross_validator_to_a_fresh_process(spark, 
     df.write.parquet(str(tmp_path / "data"))
 
     command = [sys.executable, "-c", FRESH_PROCESS, tmp_path]
-    fresh = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    fresh = json.loads(subprocess.check_output(command, env=ENVIRONMENT))
     out = model.transform(df)
     assert_allclose(fresh["probability"], column(out, "probability"))
     assert_allclose(fresh["estimate"], column(out, "estimate"), rtol=1e-5)

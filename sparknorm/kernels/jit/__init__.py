@@ -13,7 +13,7 @@ from sparknorm.kernels.jit.compiler import read_only
 from sparknorm.kernels.jit.product import Direct
 from sparknorm.kernels.jit.winograd import Winograd
 from sparknorm.kernels.reference import NumpyKernels
-from sparknorm.kernels.threads import over_rows
+from sparknorm.kernels.threads import BYTES_PER_THREAD, over_rows
 from sparknorm.kernels.window import Window
 from sparknorm.moments import Moments, merge_in_order
 
@@ -146,6 +146,8 @@ def _split(
 ) -> list[T]:
     """Call `loop(*inputs, *shared, out)` on slices of the first axis of `inputs` and `out`."""
     inputs = [read_only(array) for array in inputs]
+    if inputs[0].nbytes < 2 * BYTES_PER_THREAD:
+        return [loop(*inputs, *shared) if out is None else loop(*inputs, *shared, out)]
 
     def on(rows: slice) -> T:
         written = () if out is None else (out[rows],)

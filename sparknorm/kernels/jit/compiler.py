@@ -39,5 +39,5 @@ def _compile(function: F, fastmath: bool | set[str]) -> F:
 def read_only(array: Array) -> Array:
     """Numba compiles again for read-only arrays, such as Arrow's, so pass every input as one."""
     view = array.view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view

@@ -35,7 +35,8 @@ def slots(spark: SparkSession) -> int:
         jvm = context._jsc.sc()
         return int(jvm.maxNumConcurrentTasks(jvm.resourceProfileManager().defaultResourceProfile()))
     # A range gets one partition for each core.
-    last = spark.range(1 << 20).select(sf.max(sf.spark_partition_id())).collect()[0][0]
+    parts = spark.range(1 << 20).select(sf.spark_partition_id().alias("part"))
+    last = parts.select(sf.max("part")).collect()[0][0]
     return max(int(last + 1) // int(_setting(spark, "spark.task.cpus") or 1), 1)
 
 

@@ -1,0 +1,113 @@
+"""python -m benchmarks.growth: time and memory at ten times the size, and traffic by workers."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+from pyspark.sql import functions as sf
+
+from benchmarks.data import drain
+from sparknorm import nn, optim
+from sparknorm.collective import run_on_threads
+from sparknorm.ml import ModuleTransformer, NNClassifier
+from sparknorm.spark import fit_statistics
+from sparknorm.spark.local import start_spark
+
+# rows, features, partitions
+SIZES = {
+    "base": (100_000, 64, 20),
+    "10x rows": (1_000_000, 64, 20),
+    "10x features": (100_000, 640, 20),
+    "10x partitions": (100_000, 64, 200),
+}
+MEMORY_BUDGET_MB = 16
+
+
+def mlp(features):
+    hidden = (
+        layer
+        for n in (features, 256)
+        for layer in (nn.Linear(n, 256), nn.BatchNorm(256), nn.ReLU())
+    )
+    return nn.Sequential(*hidden, nn.Linear(256, 10))
+
+
+def descendants(pid):
+    for task in Path(f"/proc/{pid}/task").glob("*/children"):
+        for child in task.read_text().split():
+            yield child
+            yield from descendants(child)
+
+
+def python_processes():
+    """The driver, then the Python workers."""
+    return [
+        "self",
+        *(p for p in descendants("self") if "python" in Path(f"/proc/{p}/comm").read_text()),
+    ]
+
+
+def measured(work):
+    """Seconds, and the peak resident megabytes of the driver and of the largest worker."""
+    for pid in python_processes():
+        Path(f"/proc/{pid}/clear_refs").write_text("5")  # Linux: restart the peak.
+    started = time.perf_counter()
+    work()
+    seconds = time.perf_counter() - started
+    driver, *workers = (
+        int(Path(f"/proc/{p}/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
+        for p in python_processes()
+    )
+    return f"{seconds:.1f} s, {driver} / {max(workers)} MB"
+
+
+def jobs(spark, rows, features, partitions):
+    x = sf.expr(f"transform(sequence(1, {features}), i -> float(hash(id, i) / 2e9))")
+    df = spark.range(rows, numPartitions=partitions).select(
+        x.alias("x"), (sf.col("id") % 10).alias("label")
+    )
+    scaler = nn.Sequential(nn.BatchNorm(features), nn.Normalize())
+    estimator = NNClassifier(
+        module=mlp(features),
+        featuresCol="x",
+        batchSize=512,
+        maxEpochs=1,
+        numWorkers=2,
+        memoryBudgetMB=MEMORY_BUDGET_MB,
+    )
+    return [
+        lambda: fit_statistics(scaler, df, "x"),
+        lambda: drain(ModuleTransformer(module=scaler, inputCol="x").transform(df)),
+        lambda: estimator.fit(df),
+    ]
+
+
+def growth():
+    spark = start_spark("local[2]", {"spark.log.level": "ERROR"})
+    for job in jobs(spark, *SIZES["base"]):
+        job()
+    print("| Size | Statistics | Transform | One epoch |\n|---|---|---|---|")
+    for name, size in SIZES.items():
+        print(f"| {name} | " + " | ".join(map(measured, jobs(spark, *size))) + " |", flush=True)
+    spark.stop()
+
+
+def traffic():
+    net = mlp(64)
+
+    def one_step(collective):
+        trainer = optim.Trainer(net, optim.SGD(0.1), nn.CrossEntropy(), collective)
+        trainer.step(np.ones((8, 64)), np.zeros(8))
+        return collective.bytes_sent, collective.rounds
+
+    gradient_bytes = sum(array.nbytes for array in net.parameters().values())
+    print(f"\nThe gradients are {gradient_bytes / 1000:.0f} kB.\n")
+    print("| Workers | kB sent by each | Rounds |\n|---|---|---|")
+    for workers in (2, 4, 8, 16, 32, 64):
+        sent, rounds = max(run_on_threads(workers, one_step))
+        print(f"| {workers} | {sent / 1000:.0f} | {rounds} |")
+
+
+if __name__ == "__main__":
+    growth()
+    traffic()
