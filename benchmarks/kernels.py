@@ -1,5 +1,7 @@
 """The layers alone, on arrays."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from numpy.testing import assert_allclose
@@ -86,6 +88,7 @@ def inference():
         session = compile_with_onnxruntime(net, (256,))
         contestants = {
             OURS: lambda: net.predict(x),
+            "sparknorm, compiled once": partial(net.compile(), x),
             "torch": theirs,
             "onnxruntime": lambda: session(x),
         }

@@ -15,7 +15,7 @@ from sparknorm import nn
 from sparknorm.ml import ModuleTransformer
 from sparknorm.spark import fit_statistics
 
-ROUNDS = 5
+ROUNDS = 3
 WIDTH = 256
 # What a table that is not plain Parquet gets.
 BY_ARROW = 'sparknorm, route="arrow"'

@@ -6,6 +6,7 @@ A stage is Spark's own `metadata` folder, and its model file in chunks in a Parq
 import json
 from typing import Any, Generic, Self, TypeVar
 
+import pandas as pd
 from pyspark.ml.util import (
     DefaultParamsReader,
     DefaultParamsWriter,
@@ -14,6 +15,7 @@ from pyspark.ml.util import (
     MLWritable,
     MLWriter,
 )
+from pyspark.sql import functions as sf
 
 from sparknorm.core.module import Module, from_bytes, to_bytes
 from sparknorm.errors import FormatError
@@ -54,21 +56,21 @@ class _Writer(MLWriter):
         content = b"" if module is None else to_bytes(module)
         params = {p.name: value for p, value in stage._paramMap.items() if p.name != "module"}
         own = {"format": FORMAT, "has_module": module is not None, **extras}
-        # Writing no rows makes the folder, and lets Spark refuse or empty one that exists.
-        nothing = spark.createDataFrame([], "key int, value string")
-        mode = "overwrite" if self.shouldOverwrite else "error"
-        nothing.write.mode(mode).partitionBy("key").text(path)
-        if module is not None:
-            starts = range(0, len(content), _CHUNK_BYTES)
-            chunks = [(at, bytearray(content[at : at + _CHUNK_BYTES])) for at in starts]
-            frame = spark.createDataFrame(chunks, "offset long, content binary").coalesce(1)
-            frame.write.parquet(f"{path}/{STAGE_MODULE_FOLDER}", compression="none")
         metadata = DefaultParamsWriter._get_metadata_to_save(
             stage, spark, {"sparknorm": own}, params
         )
-        spark.createDataFrame([(metadata,)], "value string").coalesce(1).write.text(
-            f"{path}/metadata"
-        )
+        row = spark.range(1, numPartitions=1).select("id", sf.lit(metadata).alias("value"))
+        # Writing no rows makes the folder, and lets Spark refuse or empty one that exists.
+        mode = "overwrite" if self.shouldOverwrite else "error"
+        row.limit(0).write.mode(mode).partitionBy("id").text(path)
+        if module is not None:
+            starts = range(0, len(content), _CHUNK_BYTES)
+            chunks = pd.DataFrame(
+                {"offset": starts, "content": [content[at : at + _CHUNK_BYTES] for at in starts]}
+            )
+            frame = spark.createDataFrame(chunks, "offset long, content binary").coalesce(1)
+            frame.write.parquet(f"{path}/{STAGE_MODULE_FOLDER}", compression="none")
+        row.select("value").write.text(f"{path}/metadata")
 
 
 class _Reader(MLReader[S], Generic[S]):

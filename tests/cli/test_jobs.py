@@ -220,4 +220,4 @@ def test_a_stream_catches_up_and_goes_on(run, tmp_path, spark):
 def test_doctor_finds_nothing_wrong(run):
     printed = run("doctor")
     assert "4 reach each other" in printed
-    assert "warning" not in printed
+    assert printed.count(" ok ") == 7

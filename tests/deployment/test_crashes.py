@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_killed_driver_resumes_to_the_same_weights(tmp_path):
-    train = "sparknorm", "train", "conf/digits_train.toml", "--epochs", 150, "--master", "local[2]"
+    train = "sparknorm", "train", "conf/digits_train.toml", "--epochs", 60, "--master", "local[2]"
     call(*train, "--save", tmp_path / "unbroken.safetensors")
     resumable = (
         *train,

@@ -4,6 +4,7 @@ import contextlib
 import uuid
 
 import numpy as np
+import pandas as pd
 import pytest
 from pyspark.sql import functions as sf
 
@@ -17,12 +18,9 @@ def table(spark, x, kind="array<double>", **extra):
     """Columns id, x and one for each keyword, in one partition."""
     types = {"f": "double", "i": "long", "b": "boolean"}
     schema = [f"{name} {types[np.asarray(v).dtype.kind]}" for name, v in extra.items()]
-    rows = zip(
-        range(len(x)), x.tolist(), *(np.asarray(v).tolist() for v in extra.values()), strict=True
-    )
-    return spark.createDataFrame(list(rows), ", ".join(["id long", f"x {kind}", *schema])).coalesce(
-        1
-    )
+    # From pandas, Spark 4 makes a table without starting Python workers.
+    frame = pd.DataFrame({"id": range(len(x)), "x": x.tolist(), **extra})
+    return spark.createDataFrame(frame, ", ".join(["id long", f"x {kind}", *schema])).coalesce(1)
 
 
 def column(df, name="y"):

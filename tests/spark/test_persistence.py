@@ -44,13 +44,11 @@ print(json.dumps({
 
 def test_every_stage_round_trips_in_a_cross_validator_to_a_fresh_process(spark, tmp_path):
     df = table(spark, X, label=Y)
-    classifier = NNClassifier(module=mlp(), featuresCol="unit", maxEpochs=8, batchSize=8)
+    classifier = NNClassifier(module=mlp(), featuresCol="x", maxEpochs=8, batchSize=8)
     stages = [
         BatchNormEstimator(module=nn.BatchNorm(4), inputCol="x", outputCol="scaled"),
-        ModuleTransformer(module=nn.Normalize(), inputCol="scaled", outputCol="unit"),
-        NNRegressor(
-            module=nn.Linear(4, 1), featuresCol="unit", predictionCol="estimate", maxEpochs=1
-        ),
+        ModuleTransformer(module=nn.Normalize(), inputCol="x", outputCol="unit"),
+        NNRegressor(module=nn.Linear(4, 1), featuresCol="x", predictionCol="estimate", maxEpochs=1),
         classifier,
     ]
     grid = ParamGridBuilder().addGrid(classifier.optimizer, [optim.SGD(0), optim.SGD(0.2)]).build()

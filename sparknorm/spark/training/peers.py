@@ -1,8 +1,6 @@
 """The collective between Spark's workers: raw arrays over a full mesh of channels."""
 
-import os
 import struct
-import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,7 +17,6 @@ from sparknorm.spark.training.channel import PORTS_SETTING, Channel
 # The sender's rank, and whether an error follows instead of numbers. Eight bytes keep the
 # numbers aligned.
 _HEADER = struct.Struct("<i?3x")
-_SPIN_SECONDS = 0.001
 
 
 class Peers(Collective):
@@ -44,7 +41,7 @@ class Peers(Collective):
     def _receive(self, peer: int) -> memoryview:
         while not self._early[peer]:
             try:
-                message = self._next_message()
+                message = memoryview(self._inbox.recv(copy=False).buffer)
             except zmq.Again:
                 raise CommunicationError(
                     f"worker {self.rank} heard nothing from worker {peer} "
@@ -58,13 +55,6 @@ class Peers(Collective):
                 raise error_named(*bytes(body).decode().split(" ", 1))
             self._early[sender].append(body)
         return self._early[peer].popleft()
-
-    def _next_message(self) -> memoryview:
-        # Waking a core that has gone idle takes longer than most messages do to arrive.
-        busy_until = time.perf_counter() + _SPIN_SECONDS
-        while not self._inbox.get(zmq.EVENTS) & zmq.POLLIN and time.perf_counter() < busy_until:
-            os.sched_yield()
-        return memoryview(self._inbox.recv(copy=False).buffer)
 
     def abort(self, error: SparknormError) -> None:
         """Make every peer raise `error` too, so that Spark reports it whoever fails first."""
