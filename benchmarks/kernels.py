@@ -1,6 +1,5 @@
 """The layers alone, on arrays."""
 
-from functools import partial
 
 import numpy as np
 import torch
@@ -88,7 +87,6 @@ def inference():
         session = compile_with_onnxruntime(net, (256,))
         contestants = {
             OURS: lambda: net.predict(x),
-            "sparknorm, compiled once": partial(net.compile(), x),
             "torch": theirs,
             "onnxruntime": lambda: session(x),
         }

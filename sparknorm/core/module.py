@@ -23,6 +23,7 @@ from sparknorm.core.context import (
 )
 from sparknorm.core.fields import Kind, config, fields_of, mode, transient
 from sparknorm.core.records import encode
+from sparknorm.core.snapshot import Snapshot
 from sparknorm.errors import ConfigError, ShapeError, StateError
 from sparknorm.files import PathLike, write_atomically
 from sparknorm.plan import Plan, PlanBuilder, Slot
@@ -47,6 +48,7 @@ class Module(tree.Node):
     output: Value = transient()
     grad_input: Value = transient()
     _last_call: tuple[Value, Value, Pullback] | None = transient()
+    _kept_plan: tuple[Snapshot, Callable[[Value], Value]] | None = transient()
 
     def __init__(self, *, name: str | None = None) -> None:
         self.name = name
@@ -112,8 +114,16 @@ class Module(tree.Node):
         return as_float(g).astype(y.dtype, copy=False)
 
     def predict(self, x: Value) -> Value:
-        """Inference with stored statistics, from a fused plan. It changes and keeps nothing."""
-        return self._predictor()(x)
+        """Inference with stored statistics, from a fused plan. Threads may call it at once.
+
+        It keeps no activations. A small net keeps its plan until a field changes; for many calls
+        to a large one, use `compile`.
+        """
+        kept = self._kept_plan
+        if kept is None or not kept[0].still_holds():
+            kept = Snapshot(self.modules().values()), self._predictor()
+            self._kept_plan = kept if kept[0].is_small else None
+        return kept[1](x)
 
     def compile(self) -> Callable[[Value], Value]:
         """`predict` for the weights as they are now, with the plan built once."""

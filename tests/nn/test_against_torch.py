@@ -55,6 +55,17 @@ def test_wide_3x3_convolution(engine, channels, padding, size, rows):
     )
 
 
+@pytest.mark.parametrize(("inputs", "stride"), [(64, 1), (64, 2), (3, 1)])
+def test_fast_convolutions_round_little_in_float32(inputs, stride, rng):
+    layer = nn.Convolution(inputs, 64, 3, stride, (1, 2), bias=False)
+    x = np.maximum(rng.standard_normal((3, inputs, 21, 18), np.float32), 0)
+    exact = functional.conv2d(
+        *(torch.tensor(a).double() for a in (x, layer.weight)), None, stride, (1, 2)
+    ).numpy()
+    assert np.std(layer.predict(x) - exact) < 1e-6 * exact.std()
+    assert (layer.predict(x)[1:2] == layer.predict(x[1:2])).all()
+
+
 def test_convolution_over_many_tiles(engine):
     assert_matches(
         nn.Convolution(8, 3, 5, padding=2),

@@ -78,6 +78,20 @@ def test_predict_follows_the_weights_and_compile_does_not():
     assert (compiled(x).item(), layer.predict(x).item()) == (2, 4)
 
 
+def test_a_kept_plan_notices_every_kind_of_change():
+    inner = nn.Sequential(nn.BatchNorm(1, eps=0))
+    net, x = nn.Sequential(nn.MulConstant(2), inner), np.ones((1, 1))
+    assert net.predict(x) == 2
+    inner[0].running_mean[0] = 1
+    assert net.predict(x) == 1
+    inner[0].weight = [3]
+    assert net.predict(x) == 3
+    net[0].constant = 0
+    assert net.predict(x) == -3
+    inner.add(nn.ReLU())
+    assert net.predict(x) == 0
+
+
 def test_threads_share_a_plan(rng):
     net = nn.Sequential(nn.Convolution(2, 3, 3), nn.BatchNorm(3), nn.Normalize())
     batches = [rng.normal(size=(2, 2, 4 + i % 3, 4)).astype("fd"[i % 2]) for i in range(60)]

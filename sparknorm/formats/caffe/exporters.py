@@ -125,6 +125,10 @@ def _normalize(m: nn.Normalize, pen: Pen) -> None:
         pen.learn("Normalize", norm_param=settings)
 
 
+def _clamped_normalize(m: nn.ClampedNormalize, pen: Pen) -> None:
+    raise UnsupportedError("Caffe cannot clamp a norm; nn.Normalize differs only near zero")
+
+
 def _lrn(m: nn.LRN, pen: Pen) -> None:
     if (shape := pen.bottoms[0].shape) and len(shape) != 4:
         raise UnsupportedError("Caffe's LRN takes only (N, C, H, W) images")
@@ -250,6 +254,7 @@ EXPORTERS: dict[type[nn.Module], Callable[[Any, Pen], object]] = {
     nn.Add: lambda m, pen: _eltwise(pen, "SUM", m.coefficients),
     nn.AvgPool: _pool,
     nn.BatchNorm: _batch_norm,
+    nn.ClampedNormalize: _clamped_normalize,
     nn.Clip: lambda m, pen: _clip(pen, m.low, m.high),
     nn.Concat: lambda m, pen: pen.write("Concat", concat_param={"axis": pen.axis(m.axis)}),
     nn.Convolution: _convolution,

@@ -4,6 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from sparknorm import nn
+from sparknorm.core.context import map_arrays
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.formats import caffe
 from sparknorm.formats.caffe.exporters import EXPORTERS
@@ -25,6 +26,7 @@ ROWS = TABLE | {
 REFUSED = {
     "add": "inputs of one shape",
     "avg_pool": "counts the padding",
+    "clamped_normalize": "cannot clamp",
     "convolution_same": "both sides",
     "depthwise": "both sides",
     "normalize_across": "only p=2",
@@ -65,6 +67,7 @@ def test_opencv_and_load_run_what_is_saved(row, targets):
             caffe.save(net, *targets, shapes)
         return
     caffe.save(net, *targets, shapes)
+    x = map_arrays(lambda part: part.astype(float), x)  # so that only OpenCV rounds
     y = net.predict(x)
     if isinstance(y, dict):
         theirs = opencv(*targets, inputs, [unread_tops(targets[0])[name] for name in y])
