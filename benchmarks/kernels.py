@@ -1,6 +1,5 @@
 """The layers alone, on arrays."""
 
-
 import numpy as np
 import torch
 from numpy.testing import assert_allclose

@@ -9,6 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from sparknorm import nn
+from sparknorm.core.context import map_arrays
 from sparknorm.errors import ConfigError, FormatError, ShapeError
 from sparknorm.formats import onnx
 from sparknorm.nn.clamped_normalize import ClampedNormalize
@@ -26,9 +27,9 @@ def check_export(net, x, folder, tolerance=1e-5):
     for rows in (slice(None), slice(1)):
         parts = tuple(part[rows] for part in inputs)
         batch = parts if isinstance(x, tuple) else parts[0]
-        expected = net.predict(batch)
-        assert_same(run(path, *parts), expected, tolerance)
-        assert_same(loaded.predict(batch), expected, tolerance)
+        exact = net.predict(map_arrays(lambda part: part.astype(float), batch))
+        assert_same(run(path, *parts), map_arrays(lambda y: y.astype("f4"), exact), tolerance)
+        assert_same(loaded.predict(batch), net.predict(batch), tolerance)
     return loaded
 
 
