@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from operator import is_
 
+from sparknorm.arrays import Array
 from sparknorm.core.fields import Kind
 from sparknorm.core.tree import Node
 
@@ -16,7 +17,7 @@ class Snapshot:
 
     def __init__(self, modules: Iterable[Node]) -> None:
         self._fields = []
-        self._arrays = []
+        self._arrays: list[Array] = []
         for module in modules:
             values = module._values(Kind.CONFIG, Kind.CHILD, Kind.CHILDREN, *_ARRAYS)
             self._fields.append((vars(module), list(values), list(values.values())))
