@@ -29,8 +29,9 @@ def test_examples_run(page, spark, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, recorded in CAFFE_FILES.items():
         shutil.copy(ROOT / "tests/data/caffe" / recorded, name)
-    given = {"__name__": "__main__", "images": np.ones((2, 1, 28, 28)), "labels": [0, 1]}
-    exec(compile("\n".join(examples(page)), page.name, "exec"), given)
+    given = {"images": np.ones((2, 1, 28, 28)), "labels": [0, 1]}
+    Path("examples.py").write_text("\n".join(examples(page)))
+    runpy.run_path("examples.py", given, "__main__")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
