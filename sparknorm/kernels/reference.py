@@ -63,7 +63,7 @@ class NumpyKernels:
     def dropout_mask(self, row_keys: Array, width: int, rate: float, kept: Array) -> Array:
         """(rows, width) of 0 or the scalar `kept`. Each row follows from its key alone."""
         draws = mix(row_keys[:, None] + np.arange(width, dtype=np.uint64) * GOLDEN_GAMMA)
-        return np.where(draws >> np.uint64(32) >= int(rate * 2**32), kept, 0)
+        return np.where(draws >> np.uint64(32) >= int(rate * 2**32), kept, np.zeros_like(kept))
 
     def patches(self, x: Array, window: Window, first: int, out: Array) -> None:
         """Fill `out` (lines, out_w, kernel_h, kernel_w, C) with the windows of output lines.

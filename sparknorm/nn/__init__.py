@@ -10,6 +10,7 @@ from sparknorm.nn.activations import (
     HardSigmoid,
     HardSwish,
     LeakyReLU,
+    Log,
     LogSoftmax,
     PReLU,
     ReLU,
@@ -34,7 +35,6 @@ from sparknorm.nn.detection_output import DetectionOutput
 from sparknorm.nn.graph import Graph
 from sparknorm.nn.joins import Add, Concat, Maximum, Multiply
 from sparknorm.nn.linear import Linear
-from sparknorm.nn.log import Log
 from sparknorm.nn.lrn import LRN
 from sparknorm.nn.normalize import Normalize
 from sparknorm.nn.pooling import AvgPool, GlobalAvgPool, GlobalMaxPool, MaxPool

@@ -19,6 +19,9 @@ from sparknorm.nn.init import Constant, initial_values
 from sparknorm.nn.shapes import checked_axis
 from sparknorm.plan import PlanBuilder, Pointwise, Slot, Stage
 
+# NumPy reduces short rows one at a time, but the columns of all rows at once.
+_FEW_CLASSES = 32
+
 
 class ReLU(Module):
     """y = max(x, 0)."""
@@ -47,7 +50,7 @@ class LeakyReLU(Module):
         self.negative_slope = negative_slope
 
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
-        slope = np.where(x > 0, 1, x.dtype.type(self.negative_slope))
+        slope = np.where(x > 0, x.dtype.type(1), x.dtype.type(self.negative_slope))
         return x * slope, lambda g: g * slope
 
 
@@ -144,6 +147,13 @@ class Tanh(Module):
         return y, lambda g: g * (1 - y * y)
 
 
+class Log(Module):
+    """y = log(x). After a softmax use `LogSoftmax` instead, which does not underflow."""
+
+    def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
+        return np.log(x), lambda g: g / x
+
+
 class _AlongAxis(Module):
     axis: int = config(checks.integer(), 1)
 
@@ -209,5 +219,7 @@ def sigmoid(x: Array) -> Array:
 def log_softmax(x: Array, axis: int) -> Array:
     if x.size == 0:
         return x.copy()
+    if x.ndim == 2 and axis == 1 and x.shape[1] <= _FEW_CLASSES:
+        x = np.asfortranarray(x)
     shifted = x - x.max(axis, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis, keepdims=True)))

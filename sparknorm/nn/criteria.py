@@ -82,19 +82,16 @@ class _OverClasses(Criterion):
                 f"so labels are whole numbers from 0 to {shape[1] - 1}"
             )
 
-    def _picked(self, log_probabilities: Array, target: Array) -> tuple[Array, Array]:
-        """The losses, and the gradient with respect to the log-probabilities."""
-        rows, classes = log_probabilities.shape[:2]
-        places = math.prod(log_probabilities.shape[2:])
-        grouped = log_probabilities.reshape(rows, classes, places)
-        index = (
-            np.arange(rows)[:, None],
-            target.reshape(rows, places).astype(np.intp),
-            np.arange(places),
-        )
-        gradient = np.zeros_like(grouped)
-        gradient[index] = -1 / places
-        return grouped[index].sum(axis=1) / -places, gradient.reshape(log_probabilities.shape)
+    def _picked(self, log_probabilities: Array, target: Array, slope: Array) -> tuple[Array, Array]:
+        """The losses, and their gradient: `slope`, which is overwritten, less 1 at each label."""
+        rows, _, *pixels = slope.shape
+        places = np.indices((rows, *pixels), sparse=True)
+        index = (places[0], target.reshape(rows, *pixels).astype(np.intp), *places[1:])
+        slope[index] -= 1
+        losses = -log_probabilities[index]
+        if not pixels:
+            return losses, slope
+        return losses.mean(axis=tuple(range(1, losses.ndim))), slope / math.prod(pixels)
 
 
 @dataclass(frozen=True)
@@ -103,8 +100,7 @@ class CrossEntropy(_OverClasses):
 
     def apply(self, output: Array, target: Array) -> tuple[Array, Array]:
         log_probabilities = log_softmax(output, 1)
-        losses, gradient = self._picked(log_probabilities, target)
-        return losses, gradient + np.exp(log_probabilities) / math.prod(output.shape[2:])
+        return self._picked(log_probabilities, target, np.exp(log_probabilities, order="C"))
 
     def probabilities(self, output: Array) -> Array:
         return np.exp(log_softmax(output, 1))
@@ -115,7 +111,7 @@ class NegativeLogLikelihood(_OverClasses):
     """-output[label], for a net that ends in LogSoftmax. Labels start at 0."""
 
     def apply(self, output: Array, target: Array) -> tuple[Array, Array]:
-        return self._picked(output, target)
+        return self._picked(output, target, np.zeros(output.shape, output.dtype))
 
     def probabilities(self, output: Array) -> Array:
         return np.exp(output)

@@ -23,7 +23,6 @@ from sparknorm.formats.onnx.values import (
     scalar,
     tensor,
 )
-from sparknorm.nn.clamped_normalize import ClampedNormalize
 
 
 @operator("Add")
@@ -160,7 +159,7 @@ def _normalizer(norm: Magnitude) -> nn.Module:
         return nn.Normalize(norm.p, norm.eps, across_spatial)
     if norm.eps or len(norm.axes) > 1:
         raise FormatError(f"this form of normalization over axes {norm.axes} is not supported")
-    return ClampedNormalize(norm.p, floor, norm.axes[0])
+    return nn.ClampedNormalize(norm.p, floor, norm.axes[0])
 
 
 @operator("LpNormalization")

@@ -14,7 +14,6 @@ from sparknorm.arrays import Array, Shape
 from sparknorm.errors import FormatError
 from sparknorm.formats.onnx.builder import Builder, Wire
 from sparknorm.kernels.norms import channel_axis
-from sparknorm.nn.clamped_normalize import ClampedNormalize
 
 Writer = TypeVar("Writer", bound=Callable[..., str | list[str]])
 
@@ -221,8 +220,8 @@ def _normalize(out: Builder, layer: nn.Normalize, x: Wire) -> str:
     return out.node("Mul", y, out.constant("weight", _along(layer.weight, axis, x)))
 
 
-@_writes(ClampedNormalize)
-def _clamped_normalize(out: Builder, layer: ClampedNormalize, x: Wire) -> str:
+@_writes(nn.ClampedNormalize)
+def _clamped_normalize(out: Builder, layer: nn.ClampedNormalize, x: Wire) -> str:
     return _divided_by_norm(out, x.name, (layer.axis,), layer.p, floor=layer.eps)
 
 
