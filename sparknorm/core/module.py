@@ -314,17 +314,23 @@ class Module(tree.Node):
         return tree.unflatten, tuple(tree.flatten(self))
 
 
-def to_bytes(module: Module) -> bytes:
+def to_bytes(module: Module, **notes: object) -> bytes:
+    """A model file. `notes` are further JSON entries of its header."""
     spec, arrays, _ = tree.flatten(module)
-    return tensor_file.dump("model", {"module": spec}, arrays)
+    return tensor_file.dump("model", {"module": spec, **notes}, arrays)
+
+
+def with_header(
+    content: bytes, source: object, classes: Mapping[str, type[tree.Node]] | None = None
+) -> tuple[Module, dict[str, Any]]:
+    with tensor_file.parsed("model", content, source) as (header, arrays):
+        return tree.unflatten(header["module"], arrays, classes), header
 
 
 def from_bytes(
     content: bytes, source: object, classes: Mapping[str, type[tree.Node]] | None = None
 ) -> Module:
-    with tensor_file.parsed("model", content, source) as (header, arrays):
-        module: Module = tree.unflatten(header["module"], arrays, classes)
-        return module
+    return with_header(content, source, classes)[0]
 
 
 def load(path: PathLike) -> Module:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from sparknorm.arrays import Shape
-from sparknorm.core import checks, tensor_file, tree
-from sparknorm.core.module import Module
+from sparknorm.core import checks
+from sparknorm.core.module import Module, to_bytes, with_header
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.files import write_atomically
 from sparknorm.loading import load
@@ -78,12 +78,9 @@ def open_model(
         return Model(_format("onnx").load(path), shape or _format("onnx").input_shape(path))
     if path.is_dir():
         return Model(load(path), shape)
-    with tensor_file.parsed("model", path.read_bytes(), path) as (header, arrays):
-        stored = checks.checked(
-            "the model", "input_shape", checks.row_shape, header.get("input_shape")
-        )
-        module = tree.unflatten(header["module"], arrays)
-        return Model(module, shape or stored, dict(header.get("job", {})))
+    module, header = with_header(path.read_bytes(), path)
+    stored = checks.checked(str(path), "input_shape", checks.row_shape, header.get("input_shape"))
+    return Model(module, shape or stored, dict(header.get("job", {})))
 
 
 def files_of(path: Path) -> list[Path]:
@@ -116,6 +113,4 @@ def save_model(model: Model, path: Path) -> None:
             raise ConfigError("ONNX needs the shape of one row; give it with --shape")
         _format("onnx").save(model.module, path, input_shape=model.input_shape)
     else:
-        spec, arrays, _ = tree.flatten(model.module)
-        header = {"module": spec, "input_shape": model.input_shape, "job": model.job}
-        write_atomically(path, tensor_file.dump("model", header, arrays))
+        write_atomically(path, to_bytes(model.module, input_shape=model.input_shape, job=model.job))

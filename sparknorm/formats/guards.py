@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from sparknorm.core.tree import MAX_DEPTH
 from sparknorm.errors import FormatError, SparknormError
 from sparknorm.files import PathLike
+from sparknorm.formats.protobuf import varint
 
 MAX_FILE_BYTES = 2**31 - 1  # also protobuf's own limit
 MAX_FIELDS = 1_000_000
@@ -108,14 +109,14 @@ def parse(kind: type[M], content: bytes) -> M:
 
 def _field(content: bytes, position: int, end: int) -> tuple[int, int, int]:
     """The number of the field at `position`, and where its content starts and ends."""
-    tag, start = _varint(content, position)
+    tag, start = varint(content, position)
     match tag & 7:
         case 0:
-            stop = _varint(content, start)[1]
+            stop = varint(content, start)[1]
         case 1:
             stop = start + 8
         case 2:
-            length, start = _varint(content, start)
+            length, start = varint(content, start)
             stop = start + length
         case 5:
             stop = start + 4
@@ -124,12 +125,3 @@ def _field(content: bytes, position: int, end: int) -> tuple[int, int, int]:
     if stop > end:
         raise DecodeError(f"the field at byte {position} is cut short")
     return tag >> 3, start, stop
-
-
-def _varint(content: bytes, position: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(content[position : position + 10]):
-        value |= (byte & 127) << 7 * index
-        if byte < 128:
-            return value, position + index + 1
-    raise DecodeError(f"the number at byte {position} is cut short")

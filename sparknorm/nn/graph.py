@@ -1,6 +1,6 @@
 """Layers wired by named values, for residual and multi-output nets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any, Self
@@ -62,12 +62,19 @@ class Graph(Container):
             inputs = self.wiring[-1][1] if self.wiring else self.inputs
         if outputs is None:
             outputs = getattr(module, "name", None) or f"{type(module).__name__}_{len(self)}"
-        reads = checks.checked(self.label, "inputs", _names, inputs)
-        writes = checks.checked(self.label, "outputs", _names, outputs)
-        if isinstance(module, Module):
-            self._check_node(module, reads, writes, self._known())
-        self._append(module)
-        vars(self)["wiring"] += ((reads, writes),)
+        return self._extend([(module, inputs, outputs)])
+
+    def _extend(self, nodes: Iterable[tuple[Module, Sequence[str], Sequence[str]]]) -> Self:
+        """`add` many layers in linear time, or on an error none."""
+        known, layers, wiring = self._known(), [], []
+        for module, inputs, outputs in nodes:
+            reads = checks.checked(self.label, "inputs", _names, inputs)
+            writes = checks.checked(self.label, "outputs", _names, outputs)
+            layers.append(self._admitted(module))
+            self._check_node(module, reads, writes, known)
+            known.update(writes)
+            wiring.append((reads, writes))
+        vars(self).update(layers=(*self.layers, *layers), wiring=(*self.wiring, *wiring))
         return self
 
     def nodes(self) -> Iterator[tuple[Module, Names, Names]]:

@@ -16,12 +16,12 @@ class Container(Module):
 
     layers: tuple[Module, ...] = children()
 
-    def _append(self, module: Module) -> None:
+    def _admitted(self, module: Module) -> Module:
         if not isinstance(module, Module):
             raise ConfigError(f"{self.label}: expected a module, got {module!r:.80}")
         if any(member is self for member in module.modules().values()):
             raise ConfigError(f"{self.label} cannot contain itself")
-        vars(self)["layers"] += (module,)
+        return module
 
     def __len__(self) -> int:
         return len(self.layers)
@@ -48,7 +48,7 @@ class Sequential(Container):
         self.layers = layers
 
     def add(self, module: Module) -> Self:
-        self._append(module)
+        vars(self)["layers"] += (self._admitted(module),)
         return self
 
     @overload

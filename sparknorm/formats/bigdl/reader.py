@@ -103,16 +103,12 @@ class _Reader:
                 outputs[index] = self._add(root, nn.Identity(), (name,))
             seen.add(name)
         chain = [*inputs, *(output for _, _, output in self.steps)]
-        layers = tuple(layer for layer, _, _ in self.steps)
         is_chain = [reads for _, reads, _ in self.steps] == [(name,) for name in chain[:-1]]
         net: nn.Module
         if root.kind not in _GRAPHS and is_chain and outputs == chain[-1:]:
-            net = nn.Sequential(*layers)
+            net = nn.Sequential(*(layer for layer, _, _ in self.steps))
         else:
-            net = nn.Graph(inputs, outputs)
-            net.layers = layers
-            net.wiring = tuple((reads, (output,)) for _, reads, output in self.steps)
-            net.validate()
+            net = nn.Graph(inputs, outputs)._extend(self.steps)
         net.name = root.message.name if root.message.members and root.message.name else None
         net.is_training = root.message.is_training
         return net

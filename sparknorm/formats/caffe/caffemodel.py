@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from sparknorm.arrays import Array
 from sparknorm.errors import FormatError
 from sparknorm.files import PathLike
 from sparknorm.formats.caffe.shapes import MAX_AXES
+from sparknorm.formats.protobuf import message_classes, varint
 
 MAX_BYTES = 2**31 - 1
 MAX_LAYERS = 100_000
 MAX_LAYER_FIELDS = 1_000
 
-# A star marks a repeated field. Packed floats are declared as bytes, which have the same wire
-# form and become an array without a Python object for each number.
+# Packed floats are declared as bytes, which have the same wire form and become an array without
+# a Python object for each number.
 _SCHEMA = {
     "Net": {"layer": (100, "*Layer")},
     "Layer": {"name": (1, "bytes"), "type": (2, "bytes"), "blobs": (7, "*bytes")},
@@ -66,21 +66,7 @@ class _Record(NamedTuple):
 
 @cache
 def _classes() -> dict[str, Any]:
-    """Message classes in a pool of their own, which cannot clash with an imported caffe_pb2."""
-    file = descriptor_pb2.FileDescriptorProto(name="caffemodel.proto", syntax="proto2")
-    kinds = descriptor_pb2.FieldDescriptorProto
-    for name, fields in _SCHEMA.items():
-        message = file.message_type.add(name=name)
-        for key, (number, kind) in fields.items():
-            label = kinds.LABEL_REPEATED if kind.startswith("*") else kinds.LABEL_OPTIONAL
-            entry = message.field.add(name=key, number=number, label=label)
-            if (kind := kind.lstrip("*")) in _SCHEMA:
-                entry.type, entry.type_name = kinds.TYPE_MESSAGE, f".{kind}"
-            else:
-                entry.type = getattr(kinds, f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return {n: message_factory.GetMessageClass(pool.FindMessageTypeByName(n)) for n in _SCHEMA}
+    return message_classes(_SCHEMA)
 
 
 def read(path: PathLike) -> Weights:
@@ -116,27 +102,18 @@ def _records(data: memoryview, limit: int, has_trailer: bool = False) -> Iterato
     for _ in range(limit + 1):
         if at >= len(data) or (has_trailer and data[at] == 0):
             return
-        tag, at = _varint(data, at)
+        tag, at = varint(data, at)
         number, wire_type = divmod(tag, 8)
         if number == 0 or wire_type not in (0, 1, 2, 5):
             raise DecodeError("invalid field tag")
         if wire_type in (1, 5):
             at += 8 if wire_type == 1 else 4
             continue
-        size, at = _varint(data, at)
+        size, at = varint(data, at)
         if wire_type == 2:
             yield _Record(number, data[at : at + size], size)
             at += size
     raise DecodeError(f"a message has more than {limit:,} fields")
-
-
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(data[at : at + 10]):
-        value |= (byte & 0x7F) << (7 * index)
-        if byte < 0x80:
-            return value, at + index + 1
-    raise DecodeError("a number is cut short")
 
 
 def _read_layer(record: _Record, weights: Weights) -> None:

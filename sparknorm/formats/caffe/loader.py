@@ -165,12 +165,8 @@ class _Builder:
             names.append(value if name in self._definition.inputs else name)
             if names[-1] != value:
                 self._steps.append((nn.Identity(), [value], [name]))
-        graph = nn.Graph(inputs, names, name=self._definition.root.get("name", str, None))
-        # All at once, since `add` checks the whole graph each time.
-        graph.layers = tuple(module for module, *_ in self._steps)
-        graph.wiring = tuple((tuple(reads), tuple(writes)) for _, reads, writes in self._steps)
-        graph.validate()
-        return graph
+        title = self._definition.root.get("name", str, None)
+        return nn.Graph(inputs, names, name=title)._extend(self._steps)
 
 
 def _settings(module: nn.Module) -> object:

@@ -260,8 +260,6 @@ def _assemble(inputs: list[Tensor], traced: list[Tensor], outputs: list[Tensor])
             y.name += f"_{index}"
         taken.add(y.name)
     net = nn.Graph([x.name for x in inputs], list(dict.fromkeys(y.name for y in outputs)))
-    # Set at once, since each `add` looks at all the layers before it.
-    net.layers = tuple(y.layer for y in steps if y.layer is not None)
-    net.wiring = tuple((tuple(x.name for x in y.sources), (y.name,)) for y in steps)
-    net.validate()
-    return net
+    return net._extend(
+        (y.layer, [x.name for x in y.sources], y.name) for y in steps if y.layer is not None
+    )
