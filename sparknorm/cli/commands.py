@@ -1,14 +1,14 @@
 """The commands and their flags. Each imports what it needs, so `inspect` skips Spark."""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import sparknorm
-from sparknorm.cli import config, terminal
+from sparknorm.cli import config, flags, terminal
+from sparknorm.cli.flags import Verbose
 from sparknorm.core import checks
 from sparknorm.errors import ConfigError
 from sparknorm.formats import catalog
@@ -26,208 +26,42 @@ def _text(flag: str, explanation: str) -> Any:
     return typer.Option(flag, help=explanation, show_default=False)
 
 
-def _set_verbose(verbose: bool) -> None:
-    if verbose:
-        os.environ[config.VERBOSE_VARIABLE] = "1"
-
-
-JobFile = Annotated[
-    Path | None, typer.Argument(help="A TOML job file. Flags win over it.", show_default=False)
-]
 ModelFile = Annotated[
     Path, typer.Argument(help="A .safetensors, .onnx, .bigdl or .prototxt file, or a saved stage.")
 ]
-Model = Annotated[str | None, _text("--model", "A model file in any format.")]
-Weights = Annotated[str | None, _text("--weights", "A caffemodel, or BigDL's weights file.")]
-Outputs = Annotated[str | None, _text("--outputs", "Cut a Caffe net at these blobs.")]
-Input = Annotated[str | None, _text("--input", "Parquet, CSV, or a folder of images.")]
-Format = Annotated[str | None, _text("--format", "parquet, csv or images, where names do not say.")]
-Columns = Annotated[
-    str | None, _text("--columns", "Feature columns or patterns, such as 'age,pixel*'.")
-]
-Shape = Annotated[str | None, _text("--shape", "The shape of one row, such as 3,32,32.")]
-Invalid = Annotated[str | None, _text("--handle-invalid", "error, skip or keep.")]
-Separator = Annotated[str | None, _text("--separator", "Of CSV cells: a character, or tab.")]
-Decimal = Annotated[str | None, _text("--decimal", "The decimal mark of CSV numbers: . or ,")]
-SkipLines = Annotated[int | None, _text("--skip-lines", "Lines of text above the CSV header.")]
-Encoding = Annotated[str | None, _text("--encoding", "Of a CSV file; UTF-8 by default.")]
-ImageSize = Annotated[str | None, _text("--image-size", "Height,width; by default the model's.")]
-ChannelOrder = Annotated[str | None, _text("--channel-order", "rgb, bgr or gray.")]
-Mean = Annotated[str | None, _text("--mean", "Subtracted from pixels of 0 to 255; one or three.")]
-Scale = Annotated[str | None, _text("--scale", "Then multiplied by; one or three.")]
-Save = Annotated[
-    str | None, _text("--save", "Where the model goes: .safetensors, .onnx or .prototxt.")
-]
-Output = Annotated[
-    str | None, _text("--output", "Where the table goes: Parquet, or CSV if it ends in .csv.")
-]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier output.")]
-Master = Annotated[str | None, _text("--master", "A Spark master or sc:// URL; local by default.")]
+Weights = Annotated[str | None, flags.WEIGHTS.option]
+Outputs = Annotated[str | None, flags.OUTPUTS.option]
+Shape = Annotated[str | None, flags.SHAPE.option]
+Overwrite = Annotated[bool, flags.OVERWRITE.option]
+Master = Annotated[str | None, flags.MASTER.option]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
-Verbose = Annotated[
-    bool,
-    typer.Option("--verbose", help="Show Spark's log and stack traces.", callback=_set_verbose),
-]
-
-
-def _list(text: str | None, kind: type = str) -> list[Any] | None:
-    try:
-        return None if text is None else [kind(part.strip()) for part in text.split(",")]
-    except ValueError:
-        raise ConfigError(f"expected numbers with commas between them, got {text!r}") from None
-
-
-def _sizes(text: str | None) -> list[int] | None:
-    return _list(text and text.lower().replace("x", ","), int)
-
-
-def _job(flags: dict[str, Any], **sections: dict[str, Any]) -> config.Job:
-    """The job file, under the flags that `fit`, `train` and `predict` share."""
-    size = _sizes(flags.get("image_size"))
-    image = {
-        "size": size and (size * 2 if len(size) == 1 else size),
-        "channel_order": flags.get("channel_order"),
-        "mean": _list(flags.get("mean"), float),
-        "scale": _list(flags.get("scale"), float),
-    }
-    same_name = ("format", "handle_invalid", "separator", "decimal", "skip_lines", "encoding")
-    return config.load_job(
-        flags["job_file"],
-        model={
-            "path": flags["model"],
-            "weights": flags["weights"],
-            "outputs": _list(flags["outputs"]),
-        },
-        input={
-            "path": flags["source"],
-            "columns": _list(flags["columns"]),
-            "shape": _sizes(flags["shape"]),
-            "image": {key: value for key, value in image.items() if value is not None} or None,
-            **{key: flags[key] for key in same_name},
-        },
-        output={
-            "model": flags.get("save"),
-            "path": flags["output"],
-            "overwrite": flags["overwrite"] or None,
-        },
-        spark={"master": flags["master"]},
-        **sections,
-    )
 
 
 @app.command()
-def fit(
-    job_file: JobFile = None,
-    model: Model = None,
-    weights: Weights = None,
-    outputs: Outputs = None,
-    source: Input = None,
-    format: Format = None,
-    columns: Columns = None,
-    shape: Shape = None,
-    handle_invalid: Invalid = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    skip_lines: SkipLines = None,
-    encoding: Encoding = None,
-    ddof: Annotated[
-        int | None, _text("--ddof", "1 for the sample variance (default), or 0.")
-    ] = None,
-    save: Save = None,
-    output: Output = None,
-    overwrite: Overwrite = False,
-    master: Master = None,
-    verbose: Verbose = False,
-) -> None:
+@flags.of_a_job(*flags.READING, *flags.IMAGES, flags.DDOF, flags.SAVE, *flags.WRITING)
+def fit(job: config.Job) -> None:
     """Fit batch-norm statistics to a table. Without a model, fit one BatchNorm layer."""
-    job = _job(locals(), fit={"ddof": ddof})
     from sparknorm.cli.fit import run
 
     run(job)
 
 
 @app.command()
-def train(
-    job_file: JobFile = None,
-    model: Model = None,
-    weights: Weights = None,
-    outputs: Outputs = None,
-    source: Input = None,
-    format: Format = None,
-    columns: Columns = None,
-    shape: Shape = None,
-    handle_invalid: Invalid = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    skip_lines: SkipLines = None,
-    encoding: Encoding = None,
-    label: Annotated[str | None, _text("--label", "The label column; 'label' by default.")] = None,
-    solver: Annotated[str | None, _text("--solver", "A Caffe solver file.")] = None,
-    epochs: Annotated[int | None, _text("--epochs", "Passes over the data.")] = None,
-    workers: Annotated[int | None, _text("--workers", "Tasks that train together.")] = None,
-    checkpoint: Annotated[
-        str | None, _text("--checkpoint", "A folder to save to and resume from.")
-    ] = None,
-    mlflow_experiment: Annotated[
-        str | None, _text("--mlflow-experiment", "Log the run there.")
-    ] = None,
-    save: Save = None,
-    output: Output = None,
-    overwrite: Overwrite = False,
-    master: Master = None,
-    verbose: Verbose = False,
-) -> None:
+@flags.of_a_job(*flags.READING, *flags.IMAGES, *flags.TRAINING, flags.SAVE, *flags.WRITING)
+def train(job: config.Job) -> None:
     """Train a net, with batch norm synchronized across the workers."""
-    given = {"label": label, "solver": solver, "max_epochs": epochs, "num_workers": workers}
-    job = _job(
-        locals(),
-        train=given | {"checkpoint_dir": checkpoint, "mlflow_experiment": mlflow_experiment},
-    )
     from sparknorm.cli.train import run
 
     run(job)
 
 
 @app.command()
-def predict(
-    job_file: JobFile = None,
-    model: Model = None,
-    weights: Weights = None,
-    outputs: Outputs = None,
-    source: Input = None,
-    format: Format = None,
-    columns: Columns = None,
-    shape: Shape = None,
-    handle_invalid: Invalid = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    skip_lines: SkipLines = None,
-    encoding: Encoding = None,
-    image_size: ImageSize = None,
-    channel_order: ChannelOrder = None,
-    mean: Mean = None,
-    scale: Scale = None,
-    stream: Annotated[
-        str | None, _text("--stream", "Watch the input folder, with this checkpoint folder.")
-    ] = None,
-    interval: Annotated[
-        float | None, _text("--interval", "Seconds between a stream's batches.")
-    ] = None,
-    once: Annotated[
-        bool, typer.Option("--once", help="End a stream when it has caught up.")
-    ] = False,
-    output: Output = None,
-    overwrite: Overwrite = False,
-    master: Master = None,
-    verbose: Verbose = False,
-) -> None:
+@flags.of_a_job(*flags.READING, *flags.IMAGES, *flags.STREAMING, *flags.WRITING)
+def predict(job: config.Job) -> None:
     """Run a model over a table, a folder of images or a stream of files."""
-    job = _job(
-        locals(), stream={"checkpoint_dir": stream, "interval": interval, "once": once or None}
-    )
     from sparknorm.cli.predict import run
 
-    run(job, model)
+    run(job)
 
 
 def _open(
@@ -238,11 +72,12 @@ def _open(
     *,
     weightless: bool = False,
 ) -> catalog.Model:
+    row = None if shape is None else flags.sizes(shape)
     return catalog.open_model(
         path,
         Path(weights) if weights else None,
-        shape=checks.checked("the model", "--shape", checks.row_shape, _sizes(shape)),
-        outputs=_list(outputs),
+        shape=checks.checked("the model", "--shape", checks.row_shape, row),
+        outputs=None if outputs is None else flags.listed(outputs),
         weightless=weightless,
     )
 
@@ -341,11 +176,12 @@ def demo(
 
 
 @app.command()
-def doctor(job_file: JobFile = None, master: Master = None, verbose: Verbose = False) -> None:
+@flags.of_a_job(flags.MASTER)
+def doctor(job: config.Job) -> None:
     """Check Java, versions, engine, threads, slots and whether workers reach each other."""
     from sparknorm.cli.doctor import run
 
-    raise typer.Exit(0 if run(config.load_job(job_file, spark={"master": master}).spark) else 1)
+    raise typer.Exit(0 if run(job.spark) else 1)
 
 
 def _print_version(asked: bool) -> None:

@@ -14,7 +14,7 @@ from sparknorm.nn import Criterion
 from sparknorm.optim import Optimizer
 
 MAX_BYTES = 1 << 20
-VERBOSE_VARIABLE = "SPARKNORM_VERBOSE"
+_VERBOSE_VARIABLE = "SPARKNORM_VERBOSE"
 
 _TEXT = checks.optional(checks.text)
 _COUNT = checks.optional(checks.integer(1))
@@ -139,6 +139,7 @@ class Job:
     train: Train
     stream: Stream
     spark: Spark
+    flagged: frozenset[str]  # the keys that came from the command line
 
 
 _SECTIONS = {
@@ -146,8 +147,8 @@ _SECTIONS = {
 }
 
 
-def load_job(path: Path | None, **flags: Mapping[str, Any]) -> Job:
-    """`flags` has a table for each section. Its values win over the file's, unless None."""
+def load_job(path: Path | None, flags: Mapping[str, Any]) -> Job:
+    """`flags` has values by dotted key, such as "input.image.size". They win over the file's."""
     tables = {} if path is None else _read(path)
     try:
         for name, table in tables.items():
@@ -155,15 +156,23 @@ def load_job(path: Path | None, **flags: Mapping[str, Any]) -> Job:
                 raise ConfigError(f"unknown section [{name}]; {checks.suggestion(name, _SECTIONS)}")
             if not isinstance(table, dict):
                 raise ConfigError(f"{name} must be a section, written [{name}]")
-        sections: dict[str, Any] = {}
-        for name, kind in _SECTIONS.items():
-            given = {key: value for key, value in flags.get(name, {}).items() if value is not None}
-            sections[name] = checks.call_with_options(
-                kind, tables.get(name, {}) | given, f"[{name}]"
-            )
+        for key, value in flags.items():
+            _lay_over(tables, key, value)
+        sections: dict[str, Any] = {
+            name: checks.call_with_options(kind, tables.get(name, {}), f"[{name}]")
+            for name, kind in _SECTIONS.items()
+        }
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}" if path else str(error)) from None
-    return Job(**sections)
+    return Job(**sections, flagged=frozenset(flags))
+
+
+def _lay_over(table: dict[str, Any], key: str, value: object) -> None:
+    name, _, rest = key.partition(".")
+    if not rest:
+        table[name] = value
+    elif isinstance(table.setdefault(name, {}), dict):  # Its own check refuses anything else.
+        _lay_over(table[name], rest, value)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -175,8 +184,13 @@ def _read(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not a TOML job file in UTF-8: {error}") from None
 
 
+def set_verbose(verbose: bool) -> None:
+    if verbose:
+        os.environ[_VERBOSE_VARIABLE] = "1"
+
+
 def is_verbose() -> bool:
-    return bool(os.environ.get(VERBOSE_VARIABLE))
+    return bool(os.environ.get(_VERBOSE_VARIABLE))
 
 
 def required(value: str | None, key: str, flag: str) -> str:

@@ -1,26 +1,22 @@
 """`sparknorm fit`."""
 
 import dataclasses
-from pathlib import Path
 
 from sparknorm.cli import config, inspection, predict, terminal
 from sparknorm.cli.inputs import Features, open_given, remembered
 from sparknorm.cli.reading import read_table
 from sparknorm.cli.session import open_session
-from sparknorm.cli.writing import TableTarget
+from sparknorm.cli.writing import free_model_path, optional_table
 from sparknorm.formats import catalog
 from sparknorm.spark import fit_statistics
 
 
 def run(job: config.Job) -> None:
     source_path = config.required(job.input.path, "[input] path", "--input")
-    model_path = Path(config.required(job.output.model, "[output] model", "--save"))
-    catalog.check_free(catalog.files_of(model_path), job.output.overwrite)
+    model_path = free_model_path(job.output)
     given = open_given(job, job.model.path) if job.model.path else None
     source, spark = remembered(job.input, given), open_session(job.spark)
-    target = TableTarget(spark, job.output.path, job.output.overwrite) if job.output.path else None
-    if target:
-        target.check([source_path, str(model_path), job.model.path])
+    target = optional_table(spark, job)
     features = Features.of(read_table(spark, source, source_path), source, given)
     section = dataclasses.replace(job.model, layers=job.model.layers or ({"type": "BatchNorm"},))
     model = features.model(section, given)

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 import numpy as np
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame
 
 from sparknorm.cli import config, terminal
 from sparknorm.cli.inputs import Features, open_given, remembered
@@ -16,11 +16,12 @@ from sparknorm.errors import ConfigError
 from sparknorm.formats import catalog
 from sparknorm.ml import ModuleTransformer, NNClassificationModel, NNRegressionModel
 from sparknorm.nn import Criterion
+from sparknorm.spark.folders import Folder
 
 
-def run(job: config.Job, named_model: str | None) -> None:
+def run(job: config.Job) -> None:
     # With the job file of a fit or a training, the model is the one that it saved.
-    saved = None if named_model else job.output.model
+    saved = None if "model.path" in job.flagged else job.output.model
     path = config.required(saved or job.model.path, "[model] path", "--model")
     source_path = config.required(job.input.path, "[input] path", "--input")
     target_path = config.required(job.output.path, "[output] path", "--output")
@@ -28,16 +29,14 @@ def run(job: config.Job, named_model: str | None) -> None:
         job = dataclasses.replace(job, model=config.Model(engine=job.model.engine))
     model = open_given(job, path)
     source, spark = remembered(job.input, model), open_session(job.spark)
-    target, streaming = (
-        TableTarget(spark, target_path, job.output.overwrite),
-        job.stream.checkpoint_dir is not None,
-    )
+    target = TableTarget(spark, target_path, job.output.overwrite)
+    streaming = job.stream.checkpoint_dir is not None
     if not streaming:
         target.check([source_path, path])
     features = Features.of(read_table(spark, source, source_path, stream=streaming), source, model)
     df = scored(job, model, features)
     if streaming:
-        _stream(spark, df, job, target, target_path)
+        _stream(df, job, target.folder)
     else:
         write_scored(job, df, target)
 
@@ -82,12 +81,10 @@ def write_scored(job: config.Job, df: DataFrame, target: TableTarget) -> None:
     terminal.say(f"Output: {job.output.path}")
 
 
-def _stream(
-    spark: SparkSession, df: DataFrame, job: config.Job, target: TableTarget, path: str
-) -> None:
+def _stream(df: DataFrame, job: config.Job, target: Folder) -> None:
     """Spark's file sink logs each batch that it completes, which makes a replayed one harmless."""
-    state = str(job.stream.checkpoint_dir)
-    checkpoint = TableTarget(spark, state, overwrite=False)
+    path, state = target.path, str(job.stream.checkpoint_dir)
+    checkpoint = Folder(df.sparkSession, state)
     if target.exists() and not (target.exists("_spark_metadata") and checkpoint.exists()):
         raise ConfigError(
             f"{path} exists, but is not the output of the stream in {state}; choose a new folder"

@@ -16,7 +16,7 @@ from sparknorm.cli.curves import plot_curves
 from sparknorm.cli.inputs import Features, open_given, remembered
 from sparknorm.cli.reading import read_table
 from sparknorm.cli.session import open_session
-from sparknorm.cli.writing import TableTarget
+from sparknorm.cli.writing import free_model_path, optional_table
 from sparknorm.errors import ConfigError
 from sparknorm.files import write_atomically
 from sparknorm.formats import catalog
@@ -24,6 +24,7 @@ from sparknorm.ml import NNClassifier, NNRegressor
 from sparknorm.ml.predictors import NNModel
 from sparknorm.spark.columns import find
 
+_HISTORY, _CURVES = ".history.json", ".curves.png"
 _PARAMS = {
     "label": "labelCol",
     "weight": "weightCol",
@@ -49,13 +50,8 @@ def run(job: config.Job) -> None:
     job = _with_caffe_defaults(job)
     train = job.train
     source_path = config.required(job.input.path, "[input] path", "--input")
-    model_path = Path(config.required(job.output.model, "[output] model", "--save"))
-    history_path, plot_path = (
-        model_path.with_suffix(end) for end in (".history.json", ".curves.png")
-    )
-    catalog.check_free(
-        [*catalog.files_of(model_path), history_path, plot_path], job.output.overwrite
-    )
+    model_path = free_model_path(job.output, _HISTORY, _CURVES)
+    history_path, plot_path = model_path.with_suffix(_HISTORY), model_path.with_suffix(_CURVES)
     if not (job.model.path or job.model.layers):
         raise ConfigError("give --model, or [model] layers in a job file")
     if train.mlflow_experiment and not find_spec("mlflow"):
@@ -63,9 +59,7 @@ def run(job: config.Job) -> None:
     sparknorm.seed(train.seed or 0)
     given = open_given(job, job.model.path, training=True) if job.model.path else None
     source, spark = remembered(job.input, given), open_session(job.spark)
-    target = TableTarget(spark, job.output.path, job.output.overwrite) if job.output.path else None
-    if target:
-        target.check([source_path, train.test_path, str(model_path), job.model.path])
+    target = optional_table(spark, job)
 
     def features_of(path: str, *numbers: str | None, flag: str | None = None) -> Features:
         parsed = [name for name in (train.label, *numbers) if name]

@@ -1,7 +1,7 @@
 """Writing a job's results without losing what is already there."""
 
-import uuid
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from pyspark.ml.functions import vector_to_array
@@ -13,8 +13,9 @@ from pyspark.sql import types as st
 from sparknorm.cli import config
 from sparknorm.cli.reading import format_by_name
 from sparknorm.errors import ConfigError, SchemaError
+from sparknorm.formats import catalog
 from sparknorm.spark.columns import quoted
-from sparknorm.spark.session import classic_context
+from sparknorm.spark.folders import Folder
 
 CSV_OPTIONS: dict[str, Any] = {
     "header": True,
@@ -48,67 +49,45 @@ def spread_vector(df: DataFrame, name: str, width: int) -> DataFrame:
     )
 
 
-class TableTarget:
-    """A folder of part files. It is written beside its place, and moved there when complete.
+def free_model_path(output: config.Output, *beside: str) -> Path:
+    """Where the model goes, once its files and those with the endings `beside` may be written."""
+    path = Path(config.required(output.model, "[output] model", "--save"))
+    catalog.check_free([*catalog.files_of(path), *map(path.with_suffix, beside)], output.overwrite)
+    return path
 
-    Spark Connect cannot move files, so there Spark's own save modes apply.
-    """
+
+def optional_table(spark: SparkSession, job: config.Job) -> "TableTarget | None":
+    """The checked place of the table that a fit or a training writes, if it was asked for one."""
+    if not job.output.path:
+        return None
+    target = TableTarget(spark, job.output.path, job.output.overwrite)
+    target.check([job.input.path, job.train.test_path, job.output.model, job.model.path])
+    return target
+
+
+class TableTarget:
+    """A folder of part files."""
 
     def __init__(self, spark: SparkSession, path: str, overwrite: bool) -> None:
-        self._path = path.rstrip("/") or "/"
+        self.folder = Folder(spark, path)
         self._overwrite = overwrite
-        self._context = classic_context(spark)
-
-    def _at(self, path: str) -> tuple[Any, Any]:
-        place = self._context._jvm.org.apache.hadoop.fs.Path(path)
-        system = place.getFileSystem(self._context._jsc.hadoopConfiguration())
-        return system, system.makeQualified(place)
-
-    def exists(self, within: str = "") -> bool:
-        if self._context is None:
-            return False
-        system, place = self._at(f"{self._path}/{within}")
-        return bool(system.exists(place))
 
     def check(self, needed: Iterable[str | None]) -> None:
         """Refuse to replace anything unasked, anything `needed`, or a folder that is no table."""
-        for other in filter(None, needed):
-            mine, theirs = (
-                str(self._at(p)[1]) if self._context else p for p in (self._path, other)
-            )
-            if f"{theirs}/".startswith(f"{mine}/"):
-                raise ConfigError(f"the output {self._path} would replace {other}")
-        if not self.exists():
+        folder = self.folder
+        for other in filter(folder.covers, filter(None, needed)):
+            raise ConfigError(f"the output {folder.path} would replace {other}")
+        if not folder.exists():
             return
         if not self._overwrite:
-            raise ConfigError(f"{self._path} exists; give --overwrite to replace it")
-        system, place = self._at(self._path)
-        if not (
-            system.isFile(place) or self.exists("_SUCCESS") or len(system.listStatus(place)) == 0
-        ):
+            raise ConfigError(f"{folder.path} exists; give --overwrite to replace it")
+        if folder.has_members() and not folder.exists("_SUCCESS"):
             raise ConfigError(
-                f"{self._path} is a folder that Spark did not write; it stays as it is"
+                f"{folder.path} is a folder that Spark did not write; it stays as it is"
             )
 
     def write(self, df: DataFrame, kind: str) -> None:
         writer = df.write.format(kind).options(**CSV_OPTIONS if kind == "csv" else {})
-        if self._context is None:
-            writer.save(self._path, mode="overwrite" if self._overwrite else "error")
-            return
-        system, place = self._at(self._path)
-        draft, old = (
-            self._at(f"{place.getParent()}/_{uuid.uuid4().hex}.{end}")[1] for end in ("tmp", "old")
+        self.folder.write(
+            lambda path, mode: writer.save(path, mode=mode), overwrite=self._overwrite
         )
-        try:
-            writer.save(str(draft))
-            replacing = system.exists(place)
-            if replacing and not (self._overwrite and system.rename(place, old)):
-                raise OSError(f"cannot replace {self._path}")
-            if not system.rename(draft, place):
-                raise OSError(
-                    f"cannot move the result to {self._path}"
-                    + f"; its old content is in {old}" * replacing
-                )
-            system.delete(old, True)
-        finally:
-            system.delete(draft, True)

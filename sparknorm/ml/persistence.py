@@ -21,6 +21,7 @@ from sparknorm.core.module import Module, from_bytes, to_bytes
 from sparknorm.errors import FormatError
 from sparknorm.loading import STAGE_MODULE_FOLDER
 from sparknorm.ml.params import Stage
+from sparknorm.spark.folders import Folder
 
 FORMAT = 1
 _CHUNK_BYTES = 8 << 20
@@ -50,8 +51,16 @@ class _Writer(MLWriter):
         self._stage = stage
 
     def save(self, path: str) -> None:
-        """Replaces Spark's, whose overwrite needs the JVM. The metadata completes the save."""
-        spark, stage, path = self.sparkSession, self._stage, str(path)
+        """Replaces Spark's, whose overwrite needs the JVM and deletes the old stage first."""
+        folder = Folder(self.sparkSession, str(path))
+        if self.shouldOverwrite and folder.exists():
+            folder.write(self._write, overwrite=True)
+        else:
+            self._write(str(path), "overwrite" if self.shouldOverwrite else "error")
+
+    def _write(self, path: str, mode: str) -> None:
+        """The metadata comes last, and completes the stage."""
+        spark, stage = self.sparkSession, self._stage
         module, extras = stage._stored()
         content = b"" if module is None else to_bytes(module)
         params = {p.name: value for p, value in stage._paramMap.items() if p.name != "module"}
@@ -61,7 +70,6 @@ class _Writer(MLWriter):
         )
         row = spark.range(1, numPartitions=1).select("id", sf.lit(metadata).alias("value"))
         # Writing no rows makes the folder, and lets Spark refuse or empty one that exists.
-        mode = "overwrite" if self.shouldOverwrite else "error"
         row.limit(0).write.mode(mode).partitionBy("id").text(path)
         if module is not None:
             starts = range(0, len(content), _CHUNK_BYTES)

@@ -23,19 +23,24 @@ DEPLOY = [CAFFE / "fmnist_bn_deploy.prototxt", "--weights", CAFFE / "fmnist_bn_i
 
 @pytest.mark.parametrize("path", sorted((ROOT / "conf").glob("*.toml")), ids=lambda p: p.name)
 def test_each_example_describes_a_net(path):
-    job = config.load_job(path)
+    job = config.load_job(path, {})
     assert build_net(job.model.layers, job.input.shape or (64,)).parameters()
 
 
 def test_a_job_file_from_windows_with_flags_over_it(tmp_path):
     text = '\ufeff[input]\r\npath = "a"\r\nformat = "CSV"\r\n[spark.conf]\r\nspark.a.b = true\r\n'
     (path := tmp_path / "job.toml").write_text(text, encoding="utf-8")
-    job = config.load_job(path, input={"path": "b", "format": None})
+    job = config.load_job(path, {"input.path": "b"})
     assert (job.input.path, job.input.format, job.spark.settings()) == (
         "b",
         "csv",
         {"spark.a.b": "true"},
     )
+
+
+def test_an_image_flag_leaves_the_files_other_image_options(tmp_path):
+    (path := tmp_path / "job.toml").write_text("[input.image]\nsize = 8\nmean = 1")
+    assert config.load_job(path, {"input.image.mean": 2}).input.image == {"size": 8, "mean": 2}
 
 
 @pytest.mark.parametrize(

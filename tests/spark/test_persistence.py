@@ -17,7 +17,7 @@ from sparknorm.ml import BatchNormEstimator, ModuleTransformer, NNClassifier, NN
 from sparknorm.spark import ImageOptions
 from tests.deployment.support import ENVIRONMENT
 from tests.optim.support import blobs, mlp
-from tests.spark.support import column, scaler, table
+from tests.spark.support import column, needs_classic, scaler, table
 
 X, Y = blobs(60)
 FORMAT_1 = Path(__file__).parents[1] / "data/format1"
@@ -100,6 +100,20 @@ def test_a_stage_is_overwritten_only_when_asked_and_opens_without_spark(spark, t
         [sys.executable, "-c", script, path], capture_output=True, text=True
     ).stdout
     assert printed.split() == [scaler().fingerprint(), "False"]
+
+
+def test_a_failed_overwrite_leaves_the_old_stage(spark, tmp_path, monkeypatch):
+    needs_classic(spark)
+    ModuleTransformer(module=nn.ReLU(), inputCol="x").save(path := str(tmp_path / "stage"))
+
+    def full_disk(*arguments, **options):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(type(spark.range(1).write), "parquet", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        ModuleTransformer(module=scaler(), inputCol="x").write().overwrite().save(path)
+    assert ModuleTransformer.load(path).module == nn.ReLU()
+    assert [entry.name for entry in tmp_path.iterdir()] == ["stage"]
 
 
 def test_a_pipeline_saved_in_format_1_opens(spark):

@@ -1,0 +1,136 @@
+"""The flags of `fit`, `train` and `predict`. Each stands for one key of a job file."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from sparknorm.cli import config
+from sparknorm.errors import ConfigError
+
+
+def listed(text: str, kind: type = str) -> list[Any]:
+    try:
+        return [kind(part.strip()) for part in text.split(",")]
+    except ValueError:
+        raise ConfigError(f"expected numbers with commas between them, got {text!r}") from None
+
+
+def sizes(text: str) -> list[int]:
+    return listed(text.lower().replace("x", ","), int)
+
+
+def _numbers(text: str) -> list[float]:
+    return listed(text, float)
+
+
+def _image_size(text: str) -> int | list[int]:
+    found = sizes(text)
+    return found[0] if len(found) == 1 else found
+
+
+class Flag(NamedTuple):
+    name: str
+    key: str
+    help: str
+    kind: type = str
+    parse: Callable[[Any], Any] = lambda value: value
+
+    @property
+    def option(self) -> Any:
+        return typer.Option(self.name, help=self.help, show_default=False)
+
+    @property
+    def keyword(self) -> str:
+        return self.name.removeprefix("--").replace("-", "_")
+
+
+WEIGHTS = Flag("--weights", "model.weights", "A caffemodel, or BigDL's weights file.")
+OUTPUTS = Flag("--outputs", "model.outputs", "Cut a Caffe net at these blobs.", parse=listed)
+SHAPE = Flag("--shape", "input.shape", "The shape of one row, such as 3,32,32.", parse=sizes)
+OVERWRITE = Flag("--overwrite", "output.overwrite", "Replace earlier output.", bool)
+MASTER = Flag("--master", "spark.master", "A Spark master or sc:// URL; local by default.")
+SAVE = Flag("--save", "output.model", "Where the model goes: .safetensors, .onnx or .prototxt.")
+DDOF = Flag("--ddof", "fit.ddof", "1 for the sample variance (default), or 0.", int)
+
+READING = (
+    Flag("--model", "model.path", "A model file in any format."),
+    WEIGHTS,
+    OUTPUTS,
+    Flag("--input", "input.path", "Parquet, CSV, or a folder of images."),
+    Flag("--format", "input.format", "parquet, csv or images, where names do not say."),
+    Flag("--columns", "input.columns", "Features, or patterns: 'age,pixel*'.", parse=listed),
+    SHAPE,
+    Flag("--handle-invalid", "input.handle_invalid", "error, skip or keep."),
+    Flag("--separator", "input.separator", "Of CSV cells: a character, or tab."),
+    Flag("--decimal", "input.decimal", "The decimal mark of CSV numbers: . or ,"),
+    Flag("--skip-lines", "input.skip_lines", "Lines of text above the CSV header.", int),
+    Flag("--encoding", "input.encoding", "Of a CSV file; UTF-8 by default."),
+)
+IMAGES = (
+    Flag("--image-size", "input.image.size", "Height,width; or the model's.", parse=_image_size),
+    Flag("--channel-order", "input.image.channel_order", "rgb, bgr or gray."),
+    Flag("--mean", "input.image.mean", "Taken from pixels of 0 to 255; 1 or 3.", parse=_numbers),
+    Flag("--scale", "input.image.scale", "Then multiplied by; 1 or 3.", parse=_numbers),
+)
+TRAINING = (
+    Flag("--label", "train.label", "The label column; 'label' by default."),
+    Flag("--solver", "train.solver", "A Caffe solver file."),
+    Flag("--epochs", "train.max_epochs", "Passes over the data.", int),
+    Flag("--workers", "train.num_workers", "Tasks that train together.", int),
+    Flag("--checkpoint", "train.checkpoint_dir", "A folder to save to and resume from."),
+    Flag("--mlflow-experiment", "train.mlflow_experiment", "Log the run there."),
+)
+STREAMING = (
+    Flag("--stream", "stream.checkpoint_dir", "Watch the input, with this checkpoint folder."),
+    Flag("--interval", "stream.interval", "Seconds between a stream's batches.", float),
+    Flag("--once", "stream.once", "End a stream when it has caught up.", bool),
+)
+WRITING = (
+    Flag("--output", "output.path", "Where the table goes: Parquet, or CSV if it ends in .csv."),
+    OVERWRITE,
+    MASTER,
+)
+
+Verbose = Annotated[
+    bool,
+    typer.Option(
+        "--verbose", help="Show Spark's log and stack traces.", callback=config.set_verbose
+    ),
+]
+_JobFile = Annotated[
+    Path | None, typer.Argument(help="A TOML job file. Flags win over it.", show_default=False)
+]
+
+
+def of_a_job(*flags: Flag) -> Callable[[Callable[[config.Job], None]], Callable[..., None]]:
+    """Make a function of a job into a command that takes a job file and these flags."""
+
+    def decorate(run: Callable[[config.Job], None]) -> Callable[..., None]:
+        def command(job_file: Path | None, verbose: bool, **values: Any) -> None:
+            given = {
+                flag.key: flag.parse(value)
+                for flag in flags
+                if (value := values[flag.keyword]) is not None
+            }
+            run(config.load_job(job_file, given))
+
+        # Typer reads a command's arguments from its signature.
+        annotations = {
+            "job_file": _JobFile,
+            **{flag.keyword: Annotated[flag.kind | None, flag.option] for flag in flags},
+            "verbose": Verbose,
+        }
+        command.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+            [
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+                for name in annotations
+            ]
+        )
+        command.__annotations__ = annotations
+        command.__name__, command.__doc__ = run.__name__, run.__doc__
+        return command
+
+    return decorate
