@@ -6,9 +6,10 @@ from contextlib import ExitStack, closing, suppress
 import numpy as np
 import pytest
 import zmq
+from numpy.testing import assert_array_equal
 
 from sparknorm.errors import CommunicationError, DataError
-from sparknorm.spark.training import addresses, cluster
+from sparknorm.spark.training import addresses, cluster, shared_memory
 from sparknorm.spark.training.channel import Channel, Credentials
 from sparknorm.spark.training.peers import Peers
 
@@ -66,14 +67,64 @@ def test_an_overheard_proof_cannot_be_used_again():
         assert [channel._admits(offered), channel._admits(offered)] == [True, False]
 
 
-def test_a_silent_peer_is_named_with_the_settings(mesh):
-    ranks, endpoints = mesh(2, Credentials(), timeout=0.2)
+def share_memory(ranks):
+    if not shared_memory.AVAILABLE:
+        pytest.skip("needs Linux on x86-64")
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        list(pool.map(Peers.share_memory, ranks))
+
+
+def test_workers_on_one_host_need_no_socket(mesh):
+    ranks, _ = mesh(3, Credentials())
+    share_memory(ranks)
+    for peers in ranks:
+        for link in peers._links.values():
+            link.close()
+    for length in (1, 2, 100_000, 7):
+        assert summed(ranks, length) == [{6}] * 3
+
+
+def test_messages_keep_their_order_over_memory_and_sockets(mesh, monkeypatch):
+    monkeypatch.setattr(shared_memory, "MESSAGE_BYTES", 4096)
+    opened = shared_memory.lane_from
+    # Rank 2 sees no one's memory, as on another host.
+    monkeypatch.setattr(
+        shared_memory, "lane_from", lambda place, rank: opened(place, rank) if rank < 2 else None
+    )
+    ranks, _ = mesh(3, Credentials())
+    share_memory(ranks)
+    lengths = np.random.default_rng(0).choice([0, 1, 512, 513, 5000], (200, 3))
+
+    def work(peers):
+        for step, row in enumerate(lengths):
+            heard = peers.all_gather(np.full(row[peers.rank], step + peers.rank / 4))
+            for rank, values in enumerate(heard):
+                assert_array_equal(values, np.full(row[rank], step + rank / 4))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, ranks))
+
+
+def test_an_address_from_another_host_opens_no_other_file(tmp_path):
+    with (tmp_path / "other").open("w") as file:
+        assert shared_memory.lane_from(f"/proc/self/fd/{file.fileno()} sparknorm-0", 0) is None
+    assert shared_memory.lane_from("", 0) is None
+
+
+@pytest.mark.parametrize("on_one_host", [False, True])
+def test_a_silent_peer_is_named_with_the_settings(mesh, on_one_host):
+    ranks, endpoints = mesh(2, Credentials(), timeout=1)
+    if on_one_host:
+        share_memory(ranks)
     with pytest.raises(CommunicationError, match=f"worker 1 at {endpoints[1]} .*SPARK_LOCAL_IP"):
         ranks[0].all_gather(np.zeros(1))
 
 
-def test_an_error_reaches_the_peers_as_itself(mesh):
+@pytest.mark.parametrize("on_one_host", [False, True])
+def test_an_error_reaches_the_peers_as_itself(mesh, on_one_host):
     ranks, _ = mesh(2, Credentials())
+    if on_one_host:
+        share_memory(ranks)
     ranks[1].abort(DataError("the real cause"))
     with pytest.raises(DataError, match=r"^the real cause$"):
         ranks[0].all_gather(np.zeros(1))

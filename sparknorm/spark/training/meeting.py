@@ -56,6 +56,7 @@ def meeting(network: Network) -> Iterator[Callable[[], Collective]]:
                 raise CommunicationError(
                     f"not all {len(hosts)} workers started within {network.timeout:g} s"
                 ) from None
+            joined[0].share_memory()
             return joined[0]
 
         try:

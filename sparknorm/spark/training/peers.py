@@ -1,22 +1,28 @@
 """The collective between Spark's workers: raw arrays over a full mesh of channels."""
 
+import os
 import struct
+import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 
+import numpy as np
 import zmq
 
 from sparknorm.arrays import Array
 from sparknorm.collective import Collective
 from sparknorm.errors import CommunicationError, SparknormError
 from sparknorm.spark.shipping import error_named
+from sparknorm.spark.training import shared_memory
 from sparknorm.spark.training.addresses import SETTING
 from sparknorm.spark.training.channel import PORTS_SETTING, Channel
 
 # The sender's rank, and whether an error follows instead of numbers. Eight bytes keep the
 # numbers aligned.
 _HEADER = struct.Struct("<i?3x")
+# Falling asleep and waking again takes longer than most waits within a step.
+_SECONDS_AWAKE = 0.005
 
 
 class Peers(Collective):
@@ -28,33 +34,76 @@ class Peers(Collective):
         self._timeout = timeout
         self._header = _HEADER.pack(rank, False)
         self._inbox = channel.inbox
-        self._inbox.rcvtimeo = int(timeout * 1000)
         self._early: list[deque[memoryview]] = [deque() for _ in endpoints]
         self._links = {peer: channel.connect(e) for peer, e in enumerate(endpoints) if peer != rank}
+        self._lanes_in: dict[int, shared_memory.Lane] = {}
+        self._lanes_out: dict[int, shared_memory.Lane] = {}
+
+    def share_memory(self) -> None:
+        """From now on, pass by the sockets for peers on this host. Every rank must call it."""
+        with ExitStack() as stack:
+            outbox = None
+            if shared_memory.AVAILABLE:
+                outbox = stack.enter_context(closing(shared_memory.Outbox(self.size)))
+            address = np.frombuffer(outbox.address.encode() if outbox else b"", np.uint8)
+            lanes = [
+                shared_memory.lane_from(theirs.tobytes().decode(), self.rank)
+                for theirs in self.all_gather(address)
+            ]
+            opened = self.exchange([np.array([lane is not None]) for lane in lanes])
+            self._lanes_in = {peer: lane for peer in self._links if (lane := lanes[peer])}
+            if outbox:
+                self._lanes_out = {p: outbox.lane_to(p) for p in self._links if opened[p][0]}
 
     def _send(self, peer: int, values: Array) -> None:
+        if peer in self._lanes_out and self._lanes_out[peer].write(values):
+            return
         # Ranks are never more than a round apart, so only a link that is gone refuses a message.
         # The wait for that peer's answer then reports it, or the error that it sent before.
         with suppress(zmq.Again):
             self._links[peer].send(b"".join((self._header, values.data)), zmq.DONTWAIT)
 
-    def _receive(self, peer: int) -> memoryview:
+    def _receive(self, peer: int) -> bytes | memoryview:
+        if (lane := self._lanes_in.get(peer)) is not None:
+            self._watch(lane, peer)
+            if (message := lane.read()) is not None:
+                return message
         while not self._early[peer]:
-            try:
-                message = memoryview(self._inbox.recv(copy=False).buffer)
-            except zmq.Again:
-                raise CommunicationError(
-                    f"worker {self.rank} heard nothing from worker {peer} "
-                    f"at {self._endpoints[peer]} "
-                    f"for {self._timeout:g} s. If it is only slow, raise timeout; if it cannot be "
-                    f"reached, check {SETTING} on both hosts and open {PORTS_SETTING}"
-                ) from None
-            sender, failed = _HEADER.unpack_from(message)
-            body = message[_HEADER.size :]
-            if failed:
-                raise error_named(*bytes(body).decode().split(" ", 1))
-            self._early[sender].append(body)
+            if not self._listen(self._timeout):
+                raise self._silence(peer)
         return self._early[peer].popleft()
+
+    def _watch(self, lane: shared_memory.Lane, peer: int) -> None:
+        started = time.monotonic()
+        while not lane.has_message():
+            waited = time.monotonic() - started
+            if waited < _SECONDS_AWAKE:
+                os.sched_yield()
+            elif waited < self._timeout:
+                self._listen(0.001)  # A peer's error still comes by socket.
+            else:
+                raise self._silence(peer)
+
+    def _listen(self, seconds: float) -> bool:
+        """Take one message from the inbox, if one comes in time."""
+        self._inbox.rcvtimeo = int(seconds * 1000)
+        try:
+            message = memoryview(self._inbox.recv(copy=False).buffer)
+        except zmq.Again:
+            return False
+        sender, failed = _HEADER.unpack_from(message)
+        body = message[_HEADER.size :]
+        if failed:
+            raise error_named(*bytes(body).decode().split(" ", 1))
+        self._early[sender].append(body)
+        return True
+
+    def _silence(self, peer: int) -> CommunicationError:
+        return CommunicationError(
+            f"worker {self.rank} heard nothing from worker {peer} at {self._endpoints[peer]} "
+            f"for {self._timeout:g} s. If it is only slow, raise timeout; if it cannot be "
+            f"reached, check {SETTING} on both hosts and open {PORTS_SETTING}"
+        )
 
     def abort(self, error: SparknormError) -> None:
         """Make every peer raise `error` too, so that Spark reports it whoever fails first."""

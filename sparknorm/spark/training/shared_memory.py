@@ -1,0 +1,84 @@
+"""Messages between the workers of one host, through memory that both have mapped.
+
+A socket takes each message through two more threads, which must first win a core from the
+workers. Here the sender writes the bytes and then a counter, which the receiver watches.
+"""
+
+import mmap
+import os
+import platform
+import secrets
+from pathlib import Path
+
+from sparknorm.arrays import Array
+
+# Other processors may show the counter before the bytes, and Python has no fence.
+AVAILABLE = hasattr(os, "memfd_create") and platform.machine() == "x86_64"
+
+# Pages count as memory only once they are written.
+MESSAGE_BYTES = 16 << 20
+_HEADER_BYTES = mmap.PAGESIZE
+_LANE_BYTES = _HEADER_BYTES + 2 * MESSAGE_BYTES
+
+
+class Lane:
+    """From one worker to another. Two messages fit, as ranks are never more than a round apart."""
+
+    def __init__(self, descriptor: int, index: int, access: int) -> None:
+        memory = memoryview(
+            mmap.mmap(descriptor, _LANE_BYTES, access=access, offset=index * _LANE_BYTES)
+        )
+        # The length of each of the two messages, and how many were written.
+        self._header = memory[:24].cast("q")
+        self._slots = memory[_HEADER_BYTES:][:MESSAGE_BYTES], memory[-MESSAGE_BYTES:]
+        self._passed = 0
+
+    def write(self, values: Array) -> bool:
+        """False if the values do not fit. The reader is then told to look for them elsewhere."""
+        slot, fits = self._passed % 2, values.nbytes <= MESSAGE_BYTES
+        if fits and values.nbytes:
+            self._slots[slot][: values.nbytes] = values.data.cast("B")
+        self._passed += 1
+        self._header[slot] = values.nbytes
+        self._header[2] = self._passed
+        return fits
+
+    def has_message(self) -> bool:
+        return self._header[2] > self._passed
+
+    def read(self) -> bytes | None:
+        """The waiting message, or None if it did not fit."""
+        slot = self._passed % 2
+        self._passed += 1
+        size = self._header[slot]
+        return bytes(self._slots[slot][:size]) if size <= MESSAGE_BYTES else None
+
+
+class Outbox:
+    """A lane to each rank, in an unnamed file that goes when its last user does."""
+
+    def __init__(self, ranks: int) -> None:
+        name = f"sparknorm-{secrets.token_hex(16)}"
+        self._descriptor = os.memfd_create(name)
+        os.fchmod(self._descriptor, 0o600)
+        os.ftruncate(self._descriptor, ranks * _LANE_BYTES)
+        self.address = f"/proc/{os.getpid()}/fd/{self._descriptor} {name}"
+
+    def lane_to(self, rank: int) -> Lane:
+        return Lane(self._descriptor, rank, mmap.ACCESS_WRITE)
+
+    def close(self) -> None:
+        """Lanes that are open stay so."""
+        os.close(self._descriptor)
+
+
+def lane_from(address: str, rank: int) -> Lane | None:
+    """The lane to `rank` in another's outbox, if it shares our host, container and user."""
+    place, _, name = address.partition(" ")
+    try:
+        if not name or str(Path(place).readlink()) != f"/memfd:{name} (deleted)":
+            return None
+        with Path(place).open("rb") as file:
+            return Lane(file.fileno(), rank, mmap.ACCESS_READ)
+    except OSError:
+        return None
