@@ -6,6 +6,7 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 VECTOR_BYTES = 64 if binding.get_host_cpu_features().get("avx512f") else 32
@@ -71,6 +72,21 @@ def _lanes_of(typing: Any, array: Any) -> Any:
     return types.intp(array), lambda context, *_: context.get_constant(types.intp, count)
 
 
+def _prefetch(typing: Any, array: Any, offset: Any) -> Any:
+    """Start fetching the cache line at a flat offset, which may lie outside the array."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
+        address = builder.bitcast(_address(context, builder, array, *arguments), cgutils.voidptr_t)
+        builder.call(function, [address, word(0), word(3), word(1)])  # to read, to keep, as data
+        return context.get_dummy_value()
+
+    return types.none(array, types.intp), generate
+
+
+prefetch = intrinsic(_prefetch)
 zeros = intrinsic(_zeros)
 lanes_of = intrinsic(_lanes_of)
 load = intrinsic(_load)

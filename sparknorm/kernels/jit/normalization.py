@@ -9,10 +9,20 @@ from typing import Any
 import numpy as np
 
 from sparknorm.arrays import Array
-from sparknorm.kernels.jit.compiler import kernel, reduction
+from sparknorm.kernels.jit.compiler import inlined, kernel, reduction
+from sparknorm.kernels.jit.lanes import VECTOR_BYTES, lanes_of, prefetch
 
 # Values per channel between two updates of the running center.
 _BLOCK = 256
+_LINES_AHEAD = 128
+
+
+@inlined
+def _fetch_ahead(x: Array, start: int, count: int) -> None:
+    """For loops that pause or jump between rows, where the processor stops reading ahead."""
+    line = lanes_of(x) * 64 // VECTOR_BYTES
+    for offset in range(0, count, line):
+        prefetch(x, start + offset + _LINES_AHEAD * line)
 
 
 @kernel
@@ -59,10 +69,10 @@ def moments_rows(x: Array) -> Array:
         stop = min(start + _BLOCK, rows)
         unrolled = stop - (stop - start) % 4
         for n in range(start, unrolled, 4):
-            x0, x1, x2, x3 = x[n], x[n + 1], x[n + 2], x[n + 3]
+            _fetch_ahead(x, n * channels, 4 * channels)
             for c in range(channels):
-                d0, d1 = x0[c] - center[c], x1[c] - center[c]
-                d2, d3 = x2[c] - center[c], x3[c] - center[c]
+                d0, d1 = x[n, c] - center[c], x[n + 1, c] - center[c]
+                d2, d3 = x[n + 2, c] - center[c], x[n + 3, c] - center[c]
                 total[c] += (d0 + d1) + (d2 + d3)
                 squares[c] += (d0 * d0 + d1 * d1) + (d2 * d2 + d3 * d3)
         for n in range(unrolled, stop):
@@ -121,12 +131,10 @@ def sums_rows(x: Array, g: Array, center: Array, scale: Array, shift: Array, rel
     plain, weighted = np.zeros(channels, x.dtype), np.zeros(channels, x.dtype)
     for start in range(0, rows, 16):
         for n in range(start, min(start + 16, rows)):
-            values, gradients = x[n], g[n]
             for c in range(channels):
-                y = _line(values[c], center[c], scale[c], shift[c])
-                passed = _passed(gradients[c], y, relu)
+                passed = _passed(g[n, c], _line(x[n, c], center[c], scale[c], shift[c]), relu)
                 plain[c] += passed
-                weighted[c] += passed * (values[c] - center[c])
+                weighted[c] += passed * (x[n, c] - center[c])
         for c in range(channels):
             sums[0, c] += plain[c]
             sums[1, c] += weighted[c]
@@ -205,6 +213,7 @@ def affine_l2_rows(
 ) -> None:
     rows, channels = x.shape
     for n in range(rows):
+        _fetch_ahead(x, n * channels, channels)
         values, out = x[n], y[n]
         narrow = x.dtype.type(0)
         for c in range(channels):
