@@ -4,13 +4,15 @@ import time
 from pathlib import Path
 
 import numpy as np
+from numpy.testing import assert_allclose
 from pyspark.sql import functions as sf
 
 from benchmarks.data import drain
 from sparknorm import nn, optim
 from sparknorm.collective import run_on_threads
 from sparknorm.ml import ModuleTransformer, NNClassifier
-from sparknorm.spark import fit_statistics
+from sparknorm.moments import Moments
+from sparknorm.spark import fit_statistics, statistics
 from sparknorm.spark.local import start_spark
 
 # rows, features, partitions
@@ -21,6 +23,7 @@ SIZES = {
     "10x partitions": (100_000, 64, 200),
 }
 MEMORY_BUDGET_MB = 16
+PARTITIONS, WIDE = 100_000, 2048
 
 
 def mlp(features):
@@ -82,6 +85,23 @@ def jobs(spark, rows, features, partitions):
     ]
 
 
+def many_partitions(spark):
+    """The merge alone, with a few tasks making the moments that so many partitions would."""
+
+    def moments(batches):
+        for batch in batches:
+            for part in batch.column("id").to_pylist():
+                mean, zeros = np.full(WIDE, float(part)), np.zeros(WIDE)
+                yield statistics._batch([("layer", part, Moments(1, mean, zeros, zeros))])
+
+    def merge():
+        parts = spark.range(PARTITIONS, numPartitions=20).mapInArrow(moments, statistics._SCHEMA)
+        merged = statistics._collected(statistics._merged_in_groups(parts, 64))["layer"]
+        assert_allclose(merged.variance(), np.arange(PARTITIONS).var(), rtol=1e-12)
+
+    return measured(merge)
+
+
 def growth():
     spark = start_spark("local[2]", {"spark.log.level": "ERROR"})
     for job in jobs(spark, *SIZES["base"]):
@@ -89,6 +109,7 @@ def growth():
     print("| Size | Statistics | Transform | One epoch |\n|---|---|---|---|")
     for name, size in SIZES.items():
         print(f"| {name} | " + " | ".join(map(measured, jobs(spark, *size))) + " |", flush=True)
+    print(f"\nMerging {PARTITIONS:,} partitions of {WIDE} features: {many_partitions(spark)}")
     spark.stop()
 
 

@@ -1,5 +1,6 @@
 """Getting work to the executors, and its errors back."""
 
+import gc
 import hashlib
 import os
 import re
@@ -7,6 +8,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -60,6 +62,7 @@ def unpack(key: str, payload: bytes) -> Any:
     # kernels read it, but Numba's own pool, which a user's layer may start, does not.
     if "numba" not in sys.modules and os.environ.get("OMP_NUM_THREADS", "").isdigit():
         os.environ.setdefault("NUMBA_NUM_THREADS", os.environ["OMP_NUM_THREADS"])
+    _spare_from_collection(len(sys.modules))
     if key not in _jobs:
         # Freeing a large block makes glibc keep smaller ones, instead of handing each
         # activation back to the system and faulting its pages in again for the next batch.
@@ -70,6 +73,16 @@ def unpack(key: str, payload: bytes) -> Any:
     while len(_jobs) > CACHED_JOBS:
         _jobs.popitem(last=False)
     return _jobs[key]
+
+
+@lru_cache(maxsize=1)
+def _spare_from_collection(imported_modules: int) -> None:
+    """Runs again only after new imports.
+
+    Spark collects garbage after every task, and walking the objects of pandas and Numba takes a
+    tenth of a second. A frozen object is still freed when its last reference goes.
+    """
+    gc.freeze()
 
 
 def full_text(error: BaseException) -> str:

@@ -107,13 +107,21 @@ def _scan(
     else:
         parts = data.mapInArrow(lambda batches: receive().arrow(batches), _SCHEMA)
     if affordable < FEWEST_TASKS:
-        groups = min(max(affordable, 1), _MOST_GROUPS)
-        grouped = parts.repartition(groups, "part").sortWithinPartitions("layer", "part")
-        parts = grouped.mapInArrow(_merge_group, _SCHEMA)
+        parts = _merged_in_groups(parts, min(max(affordable, 1), _MOST_GROUPS))
+    if not (found := _collected(parts)):
+        raise DataError(f"{spec.label} has no valid rows to take statistics from")
+    return found
+
+
+def _merged_in_groups(parts: DataFrame, most: int) -> DataFrame:
+    # With no number, Spark sizes the shuffle by its bytes: a few partitions make one small group.
+    grouped = parts.repartition("part").coalesce(most).sortWithinPartitions("layer", "part")
+    return grouped.mapInArrow(_merge_group, _SCHEMA)
+
+
+def _collected(parts: DataFrame) -> statistics.LayerMoments:
     with plain_errors():
         rows = sorted(parts.collect(), key=lambda row: (row.layer, row.part))
-    if not rows:
-        raise DataError(f"{spec.label} has no valid rows to take statistics from")
     return {layer: moments for layer, _, moments in _merged(map(tuple, rows))}
 
 
@@ -127,7 +135,9 @@ def _merged(rows: Iterable[tuple[Any, ...]]) -> Iterator[tuple[str, int, Moments
 
 
 def _merge_group(batches: Iterable[Any]) -> Iterator[Any]:
-    rows = (tuple(row.values()) for batch in batches for row in batch.to_pylist())
+    rows = (
+        tuple(cell.as_py() for cell in row) for b in batches for row in zip(*b.columns, strict=True)
+    )
     yield _batch(list(_merged(rows)))
 
 
