@@ -132,7 +132,9 @@ class Source:
 
     def converted(self) -> list[Column]:
         """The columns with their numbers in the type that will be computed in."""
-        if self.output_kind == VECTOR or self.spec.image is not None:
+        if self.output_kind == VECTOR:
+            return [_with_indices(self.columns[0])]
+        if self.spec.image is not None:
             return list(self.columns)
         depth = element_of(self.types[0])[1]
         wanted = "array<" * depth + self.number_type + ">" * depth
@@ -184,6 +186,15 @@ def packed(columns: Sequence[Column]) -> Column:
     if len(columns) == 1:
         return columns[0]
     return sf.struct(*(column.alias(f"c{i}") for i, column in enumerate(columns)))
+
+
+def _with_indices(vector: Column) -> Column:
+    """The struct behind a Vector, with no indices instead of null ones where it is dense.
+
+    To measure a batch, Spark walks over its trailing null lists again after every row.
+    """
+    parts = sf.unwrap_udt(vector)
+    return parts.withField("indices", sf.coalesce(parts["indices"], sf.array()))
 
 
 def _check_type(name: str, kind: st.DataType, *, alone: bool, image: bool) -> None:

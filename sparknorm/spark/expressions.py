@@ -78,7 +78,7 @@ def through_sql(
     if outputs[0].kind not in TENSOR_TYPES:
         return df, [sf.expr(value) for value in values]
     array = sf.expr(f"IF({factor} IS NULL, NULL, array({', '.join(values)}))")
-    return df, [outputs[0].finished(array)]
+    return df, [outputs[0].from_array(array)]
 
 
 def _number(value: float) -> str:

@@ -49,7 +49,7 @@ def _result_type(outputs: Sequence[Output], *, pandas: bool) -> st.DataType:
     return kinds[0] if len(kinds) == 1 else st.StructType(fields)
 
 
-def arrow_udf(scorer: Scorer) -> Any:
+def _arrow_udf(scorer: Scorer) -> Any:
     """Zero-copy, and the other columns stay in the JVM. Several outputs come as a struct."""
     receive = ship(scorer)
 
@@ -71,8 +71,9 @@ class _PandasScorer:
             yield series["c0"] if len(series) == 1 else pd.DataFrame(series)
 
 
-def pandas_udf(scorer: Scorer) -> Any:
+def _pandas_udf(scorer: Scorer) -> Any:
     """Works on every Spark version."""
+    scorer = dataclasses.replace(scorer, outputs=[out.as_array for out in scorer.outputs])
     receive = ship(_PandasScorer(scorer))
 
     def sparknorm_pandas(columns: Iterator[pd.Series]) -> Iterator[pd.Series]:
@@ -81,35 +82,37 @@ def pandas_udf(scorer: Scorer) -> Any:
     return udfs.pandas_udf(sparknorm_pandas, _result_type(scorer.outputs, pandas=True))  # type: ignore[call-overload]
 
 
-def unpacked(result: Column, outputs: Sequence[Output]) -> list[Column]:
+def udf_of(scorer: Scorer, *, pandas: bool) -> Any:
+    return _pandas_udf(scorer) if pandas else _arrow_udf(scorer)
+
+
+def unpacked(result: Column, outputs: Sequence[Output], *, pandas: bool) -> list[Column]:
     """The output columns within what a UDF returned."""
     parts = [result] if len(outputs) == 1 else [result[f"c{i}"] for i in range(len(outputs))]
-    return [out.finished(part) for part, out in zip(parts, outputs, strict=True)]
+    return list(map(Output.from_array if pandas else Output.finished, outputs, parts))
 
 
 def through_udf(
     df: DataFrame, source: Source, scorer: Scorer, *, pandas: bool, once: bool
 ) -> tuple[DataFrame, list[Column]]:
     """`df` with a scratch column, and the outputs in terms of it."""
-    udf = pandas_udf(scorer) if pandas else arrow_udf(scorer)
+    udf = udf_of(scorer, pandas=pandas)
     # Spark would run a deterministic UDF a second time for the filter that drops invalid rows.
     udf = udf.asNondeterministic() if once else udf
     name = scratch_name()
     result = udf(source.column())
-    scored = df.withColumn(
-        name, result if source.spec.in_parquet else fed_by_rows(result, source.columns[0])
-    )
-    return scored, unpacked(sf.col(name), scorer.outputs)
+    scored = df.withColumn(name, result if source.spec.in_parquet else fed_by_rows(result))
+    return scored, unpacked(sf.col(name), scorer.outputs, pandas=pandas)
 
 
-def fed_by_rows(result: Column, column: Column) -> Column:
-    """`result`, the output of a UDF on `column`, with a projection between it and a file scan.
+def fed_by_rows(result: Column) -> Column:
+    """`result`, the output of a UDF, with a projection between the UDF and a file scan.
 
     Fed columnar batches, a UDF in Spark 4.3 fails if any column is a Vector, and otherwise takes
-    twice as long. This condition always holds, and Spark computes what `nullif` reads twice in
-    a projection of its own.
+    twice as long. This condition always holds. Spark cannot fold the lambda to a constant, and
+    computes what `nullif` reads twice in a projection of its own.
     """
-    return sf.when(sf.nullif(sf.hash(column.isNull()), sf.lit(0)) != 1, result)
+    return sf.when(sf.expr("nullif(exists(array(0), zero -> zero = 0), false)"), result)
 
 
 @dataclasses.dataclass

@@ -62,12 +62,10 @@ def module_udf(
             for c in columns
         ]
         spec = column_spec(names, input_shape, image, handle_invalid)
-        udf = (routes.pandas_udf if pandas else routes.arrow_udf)(
-            Scorer(snapshot, spec, outputs, whole, chosen_engine)
-        )
+        udf = routes.udf_of(Scorer(snapshot, spec, outputs, whole, chosen_engine), pandas=pandas)
         given = [sf.col(c) if isinstance(c, str) else c for c in columns]
-        result = routes.fed_by_rows(udf(packed(given)), given[0])
-        return _structured(routes.unpacked(result, outputs), outputs)
+        result = routes.fed_by_rows(udf(packed(given)))
+        return _structured(routes.unpacked(result, outputs, pandas=pandas), outputs)
 
     return call
 

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 from pyspark.ml.functions import array_to_vector
+from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column
 from pyspark.sql import functions as sf
 from pyspark.sql.types import ArrayType, DataType, DoubleType, FloatType
 
 from sparknorm.arrays import Array
+from sparknorm.spark.reader import VECTOR_FIELDS
 
 VECTOR = "vector"
 TENSOR_TYPES = (VECTOR, "array<float>", "array<double>")
@@ -26,10 +28,15 @@ class Output(NamedTuple):
     def dtype(self) -> type[np.floating]:
         return np.float32 if "float" in self.kind else np.float64
 
+    @property
+    def as_array(self) -> "Output":
+        """For the routes that cannot make a Vector. `from_array` then does, at twice the cost."""
+        return self._replace(kind="array<double>") if self.kind == VECTOR else self
+
     def travel_type(self, *, contains_null: bool) -> DataType:
-        """What leaves Python. Spark reads an array faster than a Vector's struct, and faster
-        still if it need not test each element for null.
-        """
+        """What leaves Python. Spark reads an array faster if it need not test for nulls."""
+        if self.kind == VECTOR:
+            return VectorUDT()
         number = FloatType() if self.dtype is np.float32 else DoubleType()
         return ArrayType(number, contains_null) if self.kind in TENSOR_TYPES else number
 
@@ -42,11 +49,36 @@ class Output(NamedTuple):
             return pa.array(spread, mask=None if valid.all() else ~valid)
         offsets = np.concatenate(([0], np.cumsum(valid))) * math.prod(values.shape[1:])
         nulls = None if valid.all() else pa.array(~valid)
-        kind = pa.list_(pa.field("element", pa.from_numpy_dtype(self.dtype), nullable=False))
-        return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), flat, kind, mask=nulls)
+        kind = _list_of(pa.from_numpy_dtype(self.dtype))
+        rows = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), flat, kind, mask=nulls)
+        return _dense_vectors(rows, nulls) if self.kind == VECTOR else rows
 
     def finished(self, arrived: Column) -> Column:
         """The column that the user gets, from one of `travel_type`."""
+        return arrived if self.kind == VECTOR else arrived.cast(self.kind)
+
+    def from_array(self, arrived: Column) -> Column:
+        """The same from one of `as_array`."""
         if self.kind == VECTOR:
             return sf.when(arrived.isNotNull(), array_to_vector(arrived))
-        return arrived.cast(self.kind)
+        return self.finished(arrived)
+
+
+def _list_of(kind: Any) -> Any:
+    return pa.list_(pa.field("element", kind, nullable=False))
+
+
+def _dense_vectors(rows: Any, nulls: Any) -> Any:
+    """The struct behind Spark's Vector: type 1 is dense, and has neither size nor indices."""
+    count = len(rows)
+    parts = (
+        pa.array(np.ones(count, np.int8)),
+        pa.nulls(count, pa.int32()),
+        pa.nulls(count, _list_of(pa.int32())),
+        rows,
+    )
+    fields = [
+        pa.field(name, part.type, nullable=name != "type")
+        for name, part in zip(VECTOR_FIELDS, parts, strict=True)
+    ]
+    return pa.StructArray.from_arrays(parts, fields=fields, mask=nulls)

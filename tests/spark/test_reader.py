@@ -93,7 +93,7 @@ def test_wide_sparse_rows_are_made_dense_a_few_at_a_time():
     st.lists(
         st.none() | st.lists(st.sampled_from([0.0, 1.5, -2.0]), min_size=3, max_size=3), min_size=1
     ),
-    st.sampled_from(["array<float>", "array<double>"]),
+    st.sampled_from(["array<float>", "array<double>", "vector"]),
 )
 def test_what_is_written_reads_back(rows, kind):
     valid = np.array([row is not None for row in rows])

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
 from pyspark.ml.classification import LogisticRegression
-from pyspark.ml.functions import array_to_vector
+from pyspark.ml.functions import array_to_vector, vector_to_array
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import functions as sf
 from pyspark.sql import types as st
@@ -59,7 +59,6 @@ def test_no_rows_one_row_and_one_feature(spark, route):
     assert column(doubled).tolist() == [[2.0]]
 
 
-@pytest.mark.parametrize("route", ROUTES)
 def test_dense_and_sparse_vectors_feed_logistic_regression(spark, route):
     def vector(i, row):
         return (
@@ -86,6 +85,12 @@ def test_vectors_straight_from_parquet(spark, route, tmp_path):
     df = spark.read.parquet(path)
     assert_allclose(column(stage(route=route).transform(df)), EXPECTED)
     assert_allclose(column(df.withColumn("y", module_udf(scaler(), route=route)("x"))), EXPECTED)
+
+
+def test_a_vector_output_from_an_input_that_is_never_null(spark, route, tmp_path):
+    table(spark, X).withColumn("v", array_to_vector("x")).write.parquet(path := str(tmp_path / "t"))
+    df = spark.read.parquet(path).select("id", vector_to_array("v").alias("x"))
+    assert_allclose(column(stage(route=route, outputType="vector").transform(df)), EXPECTED)
 
 
 def test_nested_and_shaped_arrays_agree(spark, route, rng):
