@@ -46,9 +46,12 @@ class Peers(Collective):
             if shared_memory.AVAILABLE:
                 outbox = stack.enter_context(closing(shared_memory.Outbox(self.size)))
             address = np.frombuffer(outbox.address.encode() if outbox else b"", np.uint8)
+            hosts = [endpoint.rpartition(":")[0] for endpoint in self._endpoints]
             lanes = [
                 shared_memory.lane_from(theirs.tobytes().decode(), self.rank)
-                for theirs in self.all_gather(address)
+                if host == hosts[self.rank]
+                else None
+                for host, theirs in zip(hosts, self.all_gather(address), strict=True)
             ]
             opened = self.exchange([np.array([lane is not None]) for lane in lanes])
             self._lanes_in = {peer: lane for peer in self._links if (lane := lanes[peer])}
