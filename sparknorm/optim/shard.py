@@ -47,10 +47,6 @@ class Shard:
     def __len__(self) -> int:
         return self._rows
 
-    @property
-    def spilled_rows(self) -> int:
-        return max(self._rows - self._capacity, 0)
-
     def append(self, rows: Rows, hashes: Array) -> None:
         records = np.zeros(len(hashes), self._record)
         records["x"], records["target"], records["weights"] = rows

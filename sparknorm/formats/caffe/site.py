@@ -16,6 +16,9 @@ from sparknorm.formats.caffe.message import Message, flag
 
 MAX_FILLED_VALUES = 1 << 28
 
+# What a converter gives. Several modules run one after another; exactly one has the layer's name.
+Modules = nn.Module | list[nn.Module]
+
 
 class UnsupportedError(Exception):
     """A layer that cannot be converted, with the reason. All are gathered into one error."""
