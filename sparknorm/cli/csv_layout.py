@@ -59,6 +59,8 @@ class CsvLayout:
         else:
             at = min(skip_lines, len(rows) - 1)
         names = [cell.strip() or f"_c{i}" for i, cell in enumerate(rows[at])]
+        if len(names) > 1 and not any("".join(row[len(names) - 1 :]).strip() for row in rows[at:]):
+            names.pop()  # Every line ends in a separator.
         return cls(separator, names, rows[: at + 1], rows[at + 1 :])
 
     def _plausibility(self) -> tuple[bool, bool, float, int]:

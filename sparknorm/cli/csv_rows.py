@@ -3,6 +3,7 @@
 Cells go by generated names until the end, so the SQL text here holds nothing of the user's.
 """
 
+import math
 from collections.abc import Sequence
 
 from pyspark.sql import Column, DataFrame
@@ -14,6 +15,7 @@ from sparknorm.spark.shipping import sql_error
 _MISSING = "('', 'na', 'n/a', '#n/a', 'null', 'none', '-')"
 # Java would read "5d" and "2f" as numbers.
 _TYPE_SUFFIX = "'[0-9.][dDfF]'"
+_SPREADSHEET_ROWS = 1 << 20
 
 
 def schema(layout: CsvLayout) -> str:
@@ -25,15 +27,29 @@ def parsed(
     cells: DataFrame, layout: CsvLayout, numbers: Sequence[str], flags: Sequence[str], mark: str
 ) -> DataFrame:
     places = {name: f"cell{i}" for i, name in enumerate(layout.names)}
-    # Swapping the marks makes a stray point as unreadable as a stray comma otherwise is.
-    as_number = (
-        "try_cast(translate({}, ',.', '.,') AS DOUBLE)" if mark == "," else "try_cast({} AS DOUBLE)"
-    )
+    as_number = _as_number(mark)
     check = _check_numbers(numbers, [places[name] for name in numbers], as_number, mark)
     typed = {name: sf.expr(as_number.format(places[name])) for name in numbers}
     typed |= {name: _truth(name, places[name]) for name in flags}
     rows = cells.where(_is_data(cells.columns, layout, check))
     return rows.select([typed.get(name, cell) for name, cell in places.items()]).toDF(*places)
+
+
+def _as_number(mark: str) -> str:
+    # Swapping the marks makes a stray point as unreadable as a stray comma otherwise is.
+    text = "translate({}, ',.', '.,')" if mark == "," else "{}"
+    return f"try_cast({text} AS DOUBLE)"
+
+
+def has_total_row(cells: DataFrame, layout: CsvLayout, numbers: Sequence[str], mark: str) -> bool:
+    """Whether a row that is labelled as a total does hold the sums of the others."""
+    labelled = "concat_ws(' ', cell0, cell1) RLIKE '(?i)total|sum|gesamt'"
+    values = [_as_number(mark).format(f"cell{layout.names.index(name)}") for name in numbers[:8]]
+    sums = (f"array(sum(IF({labelled}, {v}, 0)), sum(IF({labelled}, 0, {v})))" for v in values)
+    found = cells.limit(_SPREADSHEET_ROWS).selectExpr(*sums).collect()[0]
+    pairs = [(total, rest) for total, rest in found if total or rest]
+    # A sheet saves what it shows, so the sums may be rounded.
+    return bool(pairs) and all(math.isclose(a or 0, b or 0, rel_tol=1e-3) for a, b in pairs)
 
 
 def _is_data(cells: Sequence[str], layout: CsvLayout, check: Column) -> Column:
@@ -45,7 +61,7 @@ def _is_data(cells: Sequence[str], layout: CsvLayout, check: Column) -> Column:
         for row in layout.preamble
     ]
     wrong_encoding = "this row is in another encoding; give --encoding, such as windows-1252: "
-    too_long = "a row has more cells than the header; check its quotes and --separator: "
+    too_long = "a row has more cells than the header; check its quotes, line ends and --separator: "
     return (
         sf.when(line.contains("\ufffd"), sql_error(wrong_encoding, line))
         .when(sf.translate(line, blanks, "").isin("", *squeezed), False)

@@ -9,6 +9,10 @@ _JAVA_CAUSE = re.compile(r"(?:Caused by|^): (?:[\w$]+\.)+([\w$]+: .+)$", re.M)
 
 
 def cause_of(error: BaseException) -> str:
+    return _message(error).replace("set handleInvalid to", "give --handle-invalid")
+
+
+def _message(error: BaseException) -> str:
     if isinstance(error, SparknormError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:

@@ -17,7 +17,8 @@ def run(job: config.Job) -> None:
     given = open_given(job, job.model.path) if job.model.path else None
     source, spark = remembered(job.input, given), open_session(job.spark)
     target = optional_table(spark, job)
-    features = Features.of(read_table(spark, source, source_path), source, given)
+    table = read_table(spark, source, source_path, to_learn_from=True)
+    features = Features.of(table, source, given)
     section = dataclasses.replace(job.model, layers=job.model.layers or ({"type": "BatchNorm"},))
     model = features.model(section, given)
     if target:

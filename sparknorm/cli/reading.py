@@ -43,12 +43,13 @@ def read_table(
     numbers: Sequence[str] = (),
     flags: Sequence[str] = (),
     stream: bool = False,
+    to_learn_from: bool = False,
 ) -> Table:
     """In a CSV file the features, `numbers` and `flags` are parsed, and the rest stays text."""
     kind = source.format or _format_of(spark, path)
     reader: Any = spark.readStream if stream else spark.read
     if kind == "csv":
-        return _read_csv(spark, reader, source, path, numbers, flags)
+        return _read_csv(spark, reader, source, path, numbers, flags, to_learn_from)
     if kind == "images":
         df = read_images(spark, path)
         if stream:
@@ -121,6 +122,7 @@ def _read_csv(
     path: str,
     numbers: Sequence[str],
     flags: Sequence[str],
+    to_learn_from: bool,
 ) -> Table:
     common: dict[str, Any] = {
         "encoding": source.encoding,
@@ -137,8 +139,9 @@ def _read_csv(
     numeric = features + (_chosen(numbers, layout.names) if numbers else [])
     truths = _chosen(flags, layout.names) if flags else []
     mark = source.decimal or layout.decimal_mark(numeric)
-
-    rows = reader.options(**common, sep=layout.separator, escape='"').schema(
-        csv_rows.schema(layout)
-    )
-    return Table(csv_rows.parsed(rows.csv(path), layout, numeric, truths, mark), features, "csv")
+    options = {**common, "sep": layout.separator, "escape": '"'}
+    cells = reader.options(**options).schema(csv_rows.schema(layout)).csv(path)
+    is_a_sheet = to_learn_from and len(cells.inputFiles()) == 1
+    if is_a_sheet and csv_rows.has_total_row(cells, layout, features, mark):
+        raise DataError(f"{path} has a row of totals, which would count as data; remove it")
+    return Table(csv_rows.parsed(cells, layout, numeric, truths, mark), features, "csv")

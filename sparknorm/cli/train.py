@@ -63,7 +63,9 @@ def run(job: config.Job) -> None:
 
     def features_of(path: str, *numbers: str | None, flag: str | None = None) -> Features:
         parsed = [name for name in (train.label, *numbers) if name]
-        table = read_table(spark, source, path, numbers=parsed, flags=[flag] if flag else [])
+        table = read_table(
+            spark, source, path, numbers=parsed, flags=[flag] if flag else [], to_learn_from=True
+        )
         return Features.of(table, source, given)
 
     features = features_of(source_path, train.weight, flag=train.validation)

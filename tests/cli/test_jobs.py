@@ -1,6 +1,7 @@
 """The commands that use Spark, on the shared session. Its JVM has a working folder of its own."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -63,16 +64,22 @@ def test_fit_on_a_csv_passes_other_columns_along(run, tmp_path, text):
         (b"a,b\n1,2\n3,5d\n", "column 'b' needs numbers"),
         (b"a,b\n1,2\n1,2\n3,4,5\n", "more cells than the header"),
         (b"a,b,c\n1,2,caf\xe9\n", "give --encoding"),
-        (b"a,b\n1,NA\n3,4\n", "column 'b' has a null"),
+        (b"a,b\n1,NA\n3,4\n", "column 'b' has a null .* give --handle-invalid skip"),
+        (b"id,a,b\nx,1,2\ny,3,4.5\nTotal,4,6.5\n", "has a row of totals"),
         (b"aa,b\n1,2\n", "no column 'a'; did you mean 'aa'"),
     ],
 )
 def test_a_csv_that_cannot_be_read_names_the_cause(run, tmp_path, content, message):
     (path := tmp_path / "t.csv").write_bytes(content)
-    assert message in run(
-        "fit", "--input", path, "--columns", "a,b", "--save", "m.safetensors", code=1
-    )
+    printed = run("fit", "--input", path, "--columns", "a,b", "--save", "m.safetensors", code=1)
+    assert re.search(message, printed)
     assert not Path("m.safetensors").exists()
+
+
+def test_a_row_that_is_only_named_total_is_data(run, tmp_path):
+    (path := tmp_path / "t.csv").write_text("word,a,\ncat,1,\ntotal,2,\ndog,6,\n")
+    run("fit", "--input", path, "--columns", "[!w]*", "--save", "m.safetensors")
+    assert sparknorm.load("m.safetensors")[0].running_mean.tolist() == [3]
 
 
 def test_output_is_replaced_only_when_asked_and_only_by_a_whole_result(run, tmp_path):
