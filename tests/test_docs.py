@@ -1,37 +1,76 @@
-"""The manual's `python` blocks run, each page's in order. Fragments are fenced as `py`."""
+"""The manual's examples run, each page's in order."""
 
+import os
 import re
 import runpy
+import shlex
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+from PIL import Image
 
-ROOT = Path(__file__).parents[1]
+from tests.deployment.support import ROOT, call
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SLOW_PAGES = ("mlflow.md", "onnx.md")
 # What the examples take the reader to have.
-CAFFE_FILES = {
-    "deploy.prototxt": "fmnist_bn_deploy.prototxt",
-    "net.caffemodel": "fmnist_bn_iter600.caffemodel",
-    "solver.prototxt": "fmnist_bn_solver.prototxt",
-    "train.prototxt": "fmnist_bn_train.prototxt",
-    "fmnist_bn_train.prototxt": "fmnist_bn_train.prototxt",
+FILES = {
+    "deploy.prototxt": "caffe/fmnist_bn_deploy.prototxt",
+    "net.caffemodel": "caffe/fmnist_bn_iter600.caffemodel",
+    "solver.prototxt": "caffe/fmnist_bn_solver.prototxt",
+    "train.prototxt": "caffe/fmnist_bn_train.prototxt",
+    "fmnist_bn_train.prototxt": "caffe/fmnist_bn_train.prototxt",
+    "model.bigdl": "bigdl/mlp.bigdl",
+    "split.bigdl": "bigdl/mlp_split.bigdl",
+    "split.bin": "bigdl/mlp_split.bin",
 }
+VARIABLES = {"images": np.ones((2, 1, 28, 28)), "labels": [0, 1], "row": {"out": [-1.0] * 14}}
+TABLES = ("table.csv", "sales.csv", "new.csv", "arriving/first.csv")
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_examples_run(page, spark, tmp_path, monkeypatch):
+@pytest.fixture
+def readers_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, recorded in CAFFE_FILES.items():
-        shutil.copy(ROOT / "tests/data/caffe" / recorded, name)
-    given = {"images": np.ones((2, 1, 28, 28)), "labels": [0, 1]}
-    Path("examples.py").write_text("\n".join(examples(page)))
-    runpy.run_path("examples.py", given, "__main__")
+    for name, recorded in FILES.items():
+        shutil.copy(ROOT / "tests/data" / recorded, name)
+    for folder in ("arriving", "photos"):
+        Path(folder).mkdir()
+    for name in TABLES:
+        Path(name).write_text("age,spend_may,spend_june\n30,1.5,2\n40,4,1\n")
+    Image.new("RGB", (40, 30)).save("photos/a.png")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW_PAGES))
+        for page in PAGES
+        if blocks(page, "python")
+    ],
+)
+def test_python_examples_run(page, spark, readers_folder):
+    Path("examples.py").write_text("\n".join(blocks(page, "python")))
+    mlflow = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_DFS_TMP": str(readers_folder / "dfs")}
+    with mock.patch.dict(os.environ, mlflow):
+        runpy.run_path("examples.py", VARIABLES, "__main__")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/cli.md"])
+def test_commands_run(page, readers_folder):
+    lines = "".join(blocks(ROOT / page, "sh")).replace("\\\n", "").splitlines()
+    commands = [shlex.split(line) for line in lines if line.startswith("sparknorm ")]
+    assert commands
+    for command in commands:
+        call(*command, *["--once"] * ("--stream" in command), cwd=readers_folder)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -38,7 +38,8 @@ def running(*command, log=subprocess.DEVNULL, **variables):
         try:
             yield process
         finally:
-            os.killpg(process.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):  # It has ended by itself.
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def wait_for(condition, seconds=240):

@@ -1,7 +1,10 @@
 import re
+import shlex
 import shutil
+import socket
 import sys
 import zipfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +13,16 @@ import pytest
 from numpy.testing import assert_allclose
 
 import sparknorm
-from tests.deployment.support import ROOT, call
+from tests.deployment.support import ROOT, call, running, wait_for
 
 pytestmark = pytest.mark.slow
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+# Those of Spark's own options for an executor pod that Arrow needs.
+EXECUTOR_JAVA_OPTIONS = [
+    "-Dio.netty.tryReflectionSetAccessible=true",
+    *(f"--add-opens=java.base/{name}=ALL-UNNAMED" for name in ("java.nio", "sun.nio.ch")),
+]
 SUBMIT = "spark-submit", "--properties-file", "conf/spark-local.conf"
 
 
@@ -38,6 +46,49 @@ def test_the_images_entry_script_trains_on_a_standalone_cluster(tmp_path):
     )
     assert float(re.findall(r"epoch 20  loss (\S+)", printed)[0]) < 0.1
     assert "warning:" not in printed
+
+
+def test_the_entry_scripts_kubernetes_roles_train_together(tmp_path):
+    """A master with no workers stands in for the API server, and the test starts the "pods"."""
+    log, model = tmp_path / "log", tmp_path / "m.safetensors"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def logged(pattern):
+        wait_for(lambda: re.search(pattern, log.read_text()))
+        return re.search(pattern, log.read_text())[1]
+
+    with ExitStack() as stack:
+        output = stack.enter_context(log.open("a"))
+
+        def start(line, **variables):
+            role = running("docker/entrypoint.sh", *shlex.split(line), log=output, **variables)
+            return stack.enter_context(role)
+
+        start(
+            "master --host 127.0.0.1 --port 0 --webui-port 0",
+            SPARK_MASTER_OPTS="-Dspark.master.rest.enabled=false",
+        )
+        driver = start(
+            f"driver --master {logged('Starting Spark master at (spark://.*)')} "
+            f"--conf spark.driver.port={port} --conf spark.ui.enabled=false "
+            f"jobs/train.py conf/digits_train.toml --save {model}",
+            SPARK_DRIVER_BIND_ADDRESS="127.0.0.1",
+        )
+        pod = {
+            "SPARK_APPLICATION_ID": logged(r"Registered app .* with ID (\S+)"),
+            "SPARK_DRIVER_URL": f"spark://CoarseGrainedScheduler@127.0.0.1:{port}",
+            "SPARK_EXECUTOR_CORES": "1",
+            "SPARK_EXECUTOR_MEMORY": "1g",
+            "SPARK_EXECUTOR_POD_IP": "127.0.0.1",
+            "SPARK_RESOURCE_PROFILE_ID": "0",
+        }
+        pod |= {f"SPARK_JAVA_OPT_{i}": option for i, option in enumerate(EXECUTOR_JAVA_OPTIONS)}
+        for name in "12":
+            start("executor", SPARK_EXECUTOR_ID=name, SPARK_EXECUTOR_POD_NAME=name, **pod)
+        assert driver.wait(300) == 0, log.read_text()[-4000:]
+    assert float(logged(r"epoch 20  loss (\S+)")) < 0.1
+    assert "warning:" not in log.read_text()
 
 
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
