@@ -15,7 +15,7 @@ from sparknorm import nn
 from sparknorm.ml import ModuleTransformer
 from sparknorm.spark import fit_statistics
 
-ROUNDS = 3
+ROUNDS = 5
 WIDTH = 256
 # What a table that is not plain Parquet gets.
 BY_ARROW = 'sparknorm, route="arrow"'
@@ -118,6 +118,9 @@ def transforms(spark, scratch):
     frames = {
         OURS: ModuleTransformer(module=net, inputCol="v", outputCol="y").transform(stored),
         "MLlib": mllib.transform(stored),
+        BY_ARROW: ModuleTransformer(
+            module=net, inputCol="v", outputCol="y", route="arrow"
+        ).transform(stored),
     }
     yield _race(
         f"Transform, 200,000 x {WIDTH}, Vector in and out",
@@ -146,3 +149,6 @@ def scalars(spark, scratch):
     yield _race(
         "Transform, 1,000,000 rows of 20 scalar columns", frames, [], {"MLlib": 2}, df.drop("id")
     )
+    frames[OURS] = ModuleTransformer(module=net, inputCol="v", outputCol="y").transform(assembled)
+    work = "Transform, the same as Vectors from VectorAssembler"
+    yield _race(work, frames, [], {}, assembled.select("v"))
