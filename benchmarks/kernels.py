@@ -1,5 +1,7 @@
 """The layers alone, on arrays."""
 
+import ctypes
+
 import numpy as np
 import torch
 from numpy.testing import assert_allclose
@@ -18,7 +20,18 @@ LAYOUTS = {
 }
 
 
+def keep_freed_memory():
+    """By default glibc may return torch's large tensors to the system, or not, by chance.
+
+    Faulting them in again triples its time, which a tuned allocator would spare it.
+    """
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
 def batch_norm():
+    keep_freed_memory()
     for threads in (1, 2):
         torch.set_num_threads(threads)
         with sparknorm.threads(threads):
@@ -72,6 +85,7 @@ def scaler(features):
 
 
 def inference():
+    keep_freed_memory()
     torch.set_num_threads(1)
     x, net = np.random.default_rng(0).standard_normal((8192, 256), np.float32), scaler(256)
     tx = torch.from_numpy(x)
