@@ -61,9 +61,10 @@ class CsvLayout:
         names = [cell.strip() or f"_c{i}" for i, cell in enumerate(rows[at])]
         if len(names) > 1 and not any("".join(row[len(names) - 1 :]).strip() for row in rows[at:]):
             names.pop()  # Every line ends in a separator.
+            rows[at:] = (row[: len(names)] for row in rows[at:])
         return cls(separator, names, rows[: at + 1], rows[at + 1 :])
 
-    def _plausibility(self) -> tuple[bool, bool, float, int]:
+    def _plausibility(self) -> tuple[bool, bool, float, int, bool]:
         """Decimal commas split the rows too, but never the header."""
         fitting = sum(len(row) == len(self.names) for row in self.rows) / max(len(self.rows), 1)
         foreign = set(_SEPARATORS[1:]) - {self.separator}
@@ -73,6 +74,7 @@ class CsvLayout:
             not self._looks_like_data(),
             fitting,
             len(self.names),
+            not foreign & set("".join(self.names)),
         )
 
     def _looks_like_data(self) -> bool:

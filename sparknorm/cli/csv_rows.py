@@ -42,12 +42,13 @@ def _as_number(mark: str) -> str:
 
 
 def has_total_row(cells: DataFrame, layout: CsvLayout, numbers: Sequence[str], mark: str) -> bool:
-    """Whether a row that is labelled as a total does hold the sums of the others."""
-    labelled = "concat_ws(' ', cell0, cell1) RLIKE '(?i)total|sum|gesamt'"
+    """Whether just one row is labelled as a total, and it holds the sums of the others."""
+    labelled = "concat_ws(' ', cell0, cell1) RLIKE '(?i)(?<![a-z])(total|sum|gesamt)'"
     values = [_as_number(mark).format(f"cell{layout.names.index(name)}") for name in numbers[:8]]
     sums = (f"array(sum(IF({labelled}, {v}, 0)), sum(IF({labelled}, 0, {v})))" for v in values)
-    found = cells.limit(_SPREADSHEET_ROWS).selectExpr(*sums).collect()[0]
-    pairs = [(total, rest) for total, rest in found if total or rest]
+    sheet = cells.limit(_SPREADSHEET_ROWS)
+    count, *found = sheet.selectExpr(f"count_if({labelled})", *sums).collect()[0]
+    pairs = [(total, rest) for total, rest in found if count == 1 and (total or rest)]
     # A sheet saves what it shows, so the sums may be rounded.
     return bool(pairs) and all(math.isclose(a or 0, b or 0, rel_tol=1e-3) for a, b in pairs)
 

@@ -125,8 +125,10 @@ def of_a_job(*flags: Flag) -> Callable[[Callable[[config.Job], None]], Callable[
         }
         command.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
             [
-                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
-                for name in annotations
+                inspect.Parameter(
+                    name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind
+                )
+                for name, kind in annotations.items()
             ]
         )
         command.__annotations__ = annotations

@@ -48,3 +48,7 @@ def test_one_column_an_unnamed_index_and_numbered_columns():
 def test_what_cannot_be_read_is_named(text, message):
     with pytest.raises(DataError, match=message):
         layout(text)
+
+
+def test_a_separator_at_the_end_of_each_line_is_no_column():
+    assert CsvLayout.of(["a, b;c;", "1,5;2;", "2,5;3;"], None, None).names == ["a, b", "c"]

@@ -76,8 +76,9 @@ def test_a_csv_that_cannot_be_read_names_the_cause(run, tmp_path, content, messa
     assert not Path("m.safetensors").exists()
 
 
-def test_a_row_that_is_only_named_total_is_data(run, tmp_path):
-    (path := tmp_path / "t.csv").write_text("word,a,\ncat,1,\ntotal,2,\ndog,6,\n")
+@pytest.mark.parametrize("rows", ["cat,1,\ntotal,2,\ndog,6,", "summer,2,\nsummer,4,\nx,3,\nx,3,"])
+def test_rows_that_are_only_named_like_totals_are_data(run, tmp_path, rows):
+    (path := tmp_path / "t.csv").write_text(f"word,a,\n{rows}\n")
     run("fit", "--input", path, "--columns", "[!w]*", "--save", "m.safetensors")
     assert sparknorm.load("m.safetensors")[0].running_mean.tolist() == [3]
 
