@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -320,17 +321,20 @@ def to_bytes(module: Module, **notes: object) -> bytes:
     return tensor_file.dump("model", {"module": spec, **notes}, arrays)
 
 
-def with_header(
+@contextmanager
+def opened(
     content: bytes, source: object, classes: Mapping[str, type[tree.Node]] | None = None
-) -> tuple[Module, dict[str, Any]]:
+) -> Iterator[tuple[Module, dict[str, Any]]]:
+    """The module and the header of a model file. Trouble with either is a FormatError."""
     with tensor_file.parsed("model", content, source) as (header, arrays):
-        return tree.unflatten(header["module"], arrays, classes), header
+        yield tree.unflatten(header["module"], arrays, classes), header
 
 
 def from_bytes(
     content: bytes, source: object, classes: Mapping[str, type[tree.Node]] | None = None
 ) -> Module:
-    return with_header(content, source, classes)[0]
+    with opened(content, source, classes) as (module, _):
+        return module
 
 
 def load(path: PathLike) -> Module:

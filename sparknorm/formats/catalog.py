@@ -8,7 +8,7 @@ from typing import Any
 
 from sparknorm.arrays import Shape
 from sparknorm.core import checks
-from sparknorm.core.module import Module, to_bytes, with_header
+from sparknorm.core.module import Module, opened, to_bytes
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.files import write_atomically
 from sparknorm.loading import load
@@ -78,9 +78,11 @@ def open_model(
         return Model(_format("onnx").load(path), shape or _format("onnx").input_shape(path))
     if path.is_dir():
         return Model(load(path), shape)
-    module, header = with_header(path.read_bytes(), path)
-    stored = checks.checked(str(path), "input_shape", checks.row_shape, header.get("input_shape"))
-    return Model(module, shape or stored, dict(header.get("job", {})))
+    with opened(path.read_bytes(), path) as (module, header):
+        stored = checks.checked(
+            "the model", "input_shape", checks.row_shape, header.get("input_shape")
+        )
+        return Model(module, shape or stored, dict(header.get("job", {})))
 
 
 def files_of(path: Path) -> list[Path]:

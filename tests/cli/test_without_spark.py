@@ -14,7 +14,9 @@ import sparknorm
 from sparknorm import nn
 from sparknorm.cli import config
 from sparknorm.cli.nets import build_net
-from sparknorm.errors import ConfigError
+from sparknorm.core.module import to_bytes
+from sparknorm.errors import ConfigError, FormatError
+from sparknorm.formats.catalog import open_model
 
 ROOT = Path(__file__).parents[2]
 CAFFE = ROOT / "tests/data/caffe"
@@ -128,3 +130,10 @@ def test_a_missing_or_old_java_is_one_line(tmp_path, banner, message):
     )
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
     assert message in done.stderr
+
+
+@pytest.mark.parametrize("notes", [{"job": 1}, {"input_shape": "wide"}])
+def test_a_model_with_unusable_notes_is_a_format_error(tmp_path, notes):
+    (path := tmp_path / "m.safetensors").write_bytes(to_bytes(nn.ReLU(), **notes))
+    with pytest.raises(FormatError, match=r"m\.safetensors"):
+        open_model(path)
