@@ -1,10 +1,19 @@
-"""Parquet inputs, made once for a run."""
+"""What several benchmarks run on: Parquet inputs, made once for a run, and a net."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sparknorm import nn
+
 FILES = 4
+
+
+def mlp(features):
+    net = nn.Sequential()
+    for inputs in (features, 256):
+        net.add(nn.Linear(inputs, 256)).add(nn.BatchNorm(256)).add(nn.ReLU())
+    return net.add(nn.Linear(256, 10))
 
 
 def list_column(x):

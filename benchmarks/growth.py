@@ -7,7 +7,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 from pyspark.sql import functions as sf
 
-from benchmarks.data import drain
+from benchmarks.data import drain, mlp
 from sparknorm import nn, optim
 from sparknorm.collective import run_on_threads
 from sparknorm.ml import ModuleTransformer, NNClassifier
@@ -24,15 +24,6 @@ SIZES = {
 }
 MEMORY_BUDGET_MB = 16
 PARTITIONS, WIDE = 100_000, 2048
-
-
-def mlp(features):
-    hidden = (
-        layer
-        for n in (features, 256)
-        for layer in (nn.Linear(n, 256), nn.BatchNorm(256), nn.ReLU())
-    )
-    return nn.Sequential(*hidden, nn.Linear(256, 10))
 
 
 def descendants(pid):

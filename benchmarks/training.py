@@ -24,10 +24,7 @@ def mlp(spark, scratch):
         x = rng.standard_normal((rows, 64), np.float32)
         return {"x": x, "label": x[:, :10].argmax(axis=1)}
 
-    net = nn.Sequential()
-    for inputs in (64, 256):
-        net.add(nn.Linear(inputs, 256)).add(nn.BatchNorm(256)).add(nn.ReLU())
-    net.add(nn.Linear(256, 10))
+    net = data.mlp(64)
     path = data.write(scratch / "mlp", 100_000, columns)
     steady, whole = _race(spark, path, net, (64,), batch=512, epochs=5)
     steady["matrix products"] = [_matrix_products(net, 256) * 100_000 / 512 for _ in range(ROUNDS)]
