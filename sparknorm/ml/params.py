@@ -8,6 +8,7 @@ from sparknorm.core import checks
 from sparknorm.core.records import Record, encode
 from sparknorm.errors import ConfigError
 from sparknorm.spark.columns import HANDLE_INVALID, IMAGE
+from sparknorm.spark.internals import unowned_params
 from sparknorm.spark.transform import ENGINE, ROUTE
 
 NAME = checks.optional(checks.text)
@@ -26,7 +27,7 @@ def param(name: str, check: checks.Check, doc: str, default: object = None) -> P
             value = checks.checked("stage", name, check, value)
         return encode(value) if isinstance(value, Record | tuple) else value
 
-    declared = _Param(Params._dummy(), name, doc, convert)
+    declared = _Param(unowned_params(), name, doc, convert)
     declared.default = default
     return declared
 

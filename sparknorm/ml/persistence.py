@@ -4,12 +4,12 @@ A stage is Spark's own `metadata` folder, and its model file in chunks in a Parq
 """
 
 import json
+import time
 from typing import Any, Generic, Self, TypeVar
 
 import pandas as pd
 from pyspark.ml.util import (
     DefaultParamsReader,
-    DefaultParamsWriter,
     MLReadable,
     MLReader,
     MLWritable,
@@ -63,14 +63,13 @@ class _Writer(MLWriter):
         spark, stage = self.sparkSession, self._stage
         module, extras = stage._stored()
         content = b"" if module is None else to_bytes(module)
-        params = {p.name: value for p, value in stage._paramMap.items() if p.name != "module"}
         own = {"format": FORMAT, "has_module": module is not None, **extras}
-        metadata = DefaultParamsWriter._get_metadata_to_save(
-            stage, spark, {"sparknorm": own}, params
-        )
+        metadata = json.dumps(_metadata(stage, spark.version) | {"sparknorm": own})
         row = spark.range(1, numPartitions=1).select("id", sf.lit(metadata).alias("value"))
         # Writing no rows makes the folder, and lets Spark refuse or empty one that exists.
-        row.limit(0).write.mode(mode).partitionBy("id").text(path)
+        # In the dynamic mode it would empty only the partitions that were written, which is none.
+        emptier = row.limit(0).write.mode(mode).option("partitionOverwriteMode", "static")
+        emptier.partitionBy("id").text(path)
         if module is not None:
             starts = range(0, len(content), _CHUNK_BYTES)
             chunks = pd.DataFrame(
@@ -79,6 +78,22 @@ class _Writer(MLWriter):
             frame = spark.createDataFrame(chunks, "offset long, content binary").coalesce(1)
             frame.write.parquet(f"{path}/{STAGE_MODULE_FOLDER}", compression="none")
         row.select("value").write.text(f"{path}/metadata")
+
+
+def _metadata(stage: StoredStage, spark_version: str) -> dict[str, Any]:
+    """What Spark records of any stage, and reads to load it as a part of a pipeline."""
+    params = [p for p in stage.params if p.name != "module"]
+    cleared = stage.copy()
+    for p in params:
+        cleared.clear(p)
+    return {
+        "class": f"{stage.__module__}.{type(stage).__name__}",
+        "timestamp": round(time.time() * 1000),
+        "sparkVersion": spark_version,
+        "uid": stage.uid,
+        "paramMap": {p.name: stage.getOrDefault(p) for p in params if stage.isSet(p)},
+        "defaultParamMap": {p.name: cleared.getOrDefault(p) for p in params if stage.hasDefault(p)},
+    }
 
 
 class _Reader(MLReader[S], Generic[S]):

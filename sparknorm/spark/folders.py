@@ -2,60 +2,80 @@
 
 import uuid
 from collections.abc import Callable
-from typing import Any
+from urllib.parse import unquote
 
-from pyspark.sql import SparkSession
+from pyspark.errors import AnalysisException
+from pyspark.sql import DataFrame, SparkSession
 
-from sparknorm.spark.session import classic_context
+from sparknorm.spark.internals import HadoopPath, escape_glob
 
 
 class Folder:
-    """Spark Connect can neither see nor move files, so there Spark's own save modes apply."""
+    """A place that Spark writes to. Its path is taken literally, never as a pattern.
+
+    Where the JVM is out of reach, as under Spark Connect, Spark's reader looks at the files.
+    Nothing can move them there, so Spark's own save modes apply.
+    """
 
     def __init__(self, spark: SparkSession, path: str) -> None:
         self.path = path.rstrip("/") or "/"
-        self._context = classic_context(spark)
-
-    def _at(self, path: str) -> tuple[Any, Any]:
-        place = self._context._jvm.org.apache.hadoop.fs.Path(path)
-        system = place.getFileSystem(self._context._jsc.hadoopConfiguration())
-        return system, system.makeQualified(place)
+        self._spark = spark
+        self._place = HadoopPath.of(spark, self.path)
 
     def exists(self, within: str = "") -> bool:
-        if self._context is None:
-            return False
-        system, place = self._at(f"{self.path}/{within}")
-        return bool(system.exists(place))
+        """Whether there is a file or folder at this path, or at the relative path `within` it."""
+        path = f"{self.path}/{within}" if within else self.path
+        if (place := HadoopPath.of(self._spark, path)) is not None:
+            return place.exists()
+        return self._files(path) is not None
 
     def has_members(self) -> bool:
-        """Of a path that exists."""
-        system, place = self._at(self.path)
-        return not system.isFile(place) and len(system.listStatus(place)) > 0
+        """Whether this is a folder that holds something. A file has no members."""
+        if self._place is not None:
+            return bool(self._place.members())
+        files = self._files(self.path)
+        found = [] if files is None else files.inputFiles()
+        if len(found) == 1 and unquote(found[0]).endswith(self.path.rpartition("/")[2]):
+            # This is the path itself, or a lone file of the same name somewhere within it.
+            return self._files(self.path, "/*") is not None
+        return bool(found)
+
+    def _files(self, path: str, pattern: str = "") -> DataFrame | None:
+        """The files at and below `path` as Spark's reader lists them, or None if it is absent."""
+        reader = self._spark.read.format("binaryFile").option("recursiveFileLookup", "true")
+        try:
+            files = reader.load(escape_glob(path) + pattern)
+            files.inputFiles()  # Spark Connect looks only when it is asked.
+        except AnalysisException as error:
+            if "PATH_NOT_FOUND" in str(error):
+                return None
+            raise
+        return files
 
     def covers(self, other: str) -> bool:
         """Whether `other` is this folder, or lies within it."""
-        mine, theirs = (str(self._at(p)[1]) if self._context else p for p in (self.path, other))
+        mine, theirs = self._place, HadoopPath.of(self._spark, other)
+        if mine is None or theirs is None:
+            return f"{other}/".startswith(f"{self.path}/")
         return f"{theirs}/".startswith(f"{mine}/")
 
     def write(self, save: Callable[[str, str], None], *, overwrite: bool) -> None:
         """Have `save(path, mode)` write beside the folder, and move that here once it is whole."""
-        if self._context is None:
+        place = self._place
+        if place is None:
             save(self.path, "overwrite" if overwrite else "error")
             return
-        system, place = self._at(self.path)
-        draft, old = (
-            self._at(f"{place.getParent()}/_{uuid.uuid4().hex}.{end}")[1] for end in ("tmp", "old")
-        )
+        draft, old = (place.sibling(f"_{uuid.uuid4().hex}.{end}") for end in ("tmp", "old"))
         try:
             save(str(draft), "error")
-            replacing = system.exists(place)
-            if replacing and not (overwrite and system.rename(place, old)):
+            replacing = place.exists()
+            if replacing and not (overwrite and place.move_to(old)):
                 raise OSError(f"cannot replace {self.path}")
-            if not system.rename(draft, place):
+            if not draft.move_to(place):
                 raise OSError(
                     f"cannot move the result to {self.path}"
                     + f"; its old content is in {old}" * replacing
                 )
-            system.delete(old, True)
+            old.delete()
         finally:
-            system.delete(draft, True)
+            draft.delete()

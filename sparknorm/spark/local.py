@@ -12,11 +12,12 @@ import pyspark
 from pyspark.sql import SparkSession
 
 from sparknorm.errors import ConfigError
+from sparknorm.spark.internals import oldest_java
 
 
 def java_version() -> int:
     """The major version of the Java that Spark would start, if it is one that Spark supports."""
-    needed = 8 if pyspark.__version__.startswith("3.") else 17
+    needed = oldest_java()
     home = os.environ.get("JAVA_HOME")
     java = shutil.which(Path(home, "bin", "java") if home else "java")
     advice = (

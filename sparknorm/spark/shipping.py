@@ -18,6 +18,7 @@ from pyspark.sql import functions as sf
 
 import sparknorm
 from sparknorm import errors
+from sparknorm.spark.internals import full_text as full_text
 
 T = TypeVar("T")
 
@@ -83,12 +84,6 @@ def _spare_from_collection(imported_modules: int) -> None:
     tenth of a second. A frozen object is still freed when its last reference goes.
     """
     gc.freeze()
-
-
-def full_text(error: BaseException) -> str:
-    """With the JVM's chain of causes, which PySpark leaves out of some messages."""
-    traces = (getattr(error, name, None) for name in ("_stackTrace", "_stacktrace", "stackTrace"))
-    return "\n".join([str(error), *(trace for trace in traces if isinstance(trace, str))])
 
 
 def remote_cause(error: BaseException) -> errors.SparknormError | None:

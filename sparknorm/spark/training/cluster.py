@@ -8,7 +8,7 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as sf
 
 from sparknorm.errors import ConfigError, SparknormWarning
-from sparknorm.spark.session import classic_context
+from sparknorm.spark.internals import classic_context, setting, task_slots
 from sparknorm.spark.training.addresses import LOOPBACK, resolve
 from sparknorm.spark.training.channel import PORTS_SETTING, Credentials
 from sparknorm.spark.training.meeting import Network
@@ -22,7 +22,7 @@ _ENCRYPTION_SETTINGS = (
 
 
 def _setting(spark: SparkSession, name: str) -> str:
-    return (spark.conf.get(name, None) or "").strip().lower()
+    return setting(spark, name).lower()
 
 
 def _in_one_jvm(spark: SparkSession) -> bool:
@@ -31,9 +31,8 @@ def _in_one_jvm(spark: SparkSession) -> bool:
 
 def slots(spark: SparkSession) -> int:
     """How many tasks can run at once."""
-    if (context := classic_context(spark)) is not None:
-        jvm = context._jsc.sc()
-        return int(jvm.maxNumConcurrentTasks(jvm.resourceProfileManager().defaultResourceProfile()))
+    if (known := task_slots(spark)) is not None:
+        return known
     # A range gets one partition for each core.
     parts = spark.range(1 << 20).select(sf.spark_partition_id().alias("part"))
     last = parts.select(sf.max("part")).collect()[0][0]

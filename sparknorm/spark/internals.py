@@ -1,0 +1,227 @@
+"""Every private call into Spark, and every difference between its versions.
+
+Spark Connect has no JVM on the client, and a vendor's Spark may forbid or rename any private
+member, with an error of any type. So each function here says what it gives when Spark refuses,
+and its callers have a way round that needs only the DataFrame API.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
+
+import pyspark
+from pyspark.ml.param import Params
+from pyspark.sql import SparkSession
+
+_GLOB_CHARACTERS = "\\{}[]*?"
+
+
+# Sessions and settings
+
+
+def is_connect(spark: SparkSession) -> bool:
+    """Whether the session is a client of a Spark Connect server."""
+    return type(spark).__module__.startswith("pyspark.sql.connect")
+
+
+def classic_context(spark: SparkSession) -> Any:
+    """The SparkContext, or None under Spark Connect and on a platform that withholds it."""
+    try:
+        return None if is_connect(spark) else spark.sparkContext
+    except Exception:
+        return None
+
+
+def spark_version(spark: SparkSession) -> tuple[int, ...]:
+    """The major and minor version of the Spark that runs the jobs, such as (4, 1)."""
+    return tuple(int(part) for part in spark.version.split(".")[:2])
+
+
+def is_dataframe(value: object) -> bool:
+    """Whether `value` is a Spark DataFrame. Before Spark 4, Connect's has no common base class."""
+    return any(
+        kind.__name__ == "DataFrame" and kind.__module__.startswith("pyspark.sql.")
+        for kind in type(value).__mro__
+    )
+
+
+def oldest_java() -> int:
+    """The lowest major version of Java on which the installed PySpark starts."""
+    return 8 if pyspark.__version__.startswith("3.") else 17
+
+
+def setting(spark: SparkSession, name: str, default: str = "", *, hidden: str | None = None) -> str:
+    """The value of a setting, or `default` if it has none.
+
+    A platform may refuse to show a setting. The result is then `hidden`, for a caller that must
+    assume the worst, or else `default`.
+    """
+    try:
+        value = spark.conf.get(name, None)
+    except Exception:
+        return default if hidden is None else hidden
+    if value is None and name.startswith("spark.sql."):
+        # Only this form gives Spark's own default. It raises for a name that Spark does not know.
+        with suppress(Exception):
+            value = spark.conf.get(name)
+    return default if value is None else value.strip()
+
+
+def submitted_settings() -> dict[str, str]:
+    """The settings that spark-submit was given, before any session exists.
+
+    The result is empty if Spark will not tell. The session then still starts with them.
+    """
+    try:
+        pyspark.SparkContext._ensure_initialized()
+        return dict(pyspark.SparkConf().getAll())
+    except Exception:
+        return {}
+
+
+def task_slots(spark: SparkSession) -> int | None:
+    """How many tasks the scheduler can run at once, or None if it cannot be asked."""
+    try:
+        context = classic_context(spark)._jsc.sc()
+        profile = context.resourceProfileManager().defaultResourceProfile()
+        return int(context.maxNumConcurrentTasks(profile))
+    except Exception:
+        return None
+
+
+# Jobs and their errors
+
+
+def tagged_thread(spark: SparkSession, tag: str, work: Callable[[], None]) -> threading.Thread:
+    """A thread, not yet started, that runs `work` so that `cancel_tagged` can stop its jobs.
+
+    The jobs also carry the caller's job group, scheduler pool, tags and other local properties.
+    If Spark refuses the tag, they run without it.
+    """
+    inherited: set[str] = set()
+    if is_connect(spark):
+        with suppress(Exception):
+            inherited = set(spark.getTags())
+
+    def run() -> None:
+        with suppress(Exception):
+            add = spark.addTag if is_connect(spark) else spark.sparkContext.addJobTag
+            for each in {tag, *inherited}:
+                add(each)
+        work()
+
+    if classic_context(spark) is not None:
+        with suppress(Exception):
+            # A classic session has tags of its own from Spark 4 on.
+            if spark_version(spark) >= (4, 0):
+                return threading.Thread(
+                    target=pyspark.inheritable_thread_target(spark)(run), daemon=True
+                )
+            return threading.Thread(target=pyspark.inheritable_thread_target(run), daemon=True)
+    return threading.Thread(target=run, daemon=True)
+
+
+def cancel_tagged(spark: SparkSession, tag: str) -> bool:
+    """Cancel the running jobs of a `tagged_thread`. The result is False if Spark refuses."""
+    try:
+        if is_connect(spark):
+            spark.interruptTag(tag)
+        else:
+            spark.sparkContext.cancelJobsWithTag(tag)
+    except Exception:
+        return False
+    return True
+
+
+def full_text(error: BaseException) -> str:
+    """An error's message with the JVM's chain of causes, which PySpark leaves out of some."""
+    traces = (getattr(error, name, None) for name in ("_stackTrace", "_stacktrace", "stackTrace"))
+    return "\n".join([str(error), *(trace for trace in traces if isinstance(trace, str))])
+
+
+# pyspark.ml
+
+
+def unowned_params() -> Params:
+    """The parent of a param that is declared on a class. Each instance then adopts a copy."""
+    try:
+        return Params._dummy()
+    except Exception:
+        parent = Params()
+        parent.uid = "undefined"
+        return parent
+
+
+# File systems
+
+
+class HadoopPath:
+    """A path on one of Spark's file systems, taken literally: `*` is a character like any other."""
+
+    def __init__(self, system: Any, path: Any, parse: Callable[[str], Any]) -> None:
+        self._system, self._path, self._parse = system, path, parse
+
+    @classmethod
+    def of(cls, spark: SparkSession, path: str) -> Self | None:
+        """The path under the session's own settings, or None if the JVM is out of reach."""
+        try:
+            context = classic_context(spark)
+            parse = context._jvm.org.apache.hadoop.fs.Path
+            # Unlike the context's configuration, this one has what `spark.conf.set` was given.
+            settings = spark._jsparkSession.sessionState().newHadoopConf()
+            place = parse(path)
+            system = place.getFileSystem(settings)
+            return cls(system, system.makeQualified(place), parse)
+        except Exception:  # Spark's own reader or writer will report a path that is at fault.
+            return None
+
+    def __str__(self) -> str:
+        return str(self._path.toString())
+
+    def sibling(self, name: str) -> Self:
+        """The path of that name in the same folder."""
+        parent = str(self._path.getParent().toString()).rstrip("/")
+        return type(self)(self._system, self._parse(f"{parent}/{name}"), self._parse)
+
+    def exists(self) -> bool:
+        return bool(self._system.exists(self._path))
+
+    def is_folder(self) -> bool:
+        return self.exists() and bool(self._system.getFileStatus(self._path).isDirectory())
+
+    def members(self) -> list[Self]:
+        """The files and folders directly within this folder, hidden ones too."""
+        found = self._system.listStatus(self._path) if self.is_folder() else ()
+        return [type(self)(self._system, status.getPath(), self._parse) for status in found]
+
+    def move_to(self, target: "HadoopPath") -> bool:
+        """Rename this file or folder. The result is False if the file system declines."""
+        return bool(self._system.rename(self._path, target._path))
+
+    def delete(self) -> None:
+        """Remove this file, or this folder with all that it holds, if it exists."""
+        self._system.delete(self._path, True)
+
+
+def escape_glob(path: str) -> str:
+    """The pattern that matches only `path`, for Spark's readers, which take every path as one."""
+    return "".join(f"\\{letter}" if letter in _GLOB_CHARACTERS else letter for letter in path)
+
+
+def literal_read_options(spark: SparkSession, path: str) -> dict[str, str]:
+    """Options that make a reader take an existing `path`, and the names below it, literally.
+
+    They are empty for a path that does not exist, which is then read as a pattern, and where the
+    JVM is out of reach. `Folder.exists` and `escape_glob` do the same work on any Spark.
+    """
+    place = HadoopPath.of(spark, path)
+    return {"__globPaths__": "false"} if place is not None and place.exists() else {}
+
+
+# Reader options for local files with a colon in their names. Hadoop's usual local file system
+# fails on those as it builds the name of their checksum file; this one verifies no checksums.
+UNCHECKED_LOCAL_FILES = {
+    "fs.file.impl": "org.apache.hadoop.fs.RawLocalFileSystem",
+    "fs.file.impl.disable.cache": "true",
+}
