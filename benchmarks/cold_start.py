@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 WORKER = """
-import json, time
+import json, sys, time
 started = time.perf_counter()
 import numpy as np
 from sparknorm import nn, optim
@@ -18,8 +18,8 @@ if {train}:
 else:
     net.predict(x)
 seconds = time.perf_counter() - started
-from sparknorm.kernels.jit import elementwise, normalization
-loops = [f for m in (elementwise, normalization) for f in vars(m).values() if hasattr(f, "stats")]
+modules = [m for name, m in sys.modules.items() if name.startswith("sparknorm.kernels.jit.")]
+loops = {f for m in modules for f in vars(m).values() if hasattr(f, "stats")}
 print(json.dumps([seconds, sum(len(f.stats.cache_misses) for f in loops)]))
 """
 

@@ -2,8 +2,13 @@
 
 Normalization kernels take contiguous (outer, channels, inner) arrays, image kernels contiguous
 (N, H, W, C) ones. Callers have checked the shapes and given all floats one type.
+
+The docstrings here hold for both engines. `edges` cut the first axis into shards, as
+`kernels.shards` describes. Only the compiled engine promises the same bits for every such cut:
+here NumPy and BLAS choose the order of each sum.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +17,8 @@ import numpy as np
 from sparknorm.arrays import Array, Shape
 from sparknorm.hashing import GOLDEN_GAMMA, mix
 from sparknorm.kernels.affine import Affine
+from sparknorm.kernels.operands import PackedWeights, checked, checked_bags, checked_out
+from sparknorm.kernels.shards import checked_edges
 from sparknorm.kernels.window import Window
 from sparknorm.moments import Moments
 
@@ -24,8 +31,135 @@ class NumpyKernels:
     winograd: Any = None
     direct: Any = None
 
-    def moments(self, x: Array) -> Moments:
-        """Moments of each channel of a non-empty array."""
+    # Functions of each value of an array of any shape and layout. The result has the same type.
+
+    def exp(self, x: Array) -> Array:
+        """e to the power x. Like those below, it gives NaN and infinity without a warning."""
+        return _quietly(np.exp, x)
+
+    def log(self, x: Array) -> Array:
+        """The natural logarithm."""
+        return _quietly(np.log, x)
+
+    def log1p(self, x: Array) -> Array:
+        """log(1 + x), accurate near 0."""
+        return _quietly(np.log1p, x)
+
+    def tanh(self, x: Array) -> Array:
+        """The hyperbolic tangent."""
+        return _quietly(np.tanh, x)
+
+    def erf(self, x: Array) -> Array:
+        """The error function."""
+        return _quietly(np.vectorize(math.erf, otypes=[x.dtype]), x)
+
+    def power(self, x: Array, exponent: float) -> Array:
+        """x to the power of one number."""
+        return _quietly(np.power, x.astype(np.float64), exponent, dtype=x.dtype)
+
+    def gelu(self, x: Array, approximate: bool = False) -> Array:
+        """x times the normal distribution function of x, or its approximation by tanh."""
+        return np.asarray(x * _gelu_gate(x, approximate)[0], x.dtype)
+
+    def gelu_gradient(self, x: Array, g: Array, approximate: bool = False) -> Array:
+        """g times the derivative of `gelu` at x."""
+        gate, slope = _gelu_gate(x, approximate)
+        return np.asarray(g * (gate + x * slope), x.dtype)
+
+    # Work within a row, which never depends on the other rows.
+
+    def sum_along(self, x: Array) -> Array:
+        """The float64 sums (outer, inner) of (outer, n, inner) over its middle axis."""
+        return np.asarray(x.sum(axis=1, dtype=np.float64))
+
+    def standardize(self, x: Array, eps: float, centered: bool) -> tuple[Array, Array]:
+        """`unit` = (x - mean) * inverse_deviation for each row of (rows, n), and that factor.
+
+        The factor is a float64 vector: 1 / sqrt(the biased variance + eps), or 0 in place of
+        infinity. Unless `centered`, the mean is taken to be 0, which gives RMS normalization.
+        """
+        deviation = x.astype(np.float64)
+        for _ in range(2 * centered):  # The second pass removes the rounding of the mean.
+            deviation -= deviation.mean(axis=1, keepdims=True)
+        spread = np.square(deviation).mean(axis=1) + eps
+        inverse_deviation = 1 / np.sqrt(np.where(spread == 0, np.inf, spread))
+        return (deviation * inverse_deviation[:, None]).astype(x.dtype), inverse_deviation
+
+    def standardize_gradient(
+        self, unit: Array, g: Array, inverse_deviation: Array, centered: bool
+    ) -> Array:
+        """The gradient of x, from the results of `standardize` and the gradient g of `unit`."""
+        g = g.astype(np.float64)
+        base = g.mean(axis=1, keepdims=True) if centered else 0
+        through_statistics = base + unit * (g * unit).mean(axis=1, keepdims=True)
+        return np.asarray((g - through_statistics) * inverse_deviation[:, None], unit.dtype)
+
+    def embed(
+        self, table: Array, ids: Array, offsets: Array | None = None, mean: bool = False
+    ) -> Array:
+        """Row r is the sum, or the mean, of table[ids[offsets[r]:offsets[r + 1]]].
+
+        An empty bag gives zeros. Without `offsets`, row r is table[ids[r]].
+        """
+        ids, offsets = checked_bags(ids, offsets, len(table))
+        sizes = np.diff(offsets)
+        y = np.zeros((len(sizes), table.shape[1]))
+        np.add.at(y, np.repeat(np.arange(len(sizes)), sizes), table[ids])
+        return np.asarray(y / np.maximum(sizes, 1)[:, None] if mean else y, table.dtype)
+
+    def pack_weights(self, weight: Array) -> PackedWeights:
+        """A copy of (out, in) weights for `linear`. It serves this engine and process only."""
+        return PackedWeights(weight.copy(), weight.shape)
+
+    def linear(self, x: Array, packed: PackedWeights) -> Array:
+        """x @ weight.T, for (rows, in)."""
+        x = checked("x", x, (len(x), packed.shape[1]), packed.values.dtype)
+        return np.asarray(x @ packed.values.T)
+
+    def linear_input_gradient(self, g: Array, weight: Array) -> Array:
+        """g @ weight, for (rows, out) and the weights as they are, not packed."""
+        return np.asarray(checked("g", g, (len(g), len(weight)), weight.dtype) @ weight)
+
+    # Sums across rows.
+
+    def linear_weight_gradient(
+        self, g: Array, x: Array, edges: Array | None = None, out: Array | None = None
+    ) -> Array:
+        """g.T @ x in the type of both. It overwrites and returns `out`, if one is given."""
+        checked_edges(edges, len(x))
+        out = checked_out(out, (g.shape[1], x.shape[1]), x.dtype)
+        return np.asarray(np.matmul(checked("g", g, (len(x), len(out)), x.dtype).T, x, out=out))
+
+    def embed_gradient(
+        self,
+        g: Array,
+        ids: Array,
+        offsets: Array | None,
+        mean: bool,
+        edges: Array | None,
+        out: Array,
+    ) -> Array:
+        """Overwrite all of `out` with the gradient of the table of `embed`, and return it."""
+        checked_edges(edges, len(g))
+        ids, offsets = checked_bags(ids, offsets, len(out))
+        sizes = np.diff(offsets)
+        g = checked("g", g, (len(sizes), out.shape[1]), out.dtype)
+        total = np.zeros(out.shape)
+        shares = g / np.maximum(sizes, 1)[:, None] if mean else g
+        np.add.at(total, ids, np.repeat(shares, sizes, axis=0))
+        out[...] = total
+        return out
+
+    def sum_rows(self, x: Array, edges: Array | None = None) -> Array:
+        """The sum of the rows of (rows, n), in the type of x: the gradient of a bias."""
+        checked_edges(edges, len(x))
+        return np.asarray(x.sum(axis=0, dtype=np.float64), x.dtype)
+
+    def moments(self, x: Array, edges: Array | None = None) -> Moments:
+        """Moments of each channel. Shards are combined by `Moments.merge`."""
+        checked_edges(edges, len(x))
+        if x.size == 0:
+            return Moments.empty(x.shape[1])
         center = x.mean(axis=(0, 2), dtype=np.float64)
         deviation = x - center[:, None]
         offset = deviation.mean(axis=(0, 2))
@@ -33,26 +167,32 @@ class NumpyKernels:
         m2 = np.einsum("ncs,ncs->c", deviation, deviation)
         return Moments(x.shape[0] * x.shape[2], center, offset, m2)
 
-    def affine(self, x: Array, line: Affine) -> Array:
-        y: Array = (x - line.center[:, None]) * line.scale[:, None] + line.shift[:, None]
-        return np.maximum(y, 0) if line.relu else y
-
-    def affine_sums(self, x: Array, g: Array, line: Affine) -> Array:
+    def affine_sums(self, x: Array, g: Array, affine: Affine, edges: Array | None = None) -> Array:
         """Float64 rows sum(g) and sum(g * (x - center)), where the ReLU lets g through."""
-        g = self._passed(x, g, line).astype(np.float64)
-        return np.stack([g.sum(axis=(0, 2)), (g * (x - line.center[:, None])).sum(axis=(0, 2))])
+        checked_edges(edges, len(x))
+        g = self._passed(x, g, affine).astype(np.float64)
+        return np.stack([g.sum(axis=(0, 2)), (g * (x - affine.center[:, None])).sum(axis=(0, 2))])
 
-    def affine_gradient(self, x: Array, g: Array, line: Affine, slope: Array, base: Array) -> Array:
+    # The map of each channel, with vectors from `Affine.rounded`.
+
+    def affine(self, x: Array, affine: Affine) -> Array:
+        """(x - center) * scale + shift, with three roundings, and then the ReLU if there is one."""
+        y: Array = (x - affine.center[:, None]) * affine.scale[:, None] + affine.shift[:, None]
+        return np.maximum(y, 0) if affine.relu else y
+
+    def affine_gradient(
+        self, x: Array, g: Array, affine: Affine, slope: Array, base: Array
+    ) -> Array:
         """scale * g - (slope * (x - center) + base), with g masked as in `affine_sums`."""
-        through_statistics = (x - line.center[:, None]) * slope[:, None] + base[:, None]
-        return np.asarray(self._passed(x, g, line) * line.scale[:, None] - through_statistics)
+        through_statistics = (x - affine.center[:, None]) * slope[:, None] + base[:, None]
+        return np.asarray(self._passed(x, g, affine) * affine.scale[:, None] - through_statistics)
 
-    def _passed(self, x: Array, g: Array, line: Affine) -> Array:
-        return np.where(self.affine(x, line) > 0, g, 0) if line.relu else g
+    def _passed(self, x: Array, g: Array, affine: Affine) -> Array:
+        return np.where(self.affine(x, affine) > 0, g, 0) if affine.relu else g
 
-    def affine_l2(self, x: Array, line: Affine, eps: float, weight: Array) -> Array:
+    def affine_l2(self, x: Array, affine: Affine, eps: float, weight: Array) -> Array:
         """`affine`, then weight * y / sqrt(sum(y²) + eps) over the channels. Inner is 1."""
-        y = self.affine(x, line)
+        y = self.affine(x, affine)
         norm = np.sqrt(np.square(y, dtype=np.float64).sum(axis=1, keepdims=True) + eps)
         return np.asarray(y / np.where(norm == 0, 1, norm) * weight[:, None], x.dtype)
 
@@ -159,6 +299,22 @@ class NumpyKernels:
         mean[:] = betas[0] * mean + (1 - betas[0]) * step
         square[:] = betas[1] * square + (1 - betas[1]) * step * step
         weight[:] = weight * shrink - rate * mean / (np.sqrt(square) + eps)
+
+
+def _quietly(function: Any, x: Array, *others: Any, dtype: Any = None) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(function(x, *others), dtype)
+
+
+def _gelu_gate(x: Array, approximate: bool) -> tuple[Array, Array]:
+    """What GELU multiplies x by, and the derivative of that, in float64."""
+    x = np.clip(x.astype(np.float64), -40, 40)
+    if approximate:
+        rate = math.sqrt(2 / math.pi)
+        tanh = np.tanh(rate * (x + 0.044715 * x**3))
+        return (1 + tanh) / 2, (1 - tanh * tanh) / 2 * rate * (1 + 3 * 0.044715 * x * x)
+    gate = np.vectorize(math.erfc, otypes=[np.float64])(-x / math.sqrt(2)) / 2
+    return gate, np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
 
 def _covering(first: int, count: int, window: Window) -> tuple[slice, slice]:

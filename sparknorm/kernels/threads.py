@@ -48,10 +48,16 @@ def thread_count() -> int:
     return os.cpu_count() or 1
 
 
+def thread_share(total_bytes: int) -> int:
+    """How many threads are worth waking for work that takes as long as a pass over these bytes."""
+    wanted = total_bytes // BYTES_PER_THREAD
+    return 1 if wanted < 2 else min(wanted, thread_count())
+
+
 def over_rows(rows: int, total_bytes: int, work: Callable[[slice], T]) -> list[T]:
     """Call `work` on consecutive slices of the rows, and return the results in row order."""
-    parts = min(rows, total_bytes // BYTES_PER_THREAD)
-    if parts < 2 or (parts := min(parts, thread_count())) < 2:
+    parts = min(rows, thread_share(total_bytes))
+    if parts < 2:
         return [work(slice(0, rows))]
     first, *rest = (slice(*ends) for ends in pairwise(rows * i // parts for i in range(parts + 1)))
     futures = [_pool().submit(work, part) for part in rest]

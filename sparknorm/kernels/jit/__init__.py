@@ -5,19 +5,41 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from sparknorm.arrays import Array, Shape
+from sparknorm.arrays import Array, Shape, as_float
+from sparknorm.errors import ShapeError
 from sparknorm.kernels.affine import Affine
-from sparknorm.kernels.jit import elementwise, normalization, spatial
+from sparknorm.kernels.jit import (
+    activations,
+    batch_sums,
+    elementwise,
+    embedding,
+    linear,
+    normalization,
+    row_sums,
+    spatial,
+)
 from sparknorm.kernels.jit.compiler import read_only
-from sparknorm.kernels.jit.product import Direct
+from sparknorm.kernels.jit.direct import Direct
+from sparknorm.kernels.jit.product import IN_PANELS, packed_transpose
+from sparknorm.kernels.jit.tree import stack_height
 from sparknorm.kernels.jit.winograd import Winograd
+from sparknorm.kernels.operands import PackedWeights, checked, checked_bags, checked_out
 from sparknorm.kernels.reference import NumpyKernels
+from sparknorm.kernels.shards import checked_edges, reduce_in_threads
 from sparknorm.kernels.threads import BYTES_PER_THREAD, over_rows
 from sparknorm.kernels.window import Window
-from sparknorm.moments import Moments, merge_in_order
+from sparknorm.moments import Moments
 
 T = TypeVar("T")
+
+_CORRECTLY_ROUNDED_POWERS: dict[float, Any] = {
+    -1: np.reciprocal,
+    0.5: np.sqrt,
+    1: np.positive,
+    2: np.square,
+}
 
 _coverage = lru_cache(maxsize=128)(spatial.coverage)
 
@@ -27,34 +49,146 @@ class NumbaKernels(NumpyKernels):
     winograd = Winograd
     direct = Direct
 
-    def moments(self, x: Array) -> Moments:
-        loop = normalization.moments_rows if x.shape[2] == 1 else normalization.moments_planes
+    def exp(self, x: Array) -> Array:
+        return _of_each_value(activations.exp, [x])
 
-        def of_part(part: Array) -> Moments:
-            return Moments(part.size // x.shape[1], *loop(part))
+    def log(self, x: Array) -> Array:
+        return _of_each_value(activations.log, [x])
 
-        return merge_in_order(_split(of_part, [_squeezed(x)]))
+    def log1p(self, x: Array) -> Array:
+        return _of_each_value(activations.log1p, [x])
 
-    def affine(self, x: Array, line: Affine) -> Array:
-        loop = normalization.affine_rows if x.shape[2] == 1 else normalization.affine_planes
-        y = np.empty_like(x)
-        _split(loop, [_squeezed(x)], *line, out=_squeezed(y))
-        return y
+    def tanh(self, x: Array) -> Array:
+        return _of_each_value(activations.tanh, [x])
 
-    def affine_sums(self, x: Array, g: Array, line: Affine) -> Array:
-        loop = normalization.sums_rows if x.shape[2] == 1 else normalization.sums_planes
-        first, *rest = _split(loop, [_squeezed(x), _squeezed(g)], *line)
-        return sum(rest, start=first)
+    def erf(self, x: Array) -> Array:
+        return _of_each_value(activations.erf, [x])
 
-    def affine_gradient(self, x: Array, g: Array, line: Affine, slope: Array, base: Array) -> Array:
-        loop = normalization.gradient_rows if x.shape[2] == 1 else normalization.gradient_planes
-        dx = np.empty_like(x)
-        _split(loop, [_squeezed(x), _squeezed(g)], *line, slope, base, out=_squeezed(dx))
+    def power(self, x: Array, exponent: float) -> Array:
+        if exponent in _CORRECTLY_ROUNDED_POWERS:
+            with np.errstate(all="ignore"):
+                return np.asarray(_CORRECTLY_ROUNDED_POWERS[exponent](x))
+        return _of_each_value(activations.power, [x], float(exponent))
+
+    def gelu(self, x: Array, approximate: bool = False) -> Array:
+        loop = activations.approximate_gelu if approximate else activations.exact_gelu
+        return _of_each_value(loop, [x])
+
+    def gelu_gradient(self, x: Array, g: Array, approximate: bool = False) -> Array:
+        if approximate:
+            return _of_each_value(activations.approximate_gelu_gradient, [x, g])
+        return _of_each_value(activations.exact_gelu_gradient, [x, g])
+
+    def sum_along(self, x: Array) -> Array:
+        sums = np.empty((len(x), x.shape[2]))
+        _split(row_sums.sum_along, [np.ascontiguousarray(x)], out=sums)
+        return sums
+
+    def standardize(self, x: Array, eps: float, centered: bool) -> tuple[Array, Array]:
+        x = read_only(np.ascontiguousarray(x))
+        unit, inverse = np.empty(x.shape, x.dtype), np.empty(len(x))
+
+        def fill(rows: slice) -> None:
+            row_sums.standardize(x[rows], float(eps), bool(centered), inverse[rows], unit[rows])
+
+        over_rows(len(x), x.nbytes, fill)
+        return unit, inverse
+
+    def standardize_gradient(
+        self, unit: Array, g: Array, inverse_deviation: Array, centered: bool
+    ) -> Array:
+        dx = np.empty(unit.shape, unit.dtype)
+        inverse = checked("inverse_deviation", inverse_deviation, (len(dx),), np.dtype(np.float64))
+        inputs = [np.ascontiguousarray(unit), checked("g", g, dx.shape, dx.dtype), inverse]
+        _split(row_sums.standardize_gradient, inputs, bool(centered), out=dx)
         return dx
 
-    def affine_l2(self, x: Array, line: Affine, eps: float, weight: Array) -> Array:
+    def embed(
+        self, table: Array, ids: Array, offsets: Array | None = None, mean: bool = False
+    ) -> Array:
+        ids, offsets = checked_bags(ids, offsets, len(table))
+        y = np.empty((len(offsets) - 1, table.shape[1]), table.dtype)
+        embedding.embed(read_only(np.ascontiguousarray(table)), ids, offsets, bool(mean), y)
+        return y
+
+    def pack_weights(self, weight: Array) -> PackedWeights:
+        return PackedWeights(packed_transpose(weight), weight.shape)
+
+    def linear(self, x: Array, packed: PackedWeights) -> Array:
+        outputs, inputs = packed.shape
+        x = checked("x", x, (len(x), inputs), packed.values.dtype)
+        y, whole = np.empty((len(x), outputs), x.dtype), checked_edges(None, inputs)
+        return linear.in_threads(x, (inputs, 1), packed.values, IN_PANELS, whole, y)
+
+    def linear_input_gradient(self, g: Array, weight: Array) -> Array:
+        outputs, inputs = weight.shape
+        g = checked("g", g, (len(g), outputs), weight.dtype)
+        dx, whole = np.empty((len(g), inputs), g.dtype), checked_edges(None, outputs)
+        return linear.in_threads(g, (outputs, 1), np.ascontiguousarray(weight), inputs, whole, dx)
+
+    def linear_weight_gradient(
+        self, g: Array, x: Array, edges: Array | None = None, out: Array | None = None
+    ) -> Array:
+        outputs, inputs = g.shape[1], x.shape[1]
+        g, x = checked("g", g, (len(x), outputs), x.dtype), np.ascontiguousarray(x)
+        out = checked_out(out, (outputs, inputs), x.dtype)
+        return linear.in_threads(g, (1, outputs), x, inputs, checked_edges(edges, len(x)), out)
+
+    def embed_gradient(
+        self,
+        g: Array,
+        ids: Array,
+        offsets: Array | None,
+        mean: bool,
+        edges: Array | None,
+        out: Array,
+    ) -> Array:
+        ids, offsets = checked_bags(ids, offsets, len(out))
+        sizes, edges = np.diff(offsets), checked_edges(edges, len(g))
+        g = read_only(checked("g", g, (len(sizes), out.shape[1]), out.dtype))
+        order = np.argsort(ids, kind="stable")
+        rows = np.repeat(np.arange(len(g)), sizes)[order]
+        shards = np.searchsorted(edges, rows, side="right") - 1
+        shares = 1 / np.maximum(sizes, 1) if mean else np.ones(len(g))
+        stack = np.empty((len(edges).bit_length() + 1, g.shape[1]), g.dtype)
+        checked_out(out, out.shape, g.dtype).fill(0)
+        embedding.embed_gradient(g, ids[order], rows, shards, shares, stack, out)
+        return out
+
+    def sum_rows(self, x: Array, edges: Array | None = None) -> Array:
+        x = np.ascontiguousarray(x)[:, :, None]
+        return _across_rows(batch_sums.column_sums, [x], (), edges, (x.shape[1],), x.dtype, np.add)
+
+    def moments(self, x: Array, edges: Array | None = None) -> Moments:
+        def merge(left: Array, right: Array) -> Array:
+            return Moments.unpack(left).merge(Moments.unpack(right)).pack()
+
+        inputs, entry = [np.ascontiguousarray(x)], (1 + 3 * x.shape[1],)
+        root = _across_rows(batch_sums.moments, inputs, (), edges, entry, np.float64, merge)
+        return Moments.unpack(root)
+
+    def affine_sums(self, x: Array, g: Array, affine: Affine, edges: Array | None = None) -> Array:
+        inputs = [np.ascontiguousarray(x), checked("g", g, x.shape, x.dtype)]
+        loop, entry = batch_sums.affine_sums, (2, x.shape[1])
+        return _across_rows(loop, inputs, affine, edges, entry, np.float64, np.add)
+
+    def affine(self, x: Array, affine: Affine) -> Array:
+        loop = normalization.affine_rows if x.shape[2] == 1 else normalization.affine_planes
         y = np.empty_like(x)
-        _split(normalization.affine_l2_rows, [_squeezed(x)], *line, eps, weight, out=_squeezed(y))
+        _split(loop, [_squeezed(x)], *affine, out=_squeezed(y))
+        return y
+
+    def affine_gradient(
+        self, x: Array, g: Array, affine: Affine, slope: Array, base: Array
+    ) -> Array:
+        loop = normalization.gradient_rows if x.shape[2] == 1 else normalization.gradient_planes
+        dx = np.empty_like(x)
+        _split(loop, [_squeezed(x), _squeezed(g)], *affine, slope, base, out=_squeezed(dx))
+        return dx
+
+    def affine_l2(self, x: Array, affine: Affine, eps: float, weight: Array) -> Array:
+        y = np.empty_like(x)
+        _split(row_sums.affine_l2, [_squeezed(x)], *affine, float(eps), weight, out=_squeezed(y))
         return y
 
     def relu_gradient(self, y: Array, g: Array) -> Array:
@@ -154,6 +288,40 @@ def _split(
         return loop(*(array[rows] for array in inputs), *shared, *written)
 
     return over_rows(len(inputs[0]), inputs[0].nbytes, on)
+
+
+def _of_each_value(loop: Callable[..., None], inputs: list[Array], *shared: Any) -> Array:
+    """Call `loop` on flat vectors. The result has the memory layout of the first input."""
+    x = inputs[0]
+    y = np.empty_like(x, as_float(x).dtype)
+    axes = sorted(range(y.ndim), key=lambda axis: -y.strides[axis])
+    flat = [np.asarray(array, y.dtype).transpose(axes).ravel() for array in inputs]
+    if any(array.shape != x.shape for array in inputs):
+        raise ShapeError(f"g must have the shape {x.shape}, got {inputs[-1].shape}")
+    _split(loop, flat, *shared, out=y.transpose(axes).reshape(-1))
+    return y
+
+
+def _across_rows(
+    loop: Callable[..., None],
+    inputs: list[Array],
+    shared: tuple[Any, ...],
+    edges: Array | None,
+    entry: Shape,
+    dtype: DTypeLike,
+    combine: Callable[[Array, Array], Array],
+) -> Array:
+    """Run a loop of `batch_sums` on (outer, channels, inner) arrays, and return the tree's root."""
+    outer, _, inner = inputs[0].shape
+    arrays = [read_only(_squeezed(array)) for array in inputs]
+
+    def reduce(edges: Array) -> Array:
+        stack = np.empty((stack_height(len(edges), outer * inner), *entry), dtype)
+        loop(*arrays, *shared, edges, stack)
+        return np.array(stack[0])
+
+    edges = checked_edges(edges, outer) * inner
+    return reduce_in_threads(edges, batch_sums.PIECE_ROWS, inputs[0].nbytes, reduce, combine)
 
 
 def _squeezed(x: Array) -> Array:

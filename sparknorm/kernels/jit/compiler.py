@@ -1,9 +1,14 @@
 """The options that every Numba kernel is compiled with."""
 
+import hashlib
+import inspect
 from collections.abc import Callable
+from functools import cache
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.extending import intrinsic, register_jitable
 
 from sparknorm.arrays import Array
 
@@ -11,29 +16,39 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def kernel(function: F) -> F:
-    """Compile with IEEE arithmetic, in the order written."""
-    return _compile(function, fastmath=False)
-
-
-def reduction(function: F) -> F:
-    """Compile so that sums may be regrouped into vector lanes. NaN and infinity still propagate.
-
-    A subtraction that must come first belongs in a `kernel` that this one calls.
-    """
-    return _compile(function, fastmath={"reassoc", "contract"})
-
-
-def inlined(function: F) -> F:
-    """Compile a helper that must dissolve into its callers."""
-    return cast(F, numba.njit(forceinline=True, error_model="numpy")(function))
-
-
-def _compile(function: F, fastmath: bool | set[str]) -> F:
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": fastmath}
+    """Compile with IEEE arithmetic, in the order written: nothing is regrouped or fused."""
+    # Numba's disk cache watches only the kernel's own file, and would keep serving code built from
+    # an earlier version of a helper in another file. The cache's file names come from this name.
+    function.__qualname__ += f"_{_digest_of_helpers(inspect.getmodule(function))}"
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": False}
     try:
         return cast(F, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # Numba found no folder that it may write to.
         return cast(F, numba.njit(**options)(function))
+
+
+@cache
+def _digest_of_helpers(module: ModuleType) -> str:
+    """A hash of the files in this package that `module` imports from, directly or not."""
+    sources = {inspect.getmodule(value) for value in vars(module).values()} - {module}
+    helpers = [source for source in sources if source and source.__package__ == __package__]
+    texts = sorted(inspect.getsource(helper) + _digest_of_helpers(helper) for helper in helpers)
+    return hashlib.sha256("".join(texts).encode()).hexdigest()[:8]
+
+
+def inlined(function: F) -> F:
+    """Compile a helper that dissolves into the kernels that call it."""
+    options = {"forceinline": True, "error_model": "numpy", "fastmath": False}
+    return cast(F, register_jitable(**options)(function))
+
+
+def instruction(typer: Callable[..., Any]) -> Callable[..., Any]:
+    """Define an operation by its LLVM code.
+
+    `typer` gets Numba's typing context and the types of the arguments. It returns a signature,
+    and a function that emits the code.
+    """
+    return cast(Callable[..., Any], intrinsic(typer))
 
 
 def read_only(array: Array) -> Array:

@@ -1,135 +1,183 @@
-"""A matrix product that reads its left rows where they lie, for convolutions.
+"""A matrix product whose bits depend on neither the other rows, nor threads, nor the processor.
 
-BLAS would need the patches copied into a matrix, and then packs both sides again on every call.
-Here the filters are packed once, and six rows by two vectors of sums stay in registers.
+Each output is a chain of fused multiply-adds from +0 along a piece of the depth, and the pieces
+are added as `tree` says. Tiles and blocks only decide which outputs are computed together.
+
+The left factor is read where it lies. The right one is copied into panels: strips of columns as
+wide as a tile, stored row after row, with zeros beyond the last column.
 """
 
-import math
+import threading
 from typing import Any
 
 import numpy as np
 
-from sparknorm.arrays import Array, Shape
+from sparknorm.arrays import Array
 from sparknorm.kernels.jit.compiler import inlined, kernel, read_only
-from sparknorm.kernels.jit.lanes import VECTOR_BYTES, lanes_of, load, store, zeros
-from sparknorm.kernels.threads import over_rows
-from sparknorm.kernels.window import Window
+from sparknorm.kernels.jit.tile import (
+    TILE_REGISTERS,
+    TILE_ROWS,
+    full_tile,
+    half_tile,
+    narrow_tile,
+    one_row_tile,
+    transpose_square,
+)
+from sparknorm.kernels.jit.tree import merges, piece_count
+from sparknorm.kernels.jit.vector import (
+    GROUP,
+    REGISTER_BYTES,
+    address,
+    aligned,
+    load,
+    load_group,
+    register_lanes,
+    store,
+    store_group,
+)
 
-# A panel is two vectors wide, so at most this many columns.
-COLUMN_MULTIPLE = 32
+# The length of one chain. Changing it changes the bits.
+PIECE_DEPTH = 256
+# In place of the step between the rows of a right factor that is already in panels.
+IN_PANELS = 0
 # Rows that stay in the cache while every panel passes over them.
-_ROW_BLOCK = 96
+_BLOCK_ROWS = 44 * TILE_ROWS
+# Enough for 2^47 shards times pieces. The pages of entries that are never reached cost nothing.
+_STACK_HEIGHT = 48
+_PANEL_BYTES = TILE_REGISTERS * REGISTER_BYTES
+
+_of_thread = threading.local()
 
 
-def aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
-    """An empty array whose vectors do not straddle cache lines."""
-    size = math.prod(shape) * dtype.itemsize
-    block = np.empty(size + 64, np.uint8)
-    start = -block.ctypes.data % 64
-    return block[start : start + size].view(dtype).reshape(shape)
+def new_scratch(dtype: np.dtype[Any]) -> Array:
+    """Working memory for products of any size, one at a time: a piece of a panel, and the stack."""
+    rows = PIECE_DEPTH + _STACK_HEIGHT * _BLOCK_ROWS
+    return aligned((rows * _PANEL_BYTES // dtype.itemsize,), dtype)
 
 
-def packed(matrix: Array) -> Array:
-    """(columns, depth) as (panel, depth, columns of a panel)."""
-    columns, depth = matrix.shape
-    width = 2 * VECTOR_BYTES // matrix.itemsize
-    panels = aligned((columns // width, depth, width), matrix.dtype)
-    panels[...] = matrix.reshape(-1, width, depth).swapaxes(1, 2)
+def thread_scratch(dtype: np.dtype[Any]) -> Array:
+    """The calling thread's own `new_scratch`."""
+    kept: dict[str, Array] = vars(_of_thread)
+    if dtype.char not in kept:
+        kept[dtype.char] = new_scratch(dtype)
+    return kept[dtype.char]
+
+
+def panels_size(columns: int, depth: int, dtype: np.dtype[Any]) -> int:
+    """How many values the panels of a right factor need."""
+    width = _PANEL_BYTES // dtype.itemsize
+    return -(-columns // width) * width * depth
+
+
+def packed_transpose(matrix: Array) -> Array:
+    """New panels for the transpose of a (columns, depth) matrix. Their layout suits this CPU."""
+    panels = aligned((panels_size(len(matrix), matrix.shape[1], matrix.dtype),), matrix.dtype)
+    pack_transposed(read_only(np.ascontiguousarray(matrix)), panels)
     return panels
 
 
+def product_bytes(out: Array, depth: int) -> int:
+    """How much memory one pass could read in the time that it takes to compute `out`."""
+    return out.nbytes * depth // 16
+
+
 @inlined
-def _added(sums: Any, value: Any, left: Any, right: Any) -> Any:
-    return sums[0] + value * left, sums[1] + value * right
+def _panel_width(columns_left: int, lanes: int) -> int:
+    """The narrowest tile that covers the remaining columns, or else the widest."""
+    if columns_left <= lanes:
+        return lanes
+    half = TILE_REGISTERS // 2 * lanes
+    return half if columns_left <= half else 2 * half
 
 
 @kernel
-def multiply(a: Array, starts: Array, runs: Array, panels: Array, out: Array, stride: int) -> None:
-    """Row r is the equally long pieces of the vector `a` that begin at `starts[r] + runs`.
-
-    Its product goes to the vector `out` at r * stride.
-    """
-    lanes, last = lanes_of(a), len(starts) - 1
-    length = np.uintp(panels.shape[1] // len(runs))
-    for block in range(0, len(starts), _ROW_BLOCK):
-        for p in range(len(panels)):
-            for row in range(block, min(block + _ROW_BLOCK, len(starts)), 6):
-                # Rows past the end repeat the last one.
-                r1, r2, r3 = min(row + 1, last), min(row + 2, last), min(row + 3, last)
-                r4, r5 = min(row + 4, last), min(row + 5, last)
-                a0, a1, a2 = np.uintp(starts[row]), np.uintp(starts[r1]), np.uintp(starts[r2])
-                a3, a4, a5 = np.uintp(starts[r3]), np.uintp(starts[r4]), np.uintp(starts[r5])
-                s0 = s1 = s2 = s3 = s4 = s5 = (zeros(a), zeros(a))
-                at = np.uintp(p * panels.shape[1] * 2 * lanes)
-                for run in range(len(runs)):
-                    k = np.uintp(runs[run])
-                    for _ in range(length):
-                        left, right = load(panels, at), load(panels, at + np.uintp(lanes))
-                        s0, s1 = (
-                            _added(s0, a[a0 + k], left, right),
-                            _added(s1, a[a1 + k], left, right),
-                        )
-                        s2, s3 = (
-                            _added(s2, a[a2 + k], left, right),
-                            _added(s3, a[a3 + k], left, right),
-                        )
-                        s4, s5 = (
-                            _added(s4, a[a4 + k], left, right),
-                            _added(s5, a[a5 + k], left, right),
-                        )
-                        at += np.uintp(2 * lanes)
-                        k += np.uintp(1)
-                column = 2 * lanes * p
-                _put(out, row * stride + column, s0)
-                _put(out, r1 * stride + column, s1)
-                _put(out, r2 * stride + column, s2)
-                _put(out, r3 * stride + column, s3)
-                _put(out, r4 * stride + column, s4)
-                _put(out, r5 * stride + column, s5)
+def pack_transposed(matrix: Array, panels: Array) -> None:
+    """Write the transpose of a contiguous (columns, depth) matrix into the vector `panels`."""
+    columns, depth = matrix.shape
+    lanes = register_lanes(matrix)
+    for first in range(0, columns, TILE_REGISTERS * lanes):
+        width = _panel_width(columns - first, lanes)
+        for strip in range(0, width, lanes):
+            source = address(matrix, (first + strip) * depth)
+            target = address(panels, first * depth + strip)
+            present = min(columns - first - strip, lanes)
+            in_squares = depth - depth % lanes if present == lanes else 0
+            for k in range(0, in_squares, lanes):
+                transpose_square(address(source, k), depth, address(target, k * width), width)
+            for k in range(in_squares, depth):
+                for j in range(lanes):
+                    target[k * width + j] = source[j * depth + k] if j < present else np.float32(0)
 
 
 @inlined
-def _put(out: Array, at: int, sums: Any) -> None:
-    store(out, np.uintp(at), sums[0])
-    store(out, np.uintp(at + lanes_of(out)), sums[1])
+def _copy_into_panel(
+    source: Any, step: int, rows: int, columns: int, panel: Any, width: int
+) -> None:
+    for k in range(rows):
+        if columns == width:
+            for j in range(0, width, register_lanes(panel)):
+                store(panel, k * width + j, load(source, k * step + j))
+        else:
+            for j in range(0, width, GROUP):
+                values = load_group(source, k * step + j, columns - j)
+                store_group(panel, k * width + j, width - j, values)
 
 
-class Direct:
-    """Convolution of (N, H, W, C) images with filters (outputs, inputs, height, width)."""
+@kernel
+def multiply(
+    left: Any, right: Any, out: Any, rows: int, columns: int, edges: Any, shards: int, scratch: Any
+) -> None:
+    """out[i, j] = the sum over k of left[i, k] * right[k, j]. Only compiled code can call this.
 
-    @staticmethod
-    def suits(weight: Array, window: Window) -> bool:
-        return len(weight) % COLUMN_MULTIPLE == 0 and window.dilation_h == window.dilation_w == 1
+    Args:
+        left: (pointer, spacing of i, spacing of k). A spacing is a step, or a pointer to a table
+            of offsets, which lets a convolution read its patches straight from the images.
+        right: (pointer, step between rows), or (pointer, IN_PANELS) for a depth from 0.
+        out: (pointer, step between rows).
+        edges: The `shards` + 1 offsets that cut k, as a pointer or a tuple.
+        scratch: A pointer to a `new_scratch`.
+    """
+    lanes = register_lanes(scratch)
+    widest = TILE_REGISTERS * lanes
+    stack, entry = address(scratch, PIECE_DEPTH * widest), _BLOCK_ROWS * widest
+    for first_row in range(0, rows, _BLOCK_ROWS):
+        end_row = min(first_row + _BLOCK_ROWS, rows)
+        for column in range(0, columns, widest):
+            width = _panel_width(columns - column, lanes)
+            present = min(columns - column, width)
+            height = 0
+            for shard in range(shards):
+                pieces = piece_count(edges[shard + 1] - edges[shard], PIECE_DEPTH)
+                for piece in range(pieces):
+                    start = edges[shard] + piece * PIECE_DEPTH
+                    stop = min(start + PIECE_DEPTH, edges[shard + 1])
+                    if right[1] == IN_PANELS:
+                        panel = address(right[0], column * edges[shards] + start * width)
+                    else:
+                        panel, source = scratch, address(right[0], start * right[1] + column)
+                        _copy_into_panel(source, right[1], stop - start, present, panel, width)
+                    count = merges(shard, piece, pieces)
+                    is_root = shard == shards - 1 and piece == pieces - 1
 
-    def __init__(self, weight: Array) -> None:
-        self._outputs = len(weight)
-        self._panels = packed(weight.transpose(0, 2, 3, 1).reshape(len(weight), -1))
-
-    def convolve(self, x: Array, window: Window) -> Array:
-        x = read_only(_padded(x, window))
-        _, height, width, channels = x.shape
-        rows = np.arange(window.out_h)[:, None] * window.stride_h * width
-        in_one_image = (rows + np.arange(window.out_w) * window.stride_w).reshape(-1)
-        starts = (np.arange(len(x))[:, None] * height * width + in_one_image).reshape(-1) * channels
-        runs = np.arange(window.kernel_h) * width * channels
-        y = aligned((len(starts), self._outputs), x.dtype)
-
-        def convolve(part: slice) -> None:
-            multiply(
-                x.reshape(-1), starts[part], runs, self._panels, y[part].reshape(-1), self._outputs
-            )
-
-        over_rows(len(y), y.nbytes * self._panels.shape[1] // 16, convolve)
-        return y.reshape(len(x), window.out_h, window.out_w, self._outputs)
-
-
-def _padded(x: Array, window: Window) -> Array:
-    """With zeros wherever a window leaves the image, so that a kernel row is one piece."""
-    count, height, width, channels = x.shape
-    needed_h = max((window.out_h - 1) * window.stride_h + window.kernel_h, window.top + height)
-    needed_w = max((window.out_w - 1) * window.stride_w + window.kernel_w, window.left + width)
-    if (needed_h, needed_w) == (height, width):
-        return x
-    padded = np.zeros((count, needed_h, needed_w, channels), x.dtype)
-    padded[:, window.top : window.top + height, window.left : window.left + width] = x
-    return padded
+                    for row in range(first_row, end_row, TILE_ROWS):
+                        at = (row - first_row) * width
+                        span = row, end_row - 1, start, stop
+                        earlier = address(stack, (height - 1) * entry + at), -entry, count
+                        pushed = address(stack, (height - count) * entry + at)
+                        final = address(out[0], row * out[1] + column)
+                        fits = present == width and row + TILE_ROWS <= end_row
+                        target = (final, out[1]) if is_root and fits else (pushed, width)
+                        if width == lanes:
+                            narrow_tile(left, span, panel, earlier, target)
+                        elif width < widest:
+                            half_tile(left, span, panel, earlier, target)
+                        elif row == end_row - 1:
+                            one_row_tile(left, span, panel, earlier, target)
+                        else:
+                            full_tile(left, span, panel, earlier, target)
+                        if is_root and not fits:
+                            for i in range(min(TILE_ROWS, end_row - row)):
+                                for j in range(0, present, GROUP):
+                                    values = load_group(pushed, i * width + j, present - j)
+                                    store_group(final, i * out[1] + j, present - j, values)
+                    height += 1 - count

@@ -14,8 +14,8 @@ import numpy as np
 
 from sparknorm.arrays import Array, Shape
 from sparknorm.kernels.jit.compiler import inlined, kernel, read_only
+from sparknorm.kernels.jit.direct import COLUMN_MULTIPLE, aligned, multiply, packed
 from sparknorm.kernels.jit.lanes import lanes_of, load, store
-from sparknorm.kernels.jit.product import COLUMN_MULTIPLE, aligned, multiply, packed
 from sparknorm.kernels.threads import over_rows
 from sparknorm.kernels.window import Window
 
