@@ -1,6 +1,5 @@
 """Image files as rows: Spark lists and reads them, and Pillow decodes them on the executors."""
 
-import io
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +9,21 @@ from pyspark.sql import DataFrame, SparkSession
 from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
 from sparknorm.core.records import Record, setting
-from sparknorm.errors import ConfigError
+from sparknorm.errors import ConfigError, DataError
+from sparknorm.spark.paths import InputFiles
 
-# Pillow's other readers include one that runs Ghostscript.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 MAX_PIXELS = 120_000_000
 
 
 def _per_channel(value: Any) -> Any:
     return checks.sequence(checks.number())(value if isinstance(value, list | tuple) else [value])
+
+
+def _colour(value: Any) -> Any:
+    levels = checks.sequence(checks.number(0, 255))(_per_channel(value))
+    if len(levels) not in (1, 3):
+        raise checks.ExpectedError("a gray level, or red, green and blue")
+    return levels
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,12 @@ class ImageOptions(Record):
         resize_shorter: Keep the aspect ratio: bring the shorter side to this length, then cut
             `size` from the centre. By default the whole image is stretched to `size`.
         interpolation: "bilinear", "bicubic" or "nearest".
+        background: The colour behind transparent pixels, from 0 to 255: a gray level, or red,
+            green and blue. It is white by default.
+        pixel_range: The values of black and white in gray images of more than 8 bits. TIFF files
+            of floats, or of signed or 32-bit integers, need it. Values beyond it are clipped.
+            A PGM file's values count from 0 to 65535, whatever maximum it states.
+        channels_last: Give (height, width, channels), as nets from Keras and TensorFlow expect.
     """
 
     size: tuple[int, int] = setting(checks.pair(checks.integer(1)))
@@ -42,31 +53,54 @@ class ImageOptions(Record):
     scale: tuple[float, ...] = setting(_per_channel, (1.0,))
     resize_shorter: int | None = setting(checks.optional(checks.integer(1)), None)
     interpolation: str = setting(checks.one_of("bilinear", "bicubic", "nearest"), "bilinear")
+    background: tuple[float, ...] = setting(_colour, (255.0,))
+    pixel_range: tuple[float, float] | None = setting(
+        checks.optional(checks.sequence(checks.number(), 2)), None
+    )
+    channels_last: bool = setting(checks.flag, False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not {len(self.mean), len(self.scale)} <= {1, self.shape[0]}:
-            raise ConfigError(f"ImageOptions: mean and scale take 1 or {self.shape[0]} values")
+        if not {len(self.mean), len(self.scale)} <= {1, self._channels}:
+            raise ConfigError(f"ImageOptions: mean and scale take 1 or {self._channels} values")
         if self.resize_shorter is not None and self.resize_shorter < max(self.size):
             raise ConfigError(f"ImageOptions: resize_shorter must be at least {max(self.size)}")
+        if self.pixel_range is not None and self.pixel_range[0] == self.pixel_range[1]:
+            raise ConfigError("ImageOptions: pixel_range needs two different values")
+
+    @property
+    def _channels(self) -> int:
+        return 1 if self.channel_order == "gray" else 3
 
     @property
     def shape(self) -> Shape:
-        return (1 if self.channel_order == "gray" else 3, *self.size)
+        return (*self.size, self._channels) if self.channels_last else (self._channels, *self.size)
 
     def decode(self, content: bytes) -> Array | None:
-        """The tensor of one file, turned upright by its EXIF tag, or None if it is unreadable."""
-        from PIL import Image, ImageOps
-
+        """As `read`, but it gives None for every file that yields no tensor, whatever the cause."""
         try:
-            opened = Image.open(io.BytesIO(content), formats=_FORMATS)
-            if opened.width * opened.height > MAX_PIXELS:
-                return None
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I;16"):  # convert() would clip these at 255
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            image = image.convert("L" if self.channel_order == "gray" else "RGB")
-        except Exception:  # Pillow's readers raise many types for a damaged file.
+            return self.read(content)
+        except DataError:
+            return None
+
+    def read(self, content: bytes) -> Array | None:
+        """The tensor of one file, turned upright by its EXIF tag, or None if it is unreadable.
+
+        Raises:
+            DataError: If the file is sound, but needs a `pixel_range`.
+        """
+        from PIL import Image
+
+        from sparknorm.spark.image_files import as_shown
+
+        image = as_shown(
+            content,
+            "L" if self.channel_order == "gray" else "RGB",
+            background=self.background,
+            pixel_range=self.pixel_range,
+            most_pixels=MAX_PIXELS,
+        )
+        if image is None:
             return None
         height, width = self.size
         box = (0.0, 0.0, float(image.width), float(image.height))
@@ -78,7 +112,8 @@ class ImageOptions(Record):
         pixels = np.asarray(image, np.float32).reshape(height, width, -1)
         pixels = pixels[..., ::-1] if self.channel_order == "bgr" else pixels
         mean, scale = np.array(self.mean, np.float32), np.array(self.scale, np.float32)
-        return np.asarray((pixels - mean) * scale).transpose(2, 0, 1)
+        values = np.asarray((pixels - mean) * scale)
+        return values if self.channels_last else values.transpose(2, 0, 1)
 
 
 def read_images(spark: SparkSession, folder: str) -> DataFrame:
@@ -86,6 +121,8 @@ def read_images(spark: SparkSession, folder: str) -> DataFrame:
 
     Pass `content` with an `ImageOptions` as `image=` to a stage, `module_udf` or
     `fit_statistics`. Spark skips empty files, and names that start with "." or "_".
+    A path that exists is taken literally, and any other as a pattern such as "photos/*.jpg".
     """
-    reader = spark.read.format("binaryFile").option("recursiveFileLookup", "true")
-    return reader.load(str(folder)).select("path", "content")
+    found = InputFiles.at(spark, str(folder))
+    reader = spark.read.format("binaryFile").options(**found.options, recursiveFileLookup="true")
+    return reader.load(found.path).select("path", "content")

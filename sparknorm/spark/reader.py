@@ -170,7 +170,7 @@ class Reader:
         x = np.empty((len(files), height, width, channels), self._spec.dtype or np.float32)
         x = x.transpose(0, 3, 1, 2)
         for row, file in zip(x, files, strict=True):
-            pixels = options.decode(file.as_py())
+            pixels = options.read(file.as_py())
             if pixels is None:
                 self._reject("holds a file that is not a readable image")
             row[...] = np.nan if pixels is None else pixels
