@@ -113,7 +113,7 @@ def convert(
 ) -> None:
     """Write a model in another format. A prototxt gets a caffemodel beside it."""
     catalog.check_free(catalog.files_of(target), overwrite)
-    catalog.save_model(_open(model, weights, outputs, shape), target)
+    catalog.save_model(_open(model, weights, outputs, shape), target, overwrite=overwrite)
     terminal.say("Wrote " + " and ".join(map(str, catalog.files_of(target))))
 
 

@@ -27,17 +27,23 @@ def _choice(*choices: str) -> checks.Check:
     return checks.optional(lambda value: check(value.lower() if isinstance(value, str) else value))
 
 
-def _names(value: object) -> Any:
+def one_or_more_names(value: object) -> Any:
     return checks.optional(checks.sequence(checks.text))(
         [value] if isinstance(value, str) else value
     )
+
+
+def _marks(value: object) -> Any:
+    """One text or several, where a number such as -999 needs no quotes."""
+    marks = value if isinstance(value, list | tuple) else [value]
+    return tuple(str(mark) if type(mark) in (int, float) else checks.text(mark) for mark in marks)
 
 
 @dataclass(frozen=True)
 class Model(Record):
     path: str | None = setting(_TEXT, None)
     weights: str | None = setting(_TEXT, None)
-    outputs: tuple[str, ...] | None = setting(_names, None)
+    outputs: tuple[str, ...] | None = setting(one_or_more_names, None)
     layers: tuple[dict[str, Any], ...] | None = setting(
         checks.optional(checks.sequence(_TABLE)), None
     )
@@ -49,15 +55,23 @@ class Model(Record):
 class Input(Record):
     path: str | None = setting(_TEXT, None)
     format: str | None = setting(_choice("parquet", "csv", "images"), None)
-    columns: tuple[str, ...] | None = setting(_names, None)
+    columns: tuple[str, ...] | None = setting(one_or_more_names, None)
     shape: tuple[int, ...] | None = setting(checks.row_shape, None)
     handle_invalid: str = setting(_choice("error", "skip", "keep"), "error")
     image: dict[str, Any] | None = setting(checks.optional(_TABLE), None)
     separator: str | None = setting(_TEXT, None)
     decimal: str | None = setting(_choice(".", ","), None)
     skip_lines: int | None = setting(checks.optional(checks.integer(0)), None)
-    encoding: str = setting(checks.text, "UTF-8")
+    encoding: str | None = setting(_TEXT, None)
     multiline: bool = setting(checks.flag, True)
+    header: bool | None = setting(checks.optional(checks.flag), None)
+    names: tuple[str, ...] | None = setting(one_or_more_names, None)
+    thousands: str | None = setting(_TEXT, None)
+    missing: tuple[str, ...] = setting(_marks, ())
+    quote: str = setting(checks.text, '"')
+    keep_totals: bool = setting(checks.flag, False)
+    keep_empty_rows: bool = setting(checks.flag, False)
+    recursive: bool | None = setting(checks.optional(checks.flag), None)
 
 
 @dataclass(frozen=True)
@@ -66,7 +80,7 @@ class Output(Record):
     path: str | None = setting(_TEXT, None)
     format: str | None = setting(_choice("parquet", "csv"), None)
     column: str = setting(checks.text, "output")
-    columns: tuple[str, ...] | None = setting(_names, None)
+    columns: tuple[str, ...] | None = setting(one_or_more_names, None)
     type: str | None = setting(_choice("vector", "array", "array<float>", "array<double>"), None)
     overwrite: bool = setting(checks.flag, False)
 

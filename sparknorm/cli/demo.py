@@ -35,7 +35,9 @@ def run(folder: Path, overwrite: bool, section: config.Spark) -> None:
     )
 
     scaler = _fit_every_way(df, pixels)
-    catalog.save_model(catalog.Model(scaler, (64,), {"columns": ["pixels"]}), scaler_path)
+    catalog.save_model(
+        catalog.Model(scaler, (64,), {"columns": ["pixels"]}), scaler_path, overwrite=overwrite
+    )
     stage = ModuleTransformer(module=scaler, inputCol="pixels", outputCol="normalized")
     with terminal.working("transforming the table"):
         target.write(stage.transform(df), "parquet")
@@ -51,7 +53,7 @@ def run(folder: Path, overwrite: bool, section: config.Spark) -> None:
         "task": "classification",
         "criterion": nn.CrossEntropy().to_json(),
     }
-    catalog.save_model(catalog.Model(fitted, (64,), job), classifier_path)
+    catalog.save_model(catalog.Model(fitted, (64,), job), classifier_path, overwrite=overwrite)
     terminal.say(f"\nModel: {scaler_path}\nOutput: {table_path}\nClassifier: {classifier_path}")
 
 

@@ -6,10 +6,18 @@ from sparknorm.errors import SparknormError
 
 _PYTHON_ERROR = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception)\w*: .+)$", re.M)
 _JAVA_CAUSE = re.compile(r"(?:Caused by|^): (?:[\w$]+\.)+([\w$]+: .+)$", re.M)
+# The library's messages name arguments, where a command has flags.
+_AS_FLAGS = {
+    "set handleInvalid to": "give --handle-invalid",
+    "set pixel_range": "give --pixel-range",
+}
 
 
 def cause_of(error: BaseException) -> str:
-    return _message(error).replace("set handleInvalid to", "give --handle-invalid")
+    message = _message(error)
+    for words, with_flag in _AS_FLAGS.items():
+        message = message.replace(words, with_flag)
+    return message
 
 
 def _message(error: BaseException) -> str:

@@ -19,7 +19,7 @@ def run(job: config.Job) -> None:
     target = optional_table(spark, job)
     table = read_table(spark, source, source_path, to_learn_from=True)
     features = Features.of(table, source, given)
-    section = dataclasses.replace(job.model, layers=job.model.layers or ({"type": "BatchNorm"},))
+    section = dataclasses.replace(job.model, layers=job.model.layers or (_scaler(features),))
     model = features.model(section, given)
     if target:
         predict.scored(job, model, features)  # Schema errors come before the work.
@@ -33,8 +33,14 @@ def run(job: config.Job) -> None:
             image=features.image,
             handle_invalid=features.handle_invalid,
         )
-    catalog.save_model(model, model_path)
+    catalog.save_model(model, model_path, overwrite=job.output.overwrite)
     inspection.show(model)
     terminal.say(f"Model: {model_path}")
     if target:
         predict.write_scored(job, predict.scored(job, model, features), target)
+
+
+def _scaler(features: Features) -> dict[str, object]:
+    """The layer of a fit without a model. Any eps above 0 would swamp a column in small units."""
+    channels_last = features.image is not None and features.image.channels_last
+    return {"type": "BatchNorm", "eps": 0, "channel_axis": -1 if channels_last else 1}

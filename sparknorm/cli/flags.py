@@ -35,7 +35,7 @@ class Flag(NamedTuple):
     name: str
     key: str
     help: str
-    kind: type = str
+    kind: Any = str
     parse: Callable[[Any], Any] = lambda value: value
 
     @property
@@ -44,7 +44,7 @@ class Flag(NamedTuple):
 
     @property
     def keyword(self) -> str:
-        return self.name.removeprefix("--").replace("-", "_")
+        return self.name.partition("/")[0].removeprefix("--").replace("-", "_")
 
 
 WEIGHTS = Flag("--weights", "model.weights", "A caffemodel, or BigDL's weights file.")
@@ -64,16 +64,52 @@ READING = (
     Flag("--columns", "input.columns", "Features, or patterns: 'age,pixel*'.", parse=listed),
     SHAPE,
     Flag("--handle-invalid", "input.handle_invalid", "error, skip or keep."),
+    Flag(
+        "--recursive/--no-recursive",
+        "input.recursive",
+        "Read all folders below the input, without columns for day=1; or pass over them.",
+        bool,
+    ),
+    Flag("--header/--no-header", "input.header", "Whether a CSV file has a row of names.", bool),
+    Flag(
+        "--names", "input.names", "Of all CSV columns; with --header, for its names.", parse=listed
+    ),
     Flag("--separator", "input.separator", "Of CSV cells: a character, or tab."),
     Flag("--decimal", "input.decimal", "The decimal mark of CSV numbers: . or ,"),
+    Flag("--thousands", "input.thousands", "The mark between groups of digits, as in 1,352."),
+    Flag("--missing", "input.missing", "A cell that means no value; may repeat.", list[str]),
+    Flag("--quote", "input.quote", "Around CSV cells: a character, or none."),
     Flag("--skip-lines", "input.skip_lines", "Lines of text above the CSV header.", int),
     Flag("--encoding", "input.encoding", "Of a CSV file; UTF-8 by default."),
+    Flag(
+        "--multiline/--no-multiline", "input.multiline", "Whether CSV cells may span lines.", bool
+    ),
+    Flag("--keep-totals", "input.keep_totals", "A CSV row that looks like a total is data.", bool),
+    Flag("--keep-empty-rows", "input.keep_empty_rows", "A CSV row of empty cells is data.", bool),
 )
 IMAGES = (
     Flag("--image-size", "input.image.size", "Height,width; or the model's.", parse=_image_size),
     Flag("--channel-order", "input.image.channel_order", "rgb, bgr or gray."),
     Flag("--mean", "input.image.mean", "Taken from pixels of 0 to 255; 1 or 3.", parse=_numbers),
     Flag("--scale", "input.image.scale", "Then multiplied by; 1 or 3.", parse=_numbers),
+    Flag(
+        "--background",
+        "input.image.background",
+        "Behind transparent pixels: a gray level or R,G,B; 255 by default.",
+        parse=_numbers,
+    ),
+    Flag(
+        "--pixel-range",
+        "input.image.pixel_range",
+        "Black,white in images of more than 8 bits.",
+        parse=_numbers,
+    ),
+    Flag(
+        "--channels-last/--channels-first",
+        "input.image.channels_last",
+        "Where the net wants the channels, if its shape does not say.",
+        bool,
+    ),
 )
 TRAINING = (
     Flag("--label", "train.label", "The label column; 'label' by default."),
@@ -113,7 +149,7 @@ def of_a_job(*flags: Flag) -> Callable[[Callable[[config.Job], None]], Callable[
             given = {
                 flag.key: flag.parse(value)
                 for flag in flags
-                if (value := values[flag.keyword]) is not None
+                if (value := values[flag.keyword]) not in (None, [])
             }
             run(config.load_job(job_file, given))
 

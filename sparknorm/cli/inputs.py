@@ -32,6 +32,20 @@ def remembered(source: config.Input, model: catalog.Model | None) -> config.Inpu
     return dataclasses.replace(source, columns=columns, image=image or None)
 
 
+def _image_options_for(shape: Shape, channels_last: bool | None) -> dict[str, Any]:
+    """Those that the shape of a net's input implies."""
+    if channels_last is None:
+        channels_last = shape[0] not in (1, 3)
+    channels, size = (shape[2], shape[:2]) if channels_last else (shape[0], shape[1:])
+    if channels not in (1, 3):
+        raise ConfigError(
+            f"images have 1 or 3 channels, which do not fit rows of shape {shape}; "
+            "check --shape and --channels-last"
+        )
+    order = "gray" if channels == 1 else "rgb"
+    return {"size": size, "channel_order": order, "channels_last": channels_last}
+
+
 @dataclass(frozen=True)
 class Features:
     table: Table
@@ -46,10 +60,7 @@ class Features:
             return cls(table, shape, None, source.handle_invalid)
         options: dict[str, Any] = {k: v for k, v in (source.image or {}).items() if k != "type"}
         if shape is not None and len(shape) == 3:
-            options = {
-                "size": shape[1:],
-                "channel_order": "gray" if shape[0] == 1 else "rgb",
-            } | options
+            options = _image_options_for(shape, options.get("channels_last")) | options
         if "size" not in options:
             raise ConfigError("give the size of the images: --image-size, or size in [input.image]")
         image = checks.call_with_options(ImageOptions, options, "[input.image]")

@@ -8,6 +8,7 @@ import numpy as np
 
 from sparknorm import nn
 from sparknorm.arrays import Array, Shape
+from sparknorm.cli import config
 from sparknorm.core import checks
 from sparknorm.errors import ConfigError, SparknormError
 
@@ -23,28 +24,50 @@ _LAYERS: dict[str, type[nn.Module]] = {
 def build_net(layers: Sequence[Mapping[str, Any]], row_shape: Shape) -> nn.Module:
     """Each table has a `type` and that layer's arguments. Input sizes may be left out.
 
-    A layer reads the one before it, or the layers named in `inputs`; "input" is the row itself.
+    A layer reads the one before it, or the values named in `inputs`; "input" is the row itself.
+    A value has its layer's name, and `outputs` names the parts of a layer that gives several.
     """
     graph = nn.Graph("input")
     values: dict[str, Array] = {"input": np.empty((0, *row_shape), np.float32)}
     for position, table in enumerate(layers, 1):
-        options = dict(table)
-        reads = options.pop("inputs", None) or list(values)[-1]
-        reads = [reads] if isinstance(reads, str) else reads
         try:
-            for name in set(reads) - set(values):
-                raise ConfigError(
-                    f"no earlier layer is named {name!r}; {checks.suggestion(name, values)}"
-                )
-            given = tuple(values[name] for name in reads)
-            layer = _layer(options, given[0].shape)
-            graph.add(layer, reads)
-            values[graph.wiring[-1][1][0]] = layer.predict(
-                given if layer.takes_several else given[0]
-            )
+            _add(graph, values, dict(table))
         except SparknormError as error:
             raise ConfigError(f"[model] layer {position}: {error}") from None
-    return graph if any("inputs" in table for table in layers) else nn.Sequential(*graph)
+    branches = any(len(writes) > 1 for _, writes in graph.wiring)
+    wired = branches or any("inputs" in table for table in layers)
+    return graph if wired else nn.Sequential(*graph)
+
+
+def _add(graph: nn.Graph, values: dict[str, Array], options: dict[str, Any]) -> None:
+    """Append the layer to `graph`, and what it gives for no rows to `values`."""
+    newest = graph.wiring[-1][1] if graph.wiring else graph.inputs
+    reads, writes = _names(options, "inputs") or newest, _names(options, "outputs")
+    for name in set(reads) - set(values):
+        raise ConfigError(f"no earlier layer is named {name!r}; {checks.suggestion(name, values)}")
+    given = tuple(values[name] for name in reads)
+    layer = _layer(options, given[0].shape)
+    if len(reads) > 1 and not layer.takes_several:
+        raise ConfigError(
+            f"{layer.label} takes one input, but would get {', '.join(reads)}; "
+            "name one of them in its inputs"
+        )
+    result = layer.predict(given if layer.takes_several else given[0])
+    parts = result if isinstance(result, tuple) else (result,)
+    if writes is None and len(parts) > 1:
+        stem = layer.name or f"{type(layer).__name__}_{len(graph)}"
+        writes = tuple(f"{stem}_{index}" for index in range(len(parts)))
+    if writes is not None and len(writes) != len(parts):
+        raise ConfigError(f"{layer.label} gives {len(parts)} outputs, but {len(writes)} are named")
+    graph.add(layer, reads, writes)
+    values.update(zip(graph.wiring[-1][1], parts, strict=True))
+
+
+def _names(options: dict[str, Any], key: str) -> tuple[str, ...] | None:
+    names: tuple[str, ...] | None = checks.checked(
+        str(options.get("type")), key, config.one_or_more_names, options.pop(key, None)
+    )
+    return names
 
 
 def _layer(options: dict[str, Any], shape: Shape) -> nn.Module:
@@ -53,7 +76,9 @@ def _layer(options: dict[str, Any], shape: Shape) -> nn.Module:
     if kind is None:
         raise ConfigError(f"unknown type {name!r}; {checks.suggestion(name, _LAYERS)}")
     axis = options.get("channel_axis", options.get("axis", 1))
-    channels = shape[axis] if axis in range(-len(shape), len(shape)) else shape[1]
+    channels = (
+        shape[axis] if isinstance(axis, int) and -len(shape) <= axis < len(shape) else shape[1]
+    )
     sizes = {"num_features": channels, "in_channels": channels, "in_features": shape[-1]}
     for key, parameter in inspect.signature(kind).parameters.items():
         if key in sizes and parameter.default is parameter.empty:

@@ -11,12 +11,11 @@ from sparknorm.cli import config, terminal
 from sparknorm.cli.inputs import Features, open_given, remembered
 from sparknorm.cli.reading import read_table
 from sparknorm.cli.session import open_session
-from sparknorm.cli.writing import CSV_OPTIONS, TableTarget, output_format, ready_for, spread_vector
-from sparknorm.errors import ConfigError
+from sparknorm.cli.streaming import write_stream
+from sparknorm.cli.writing import TableTarget, output_format, ready_for, spread_vector
 from sparknorm.formats import catalog
 from sparknorm.ml import ModuleTransformer, NNClassificationModel, NNRegressionModel
 from sparknorm.nn import Criterion
-from sparknorm.spark.folders import Folder
 
 
 def run(job: config.Job) -> None:
@@ -36,7 +35,7 @@ def run(job: config.Job) -> None:
     features = Features.of(read_table(spark, source, source_path, stream=streaming), source, model)
     df = scored(job, model, features)
     if streaming:
-        _stream(df, job, target.folder)
+        write_stream(df, job, target.folder)
     else:
         write_scored(job, df, target)
 
@@ -79,29 +78,3 @@ def write_scored(job: config.Job, df: DataFrame, target: TableTarget) -> None:
     with terminal.working("writing the output"):
         target.write(df, output_format(job.output))
     terminal.say(f"Output: {job.output.path}")
-
-
-def _stream(df: DataFrame, job: config.Job, target: Folder) -> None:
-    """Spark's file sink logs each batch that it completes, which makes a replayed one harmless."""
-    path, state = target.path, str(job.stream.checkpoint_dir)
-    checkpoint = Folder(df.sparkSession, state)
-    if target.exists() and not (target.exists("_spark_metadata") and checkpoint.exists()):
-        raise ConfigError(
-            f"{path} exists, but is not the output of the stream in {state}; choose a new folder"
-        )
-    if not target.exists() and checkpoint.exists("commits/0"):
-        raise ConfigError(
-            f"the stream in {state} did not write to {path}, so rows would be missing; "
-            "choose a new checkpoint"
-        )
-    kind = output_format(job.output)
-    writer = df.writeStream.format(kind).options(
-        checkpointLocation=state, **CSV_OPTIONS if kind == "csv" else {}
-    )
-    if job.stream.once:
-        writer = writer.trigger(availableNow=True)
-    else:
-        writer = writer.trigger(processingTime=f"{round(job.stream.interval * 1000)} milliseconds")
-    query = writer.start(path)
-    terminal.say(f"Streaming {job.input.path} to {path}")
-    query.awaitTermination()

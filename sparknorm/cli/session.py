@@ -5,15 +5,15 @@ import os
 from importlib.resources import files
 from pathlib import Path
 
-from pyspark import SparkConf, SparkContext
 from pyspark.sql import SparkSession
 
 from sparknorm.cli import config, terminal
+from sparknorm.spark.internals import submitted_settings
 from sparknorm.spark.local import start_spark
 
 
 def open_session(section: config.Spark, local_master: str = "local[*]") -> SparkSession:
-    """The one that is running, the one that spark-submit set up, or else a new one."""
+    """The session that is running, the one that spark-submit set up, or else a new one."""
     if (active := SparkSession.getActiveSession()) is not None:
         return active
     # Lets --encoding name any character set, as it could before Spark 4.
@@ -23,8 +23,7 @@ def open_session(section: config.Spark, local_master: str = "local[*]") -> Spark
         for name in ("DataFrameQueryContextLogger", "SQLQueryContextLogger", "py4j"):
             logging.getLogger(name).disabled = True
     if "PYSPARK_GATEWAY_PORT" in os.environ:  # spark-submit, whose own flags come first
-        SparkContext._ensure_initialized()
-        submitted = dict(SparkConf().getAll())
+        submitted = submitted_settings()
         master = submitted.get("spark.master", master)
         settings |= {} if config.is_verbose() else {"spark.log.level": "FATAL"}
         return start_spark(master, settings | section.settings() | submitted)

@@ -82,7 +82,7 @@ def run(job: config.Job) -> None:
 
     model.module = fitted.module
     model.job |= {"task": train.task, "criterion": fitted.getCriterion()}
-    catalog.save_model(model, model_path)
+    catalog.save_model(model, model_path, overwrite=job.output.overwrite)
     write_atomically(history_path, json.dumps(fitted.history, indent=1).encode())
     terminal.say(f"Model: {model_path}\nHistory: {history_path}")
     if find_spec("matplotlib"):

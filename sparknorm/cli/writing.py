@@ -11,11 +11,12 @@ from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
 from sparknorm.cli import config
-from sparknorm.cli.reading import format_by_name
+from sparknorm.cli.sources import format_by_name
 from sparknorm.errors import ConfigError, SchemaError
 from sparknorm.formats import catalog
 from sparknorm.spark.columns import quoted
 from sparknorm.spark.folders import Folder
+from sparknorm.spark.paths import anchored
 
 CSV_OPTIONS: dict[str, Any] = {
     "header": True,
@@ -69,13 +70,13 @@ class TableTarget:
     """A folder of part files."""
 
     def __init__(self, spark: SparkSession, path: str, overwrite: bool) -> None:
-        self.folder = Folder(spark, path)
+        self.folder = Folder(spark, anchored(path))
         self._overwrite = overwrite
 
     def check(self, needed: Iterable[str | None]) -> None:
         """Refuse to replace anything unasked, anything `needed`, or a folder that is no table."""
         folder = self.folder
-        for other in filter(folder.covers, filter(None, needed)):
+        for other in filter(folder.covers, map(anchored, filter(None, needed))):
             raise ConfigError(f"the output {folder.path} would replace {other}")
         if not folder.exists():
             return

@@ -1,6 +1,9 @@
 """Opening and writing a model in whichever format its file name says."""
 
 import importlib
+import os
+import tempfile
+import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -103,16 +106,51 @@ def check_free(paths: Iterable[Path], overwrite: bool) -> None:
             raise ConfigError(f"{path} is a folder, where a file should go")
         if path.exists() and not overwrite:
             raise ConfigError(f"{path} exists; give --overwrite to replace it")
+        folder = next(parent for parent in path.resolve().parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise ConfigError(f"cannot write {path}, as {folder} is not a writable folder")
 
 
-def save_model(model: Model, path: Path) -> None:
-    files = files_of(path)
+def save_model(model: Model, path: Path, *, overwrite: bool = True) -> None:
+    """Without `overwrite`, a file that appeared since `check_free` stays.
+
+    The model may have taken hours, so it then goes under another name, which the error gives.
+    """
+    contents = _contents(model, path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    if len(files) == 2:
-        _format("caffe").save(model.module, *files, input_shape=model.input_shape)
-    elif path.suffix.lower() == ".onnx":
+    try:
+        _write_all(files_of(path), contents, overwrite)
+    except FileExistsError as error:
+        spare = path.with_stem(f"{path.stem}-{uuid.uuid4().hex[:8]}")
+        _write_all(files_of(spare), contents, overwrite=False)
+        raise ConfigError(
+            f"{error.filename} appeared during this run and stays, as there is no --overwrite; "
+            f"this run's model is in {spare}"
+        ) from None
+
+
+def _contents(model: Model, path: Path) -> list[bytes]:
+    """The bytes of each of `files_of(path)`."""
+    if len(files := files_of(path)) == 2:
+        with tempfile.TemporaryDirectory() as folder:
+            drafts = [Path(folder, file.name) for file in files]
+            _format("caffe").save(model.module, *drafts, input_shape=model.input_shape)
+            return [draft.read_bytes() for draft in drafts]
+    if path.suffix.lower() == ".onnx":
         if model.input_shape is None:
             raise ConfigError("ONNX needs the shape of one row; give it with --shape")
-        _format("onnx").save(model.module, path, input_shape=model.input_shape)
-    else:
-        write_atomically(path, to_bytes(model.module, input_shape=model.input_shape, job=model.job))
+        return [_format("onnx.writer").serialize(model.module, model.input_shape)]
+    return [to_bytes(model.module, input_shape=model.input_shape, job=model.job)]
+
+
+def _write_all(files: Sequence[Path], contents: Sequence[bytes], overwrite: bool) -> None:
+    """A Caffe net's weights go first, so that a prototxt never stands without them."""
+    written: list[Path] = []
+    try:
+        for file, content in reversed(list(zip(files, contents, strict=True))):
+            write_atomically(file, content, replace=overwrite)
+            written.append(file)
+    except FileExistsError:
+        for file in written:
+            file.unlink()
+        raise

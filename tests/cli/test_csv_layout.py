@@ -1,13 +1,20 @@
 import pytest
 
+from sparknorm.cli import config
 from sparknorm.cli.csv_layout import CsvLayout
-from sparknorm.errors import DataError
+from sparknorm.cli.csv_numbers import Notation
+from sparknorm.errors import ConfigError, DataError
 
 NAMES = ["id", "a b", "c.d"]
 
 
-def layout(text, separator=None, skip_lines=None):
-    return CsvLayout.of(text.split("\n"), separator, skip_lines)
+def layout(text, **keys):
+    return CsvLayout.of(text.split("\n"), config.Input(**keys))
+
+
+def decimal_mark(found, columns, **keys):
+    cells = [cell for row in found.rows for cell in found.cells(row, columns)]
+    return Notation.of(config.Input(**keys), cells).decimal
 
 
 @pytest.mark.parametrize(
@@ -27,12 +34,16 @@ def layout(text, separator=None, skip_lines=None):
 )
 def test_files_as_people_save_them(text, separator, mark):
     found = layout(text)
-    assert (found.names, found.separator, found.decimal_mark(NAMES[1:])) == (NAMES, separator, mark)
+    assert (found.names, found.separator, decimal_mark(found, NAMES[1:])) == (
+        NAMES,
+        separator,
+        mark,
+    )
 
 
 def test_one_column_an_unnamed_index_and_numbered_columns():
     single = layout("value\n1,5\n2,5", separator=";")
-    assert (single.names, single.decimal_mark(["value"])) == (["value"], ",")
+    assert (single.names, decimal_mark(single, ["value"])) == (["value"], ",")
     assert layout(",0,1\n0,5,7\n1,9,2").names == ["_c0", "0", "1"]
 
 
@@ -40,8 +51,8 @@ def test_one_column_an_unnamed_index_and_numbered_columns():
     ("text", "message"),
     [
         ("", "empty"),
-        ("1.5,2.5\n3,4", "header should name"),
-        ("a,A\n1,2", "2 columns are named 'a'"),
+        ("1.5,2.5\n3,4", "header should name.*--header.*--no-header or --names"),
+        ("a,A\n1,2", "2 columns are named 'a'; give --names"),
         ("a\0,\0b", "UTF-16"),
     ],
 )
@@ -51,4 +62,36 @@ def test_what_cannot_be_read_is_named(text, message):
 
 
 def test_a_separator_at_the_end_of_each_line_is_no_column():
-    assert CsvLayout.of(["a, b;c;", "1,5;2;", "2,5;3;"], None, None).names == ["a, b", "c"]
+    assert layout("a, b;c;\n1,5;2;\n2,5;3;").names == ["a, b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "names", "rows"),
+    [
+        ("v,2005,2010\na|b|c|d,1,2\na|b|c|e,3,4", {"header": True}, ["v", "2005", "2010"], 2),
+        ("x,1\ny,2", {"header": False}, ["_c0", "_c1"], 2),
+        ("1;2\n3;4", {"names": ["p", "q"]}, ["p", "q"], 2),
+        ("a,A\n1,2", {"names": ["p", "q"], "header": True}, ["p", "q"], 1),
+        ("a,b,\n1,2,", {"names": ["p", "q", "r"], "header": True}, ["p", "q", "r"], 1),
+        ("m,kg\na,b\n1,2", {"skip_lines": 1}, ["a", "b"], 1),
+        ("Title\n1,2\n3,4", {"skip_lines": 1, "header": False}, ["_c0", "_c1"], 2),
+        (",,,a\nx,y,z,1\nx,y,z,2", {"skip_lines": 0}, ["_c0", "_c1", "_c2", "a"], 2),
+        ("a:b,c\n1:2,5", {"separator": ":"}, ["a", "b,c"], 1),
+        ('a,b\n"x,1\ny,2', {"quote": "none"}, ["a", "b"], 2),
+    ],
+)
+def test_each_guess_can_be_overruled(text, keys, names, rows):
+    found = layout(text, **keys)
+    assert (found.names, len(found.rows)) == (names, rows)
+
+
+def test_a_thousands_mark_settles_the_decimal_mark():
+    found = layout("a;b\n1.352;2")
+    assert decimal_mark(found, ["a"], thousands=".") == ","
+    with pytest.raises(ConfigError, match="cannot both be"):
+        decimal_mark(found, ["a"], thousands=",", decimal=",")
+
+
+def test_the_wrong_number_of_names_is_refused():
+    with pytest.raises(DataError, match="3 names for the 2 columns"):
+        layout("1,2\n3,4", names=["p", "q", "r"])

@@ -206,23 +206,14 @@ def test_a_caffe_model_fine_tunes_from_its_solver_and_reads_a_folder_of_images(r
     assert tuned.predict(pixels[:, None] / 255).shape == (8, 10)
 
 
-def test_a_stream_catches_up_and_goes_on(run, tmp_path, spark):
-    (source := tmp_path / "in").mkdir()
-    nn.MulConstant(2).save("m.safetensors")
-    command = "predict", "--model", "m.safetensors", "--input", source, "--columns", "v", "--once"
-    for value in (1, 2):
-        (source / f"{value}.csv").write_text(f"id,v\n0{value},{value}\n")
-        run(*command, "--stream", tmp_path / "state", "--output", tmp_path / "out")
-    assert sorted(map(tuple, spark.read.parquet(str(tmp_path / "out")).collect())) == [
-        ("01", 1, [2]),
-        ("02", 2, [4]),
-    ]
-    assert "choose a new folder" in run(
-        *command, "--stream", tmp_path / "other", "--output", tmp_path / "out", code=1
-    )
-    assert "rows would be missing" in run(
-        *command, "--stream", tmp_path / "state", "--output", tmp_path / "new", code=1
-    )
+def test_fit_gives_unit_deviation_whatever_the_unit_of_a_column(run, tmp_path, rng):
+    values = rng.normal(size=(30, 4)) * [1, 1e-3, 1e-6, 0] + [0, 0, 0, 0.1]
+    pd.DataFrame(values, columns=list("abcd")).to_csv(tmp_path / "t.csv", index=False)
+    flags = "--columns", "*", "--save", "m.safetensors", "--output", tmp_path / "at 10:15"
+    run("fit", "--input", tmp_path / "t.csv", *flags)
+    scaled = np.stack(pd.read_parquet(tmp_path / "at 10:15").output)
+    assert_allclose(scaled[:, :3].std(axis=0, ddof=1), 1)
+    assert not scaled[:, 3].any()
 
 
 def test_doctor_finds_nothing_wrong(run):

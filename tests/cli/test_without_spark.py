@@ -1,5 +1,6 @@
 """Job files, and the commands and mistakes that need no JVM."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -12,11 +13,13 @@ from numpy.testing import assert_allclose
 
 import sparknorm
 from sparknorm import nn
-from sparknorm.cli import config
+from sparknorm.cli import config, flags
+from sparknorm.cli.inputs import Features
 from sparknorm.cli.nets import build_net
+from sparknorm.cli.reading import Table
 from sparknorm.core.module import to_bytes
 from sparknorm.errors import ConfigError, FormatError
-from sparknorm.formats.catalog import open_model
+from sparknorm.formats.catalog import Model, open_model, save_model
 
 ROOT = Path(__file__).parents[2]
 CAFFE = ROOT / "tests/data/caffe"
@@ -70,6 +73,42 @@ def test_layers_can_be_wired_by_name_and_mistakes_give_their_position():
     assert_allclose(net.predict(np.eye(3)), np.eye(3) + net["h"].predict(np.eye(3)))
     with pytest.raises(ConfigError, match=r"layer 3: .*did you mean 'BatchNorm'"):
         build_net([*layers, {"type": "BatchNrom"}], (3,))
+
+
+def test_the_parts_of_a_slice_go_to_the_layers_after_it():
+    cut = {"type": "Slice", "sections": [1], "outputs": ["head", "rest"]}
+    x = np.array([[-1.0, -2.0, 3.0]])
+    rejoined = [{"type": "ReLU", "inputs": "rest", "name": "r"}]
+    rejoined += [{"type": "Concat", "inputs": ["r", "head"]}]
+    assert build_net([cut, *rejoined], (3,)).predict(x).tolist() == [[0, 3, -1]]
+    assert_allclose(build_net([cut, {"type": "Concat"}], (3,)).predict(x), x)
+    with pytest.raises(ConfigError, match=r"layer 2: .*takes one input, but would get head, rest"):
+        build_net([cut, {"type": "ReLU"}], (3,))
+
+
+def test_each_key_of_the_input_has_a_flag():
+    keys = {f"input.{field.name}" for field in dataclasses.fields(config.Input)}
+    assert keys - {flag.key for flag in flags.READING} == {"input.image"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "channels_last"), [((3, 8, 6), False), ((8, 6, 3), True), ((8, 6, 1), True)]
+)
+def test_images_take_the_layout_of_the_nets_input(shape, channels_last):
+    table = Table(None, ["content"], "images")
+    image = Features.of(table, config.Input(), Model(nn.ReLU(), shape)).image
+    assert (image.shape, image.channels_last) == (shape, channels_last)
+
+
+@pytest.mark.parametrize("name", ["m.safetensors", "m.prototxt"])
+def test_a_model_that_another_run_saved_meanwhile_stays(tmp_path, name):
+    (path := tmp_path / name).write_text("theirs")
+    net = nn.Sequential(nn.Linear(2, 2))
+    with pytest.raises(ConfigError, match="appeared during this run") as caught:
+        save_model(Model(net, (2,)), path, overwrite=False)
+    assert [file.read_text() for file in tmp_path.glob("m.*")] == ["theirs"]
+    ours = open_model(Path(str(caught.value).rpartition(" is in ")[2])).module
+    assert_allclose(ours.predict(np.eye(2)), net.predict(np.eye(2)))
 
 
 def test_inspect_shows_shapes_counts_and_health(run):
