@@ -134,6 +134,17 @@ def cancel_tagged(spark: SparkSession, tag: str) -> bool:
     return True
 
 
+# What follows the last line of a task's own message, in the `full_text` of any version of Spark.
+END_OF_MESSAGE = (
+    r"\n\s*SQLSTATE: "
+    r"|\n\s+at [\w.$/<>]+\(.*?\)$"
+    r"|\n(?:JVM|Driver) stacktrace:"
+    r"|\n\n(?:During handling of the above|The above exception was)"
+    r"|\n(?:Caused by: )?(?:org\.apache|java)\.[\w.$]+"
+    r"|\Z"
+)
+
+
 def full_text(error: BaseException) -> str:
     """An error's message with the JVM's chain of causes, which PySpark leaves out of some."""
     traces = (getattr(error, name, None) for name in ("_stackTrace", "_stacktrace", "stackTrace"))
@@ -151,6 +162,11 @@ def unowned_params() -> Params:
         parent = Params()
         parent.uid = "undefined"
         return parent
+
+
+def set_uid(stage: Params, uid: str) -> None:
+    """Give a stage another uid, and move its params along. PySpark's own readers do the same."""
+    stage._resetUid(uid)
 
 
 # File systems

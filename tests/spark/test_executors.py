@@ -11,7 +11,7 @@ from pyspark.sql import functions as sf
 import sparknorm
 from sparknorm import nn
 from sparknorm.ml import ModuleTransformer
-from sparknorm.spark import fit_statistics, module_udf, shipping
+from sparknorm.spark import fit_statistics, module_udf, python_worker, shipping
 from tests.spark.support import column, needs_classic, needs_spark, table
 
 
@@ -58,7 +58,7 @@ def test_the_cache_of_models_is_bounded():
     first = shipping.ship(nn.MulConstant(0))
     decoded = first()
     assert first() is decoded
-    for constant in range(1, shipping.CACHED_JOBS + 1):
+    for constant in range(1, python_worker.CACHED_JOBS + 1):
         shipping.ship(nn.MulConstant(constant))()
     assert first() is not decoded
 

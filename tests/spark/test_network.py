@@ -86,10 +86,10 @@ def test_workers_on_one_host_need_no_socket(mesh):
 
 def test_messages_keep_their_order_over_memory_and_sockets(mesh, monkeypatch):
     monkeypatch.setattr(shared_memory, "MESSAGE_BYTES", 4096)
-    opened = shared_memory.lane_from
+    opened = shared_memory.pipe_from
     # Rank 2 sees no one's memory, as on another host.
     monkeypatch.setattr(
-        shared_memory, "lane_from", lambda place, rank: opened(place, rank) if rank < 2 else None
+        shared_memory, "pipe_from", lambda place, rank: opened(place, rank) if rank < 2 else None
     )
     ranks, _ = mesh(3, Credentials())
     share_memory(ranks)
@@ -107,8 +107,8 @@ def test_messages_keep_their_order_over_memory_and_sockets(mesh, monkeypatch):
 
 def test_an_address_from_another_host_opens_no_other_file(tmp_path):
     with (tmp_path / "other").open("w") as file:
-        assert shared_memory.lane_from(f"/proc/self/fd/{file.fileno()} sparknorm-0", 0) is None
-    assert shared_memory.lane_from("", 0) is None
+        assert shared_memory.pipe_from(f"/proc/self/fd/{file.fileno()} sparknorm-0", 0) is None
+    assert shared_memory.pipe_from("", 0) is None
 
 
 @pytest.mark.parametrize("on_one_host", [False, True])

@@ -13,7 +13,7 @@ import zmq
 from sparknorm.arrays import Array
 from sparknorm.collective import Collective
 from sparknorm.errors import CommunicationError, SparknormError
-from sparknorm.spark.shipping import error_named
+from sparknorm.spark.remote_errors import error_named
 from sparknorm.spark.training import shared_memory
 from sparknorm.spark.training.addresses import SETTING
 from sparknorm.spark.training.channel import PORTS_SETTING, Channel
@@ -26,6 +26,8 @@ _SECONDS_AWAKE = 0.005
 
 
 class Peers(Collective):
+    """One worker's links to all the others, whose inboxes are at `endpoints`, in rank order."""
+
     def __init__(
         self, rank: int, channel: Channel, endpoints: Sequence[str], timeout: float
     ) -> None:
@@ -36,30 +38,30 @@ class Peers(Collective):
         self._inbox = channel.inbox
         self._early: list[deque[memoryview]] = [deque() for _ in endpoints]
         self._links = {peer: channel.connect(e) for peer, e in enumerate(endpoints) if peer != rank}
-        self._lanes_in: dict[int, shared_memory.Lane] = {}
-        self._lanes_out: dict[int, shared_memory.Lane] = {}
+        self._pipes_in: dict[int, shared_memory.MemoryPipe] = {}
+        self._pipes_out: dict[int, shared_memory.MemoryPipe] = {}
 
     def share_memory(self) -> None:
-        """From now on, pass by the sockets for peers on this host. Every rank must call it."""
+        """From now on, reach peers on this host through memory. Every rank must call this."""
         with ExitStack() as stack:
             outbox = None
             if shared_memory.AVAILABLE:
                 outbox = stack.enter_context(closing(shared_memory.Outbox(self.size)))
             address = np.frombuffer(outbox.address.encode() if outbox else b"", np.uint8)
             hosts = [endpoint.rpartition(":")[0] for endpoint in self._endpoints]
-            lanes = [
-                shared_memory.lane_from(theirs.tobytes().decode(), self.rank)
+            pipes = [
+                shared_memory.pipe_from(theirs.tobytes().decode(), self.rank)
                 if host == hosts[self.rank]
                 else None
                 for host, theirs in zip(hosts, self.all_gather(address), strict=True)
             ]
-            opened = self.exchange([np.array([lane is not None]) for lane in lanes])
-            self._lanes_in = {peer: lane for peer in self._links if (lane := lanes[peer])}
+            opened = self.exchange([np.array([pipe is not None]) for pipe in pipes])
+            self._pipes_in = {peer: pipe for peer in self._links if (pipe := pipes[peer])}
             if outbox:
-                self._lanes_out = {p: outbox.lane_to(p) for p in self._links if opened[p][0]}
+                self._pipes_out = {p: outbox.pipe_to(p) for p in self._links if opened[p][0]}
 
     def _send(self, peer: int, values: Array) -> None:
-        if peer in self._lanes_out and self._lanes_out[peer].write(values):
+        if peer in self._pipes_out and self._pipes_out[peer].write(values):
             return
         # Ranks are never more than a round apart, so only a link that is gone refuses a message.
         # The wait for that peer's answer then reports it, or the error that it sent before.
@@ -67,18 +69,18 @@ class Peers(Collective):
             self._links[peer].send(b"".join((self._header, values.data)), zmq.DONTWAIT)
 
     def _receive(self, peer: int) -> bytes | memoryview:
-        if (lane := self._lanes_in.get(peer)) is not None:
-            self._watch(lane, peer)
-            if (message := lane.read()) is not None:
+        if (pipe := self._pipes_in.get(peer)) is not None:
+            self._watch(pipe, peer)
+            if (message := pipe.read()) is not None:
                 return message
         while not self._early[peer]:
             if not self._listen(self._timeout):
                 raise self._silence(peer)
         return self._early[peer].popleft()
 
-    def _watch(self, lane: shared_memory.Lane, peer: int) -> None:
+    def _watch(self, pipe: shared_memory.MemoryPipe, peer: int) -> None:
         started = time.monotonic()
-        while not lane.has_message():
+        while not pipe.has_message():
             waited = time.monotonic() - started
             if waited < _SECONDS_AWAKE:
                 os.sched_yield()

@@ -18,15 +18,18 @@ AVAILABLE = hasattr(os, "memfd_create") and platform.machine() == "x86_64"
 # Pages count as memory only once they are written.
 MESSAGE_BYTES = 16 << 20
 _HEADER_BYTES = mmap.PAGESIZE
-_LANE_BYTES = _HEADER_BYTES + 2 * MESSAGE_BYTES
+_PIPE_BYTES = _HEADER_BYTES + 2 * MESSAGE_BYTES
 
 
-class Lane:
-    """From one worker to another. Two messages fit, as ranks are never more than a round apart."""
+class MemoryPipe:
+    """A one-way queue of messages from one worker to another, in shared memory.
+
+    It holds two messages, which is enough because ranks are never more than a round apart.
+    """
 
     def __init__(self, descriptor: int, index: int, access: int) -> None:
         memory = memoryview(
-            mmap.mmap(descriptor, _LANE_BYTES, access=access, offset=index * _LANE_BYTES)
+            mmap.mmap(descriptor, _PIPE_BYTES, access=access, offset=index * _PIPE_BYTES)
         )
         # The length of each of the two messages, and how many were written.
         self._header = memory[:24].cast("q")
@@ -34,7 +37,7 @@ class Lane:
         self._passed = 0
 
     def write(self, values: Array) -> bool:
-        """False if the values do not fit. The reader is then told to look for them elsewhere."""
+        """Send `values`, or return False if they do not fit. The reader then uses its socket."""
         slot, fits = self._passed % 2, values.nbytes <= MESSAGE_BYTES
         if fits and values.nbytes:
             self._slots[slot][: values.nbytes] = values.data.cast("B")
@@ -55,30 +58,30 @@ class Lane:
 
 
 class Outbox:
-    """A lane to each rank, in an unnamed file that goes when its last user does."""
+    """A pipe to each rank, in an unnamed file that goes when its last user does."""
 
     def __init__(self, ranks: int) -> None:
         name = f"sparknorm-{secrets.token_hex(16)}"
         self._descriptor = os.memfd_create(name)
         os.fchmod(self._descriptor, 0o600)
-        os.ftruncate(self._descriptor, ranks * _LANE_BYTES)
+        os.ftruncate(self._descriptor, ranks * _PIPE_BYTES)
         self.address = f"/proc/{os.getpid()}/fd/{self._descriptor} {name}"
 
-    def lane_to(self, rank: int) -> Lane:
-        return Lane(self._descriptor, rank, mmap.ACCESS_WRITE)
+    def pipe_to(self, rank: int) -> MemoryPipe:
+        return MemoryPipe(self._descriptor, rank, mmap.ACCESS_WRITE)
 
     def close(self) -> None:
-        """Lanes that are open stay so."""
+        """Close the file. Pipes that were opened keep their memory, and go on working."""
         os.close(self._descriptor)
 
 
-def lane_from(address: str, rank: int) -> Lane | None:
-    """The lane to `rank` in another's outbox, if it shares our host, container and user."""
+def pipe_from(address: str, rank: int) -> MemoryPipe | None:
+    """Open the pipe to `rank` in a peer's outbox. That takes the same host, container and user."""
     place, _, name = address.partition(" ")
     try:
         if not name or str(Path(place).readlink()) != f"/memfd:{name} (deleted)":
             return None
         with Path(place).open("rb") as file:
-            return Lane(file.fileno(), rank, mmap.ACCESS_READ)
+            return MemoryPipe(file.fileno(), rank, mmap.ACCESS_READ)
     except OSError:
         return None
