@@ -1,21 +1,38 @@
 """What the estimators share, and what the models share."""
 
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+from pyspark.sql import DataFrame
 
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError
 from sparknorm.ml.params import TensorParams, param
 from sparknorm.ml.persistence import StoredStage
+from sparknorm.spark.internals import set_uid
+from sparknorm.spark.session import checked_dataframe
 from sparknorm.spark.transform import checked_module
+
+M = TypeVar("M", bound="ModuleModel")
 
 
 class ModuleEstimator(TensorParams, StoredStage):
+    """An estimator that fits the net in its `module` param."""
+
     module = param("module", checked_module, "the net to fit; fitting changes only a copy")
 
     def _module(self) -> Module:
         if not self.isSet("module"):
             raise ConfigError(f"{type(self).__name__}: set module")
         return checked_module(self.getOrDefault("module"))
+
+    def _check_dataset(self, dataset: DataFrame) -> None:
+        checked_dataframe(dataset, f"{type(self).__name__}.fit")
+
+    def _with_own_params(self, model: M) -> M:
+        """Give `model` the uid of this estimator and the params they share, as MLlib does."""
+        model = self._copyValues(model)
+        set_uid(model, self.uid)
+        return model
 
     def _stored(self) -> tuple[Module | None, dict[str, Any]]:
         return self._value("module"), {}
@@ -25,7 +42,7 @@ class ModuleEstimator(TensorParams, StoredStage):
 
 
 class ModuleModel(TensorParams, StoredStage):
-    """Like the coefficients of Spark's own models, the module is an attribute and not a param."""
+    """A stage that runs a net. Like an MLlib model's coefficients, the net is not a param."""
 
     _net: Module | None = None
 
@@ -35,6 +52,9 @@ class ModuleModel(TensorParams, StoredStage):
         if self._net is None:
             raise ConfigError(f"{type(self).__name__}: set module")
         return self._net
+
+    def _check_dataset(self, dataset: DataFrame) -> None:
+        checked_dataframe(dataset, f"{type(self).__name__}.transform")
 
     def hasParam(self, paramName: str) -> bool:
         return paramName != "module" and super().hasParam(paramName)

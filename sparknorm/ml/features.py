@@ -33,6 +33,7 @@ class ModuleTransformer(_ColumnParams, ModuleModel, Model):
     __module__ = "sparknorm.ml"  # Saved pipelines hold this path.
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
+        self._check_dataset(dataset)
         invalid = self._value("handleInvalid")
         columns = self._one_of("inputCol", "inputCols")
         return transform(
@@ -55,8 +56,8 @@ class BatchNormEstimator(_ColumnParams, ModuleEstimator, Estimator[ModuleTransfo
     ddof = param("ddof", checks.integer(0), "the variance divides by the count minus this", 1)
 
     def _fit(self, dataset: DataFrame) -> ModuleTransformer:
-        model = self._copyValues(ModuleTransformer())
-        model._resetUid(self.uid)
+        self._check_dataset(dataset)
+        model = self._with_own_params(ModuleTransformer())
         model.setModule(self._module()).transform(dataset)  # Schema errors come before any job.
         fitted = fit_statistics(
             self._module(),

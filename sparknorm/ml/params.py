@@ -14,13 +14,28 @@ from sparknorm.spark.transform import ENGINE, ROUTE
 NAME = checks.optional(checks.text)
 NAMES = checks.optional(checks.sequence(checks.text))
 
+# What MLlib, scikit-learn and Keras call our params. The nearest spelling would mislead here:
+# maxIter counts passes over the data, and maxSteps counts batches.
+_KNOWN_ELSEWHERE_AS = {
+    "maxEpochs": ("maxiter", "maxiterations", "numiterations", "iterations", "niter", "epochs"),
+    "learningRate": ("stepsize", "lr", "learningrateinit"),
+    "batchSize": ("blocksize",),
+    "optimizer": ("solver",),
+    "module": ("layers", "model"),
+    "criterion": ("loss",),
+}
+
 
 class _Param(Param[Any]):
     default: object
 
 
 def param(name: str, check: checks.Check, doc: str, default: object = None) -> Param[Any]:
-    """Values are stored as JSON, records too, since Spark writes grids and defaults that way."""
+    """Declare a param on a stage's class, whose values must pass `check`.
+
+    A value is kept in its JSON form, also an optimizer or another record, because Spark writes
+    grids and defaults as JSON.
+    """
 
     def convert(value: Any) -> Any:
         if value is not None:
@@ -32,8 +47,8 @@ def param(name: str, check: checks.Check, doc: str, default: object = None) -> P
     return declared
 
 
-class Stage(Params):
-    """Takes every param as a keyword, and gives each a `getName` and a `setName`."""
+class KeywordParams(Params):
+    """The base of our stages. It takes every param as a keyword, and adds its getter and setter."""
 
     def __init__(self, **params: Any) -> None:
         super().__init__()
@@ -51,7 +66,7 @@ class Stage(Params):
         """Set several params. None clears one."""
         for name, value in params.items():
             if not self.hasParam(name):
-                hint = checks.suggestion(name, [p.name for p in self.params])
+                hint = _hint(name, [p.name for p in self.params])
                 raise ConfigError(f"{type(self).__name__}: unknown param {name!r}; {hint}")
             if value is None:
                 self.clear(self.getParam(name))
@@ -71,6 +86,12 @@ class Stage(Params):
         return value
 
 
+def _hint(unknown: str, names: list[str]) -> str:
+    spelling = unknown.lower().replace("_", "")
+    meant = [name for name in names if spelling in _KNOWN_ELSEWHERE_AS.get(name, ())]
+    return checks.suggestion(meant[0] if meant else unknown, names)
+
+
 def _add_accessors(cls: type, name: str) -> None:
     suffix = name[0].upper() + name[1:]
     accessors = {
@@ -82,7 +103,9 @@ def _add_accessors(cls: type, name: str) -> None:
             setattr(cls, accessor, function)
 
 
-class TensorParams(Stage):
+class TensorParams(KeywordParams):
+    """The params of every stage that reads a tensor from each row."""
+
     inputShape = param("inputShape", checks.row_shape, "the shape of one row, such as [3, 32, 32]")
     image = param("image", IMAGE, "ImageOptions, for a binary column of image files")
     handleInvalid = param(

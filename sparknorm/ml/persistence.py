@@ -20,8 +20,9 @@ from pyspark.sql import functions as sf
 from sparknorm.core.module import Module, from_bytes, to_bytes
 from sparknorm.errors import FormatError
 from sparknorm.loading import STAGE_MODULE_FOLDER
-from sparknorm.ml.params import Stage
+from sparknorm.ml.params import KeywordParams
 from sparknorm.spark.folders import Folder
+from sparknorm.spark.internals import escape_glob, set_uid
 
 FORMAT = 1
 _CHUNK_BYTES = 8 << 20
@@ -29,12 +30,15 @@ _CHUNK_BYTES = 8 << 20
 S = TypeVar("S", bound="StoredStage")
 
 
-class StoredStage(Stage, MLReadable[Any], MLWritable):
+class StoredStage(KeywordParams, MLReadable[Any], MLWritable):
+    """A stage that saves and loads. A subclass says what it holds besides its params."""
+
     def _stored(self) -> tuple[Module | None, dict[str, Any]]:
         """The module, and whatever else is not a param, as JSON."""
         raise NotImplementedError
 
     def _restore(self, module: Module | None, extras: dict[str, Any]) -> None:
+        """Take back what `_stored` gave."""
         raise NotImplementedError
 
     def write(self) -> MLWriter:
@@ -51,7 +55,7 @@ class _Writer(MLWriter):
         self._stage = stage
 
     def save(self, path: str) -> None:
-        """Replaces Spark's, whose overwrite needs the JVM and deletes the old stage first."""
+        """Save the stage. Spark's own method needs the JVM, and deletes an old stage first."""
         folder = Folder(self.sparkSession, str(path))
         if self.shouldOverwrite and folder.exists():
             folder.write(self._write, overwrite=True)
@@ -59,7 +63,7 @@ class _Writer(MLWriter):
             self._write(str(path), "overwrite" if self.shouldOverwrite else "error")
 
     def _write(self, path: str, mode: str) -> None:
-        """The metadata comes last, and completes the stage."""
+        """Write the metadata last, so that a stage that was cut short does not load."""
         spark, stage = self.sparkSession, self._stage
         module, extras = stage._stored()
         content = b"" if module is None else to_bytes(module)
@@ -102,8 +106,8 @@ class _Reader(MLReader[S], Generic[S]):
         self._kind = kind
 
     def load(self, path: str) -> S:
-        spark = self.sparkSession
-        lines = spark.read.text(f"{path}/metadata").collect()
+        spark, folder = self.sparkSession, escape_glob(str(path))
+        lines = spark.read.text(f"{folder}/metadata").collect()
         try:
             metadata = json.loads(lines[0][0])
         except (IndexError, ValueError):
@@ -117,10 +121,10 @@ class _Reader(MLReader[S], Generic[S]):
             )
         module = None
         if own["has_module"]:
-            chunks = sorted(spark.read.parquet(f"{path}/{STAGE_MODULE_FOLDER}").collect())
+            chunks = sorted(spark.read.parquet(f"{folder}/{STAGE_MODULE_FOLDER}").collect())
             module = from_bytes(b"".join(chunk.content for chunk in chunks), path)
         stage = self._kind()
-        stage._resetUid(metadata["uid"])
+        set_uid(stage, metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
         stage._restore(module, own)
         return stage

@@ -34,7 +34,7 @@ class PredictorParams(TensorParams):
     )
 
     def _features(self, dataset: DataFrame, module: Module) -> Source:
-        """Read in the float type of the parameters, as the net was trained."""
+        """The features, read in the float type of the net's parameters, as in training."""
         return Source.of(
             dataset,
             self._one_of("featuresCol", "featuresCols"),
@@ -55,7 +55,7 @@ class ClassifierParams(PredictorParams):
 
 
 class NNModel(PredictorParams, ModuleModel, Model):
-    """`history` has a dict for each epoch, with `loss` and `rows_per_second` among its keys."""
+    """A trained net. Its `history` has a dict for each epoch, with keys such as `loss`."""
 
     def __init__(self, **params: Any) -> None:
         super().__init__(**params)
@@ -65,6 +65,7 @@ class NNModel(PredictorParams, ModuleModel, Model):
         raise NotImplementedError
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
+        self._check_dataset(dataset)
         return add_columns(
             dataset,
             self.module,
@@ -76,10 +77,12 @@ class NNModel(PredictorParams, ModuleModel, Model):
         )
 
     def _stored(self) -> tuple[Module | None, dict[str, Any]]:
-        return self._net, {"history": self.history}
+        module, extras = super()._stored()
+        return module, extras | {"history": self.history}
 
     def _restore(self, module: Module | None, extras: dict[str, Any]) -> None:
-        self._net, self.history = module, extras["history"]
+        super()._restore(module, extras)
+        self.history = extras["history"]
 
 
 @dataclass(frozen=True)
@@ -95,14 +98,22 @@ class _Classes:
             raise ShapeError(f"{self.criterion} does not give one class a row for this net")
         probabilities = probabilities.reshape(probabilities.shape[:2]).astype(np.float64)
         probabilities /= probabilities.sum(axis=1, keepdims=True)
-        if raw.shape[1] == 1 and isinstance(self.criterion, BinaryCrossEntropy):
-            raw = np.hstack([-raw, raw]) if self.criterion.from_logits else probabilities
+        if isinstance(self.criterion, BinaryCrossEntropy) and not self.criterion.from_logits:
+            raw = probabilities
+        elif probabilities.shape[1] == 2:
+            # BinaryClassificationEvaluator ranks rows by the second score alone, so that must be
+            # the margin between the classes, as in MLlib's LogisticRegression.
+            margin = raw[:, 1:] - raw[:, :1] if raw.shape[1] == 2 else raw
+            raw = np.hstack([-margin, margin])
         columns = raw, probabilities, probabilities.argmax(axis=1)
         return [column for column, wanted in zip(columns, self.wanted, strict=True) if wanted]
 
 
 class NNClassificationModel(ClassifierParams, NNModel):
-    """Adds raw scores and probabilities as Vectors, and the likeliest class as a double."""
+    """Adds raw scores and probabilities as Vectors, and the likeliest class as a double.
+
+    For two classes the raw scores are (-m, m), where m is the log-odds of class 1.
+    """
 
     __module__ = "sparknorm.ml"
 

@@ -85,7 +85,10 @@ class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
     _on_progress: ProgressCallback | None = None
 
     def setProgressCallback(self, callback: ProgressCallback | None) -> Self:
-        """Call this on the driver a few times a second, with the epoch's history so far."""
+        """Have `fit` call `callback` a few times a second, with the current epoch's record so far.
+
+        It runs on the thread that called `fit`. If it raises, the job is cancelled.
+        """
         self._on_progress = callback
         return self
 
@@ -96,6 +99,7 @@ class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
         raise NotImplementedError
 
     def _fit(self, dataset: DataFrame) -> M:
+        self._check_dataset(dataset)
         module, invalid = self._module(), self._value("handleInvalid")
         training_dtype(module)
         settings = self._settings()
@@ -104,8 +108,7 @@ class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
             return Source.of(dataset, self._value(name), handle_invalid=invalid, dtype=np.float64)
 
         features, target = self._features(dataset, module), doubles("labelCol")
-        model = self._copyValues(self._new_model(target))
-        model._resetUid(self.uid)
+        model = self._with_own_params(self._new_model(target))
         # Whatever transform would refuse is refused now, before any job.
         model.setParams(module=module, criterion=settings.criterion).transform(dataset)
         result = train(

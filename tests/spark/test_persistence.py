@@ -79,7 +79,7 @@ def test_every_stage_round_trips_in_a_cross_validator_to_a_fresh_process(spark, 
 
 
 def test_a_stage_is_overwritten_only_when_asked_and_opens_without_spark(spark, tmp_path):
-    path = str(tmp_path / "my stage")
+    path = str(tmp_path / "my stage [1]")
     ModuleTransformer(module=nn.ReLU(), inputCol="x").save(path)
     stage = ModuleTransformer(
         module=scaler(), inputCol="x", image=ImageOptions(8), inputShape=(3, 8, 8)
