@@ -19,7 +19,7 @@ from tests.spark.test_training import X, Y, classifier, on_arrays, saboteur
 
 @pytest.fixture
 def kill_executor(spark):
-    if cluster._in_one_jvm(spark):
+    if cluster.in_one_jvm(spark):
         pytest.skip("needs executors in their own processes: make test-clusters")
 
     def kill():

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from pyspark import TaskContext
+from pyspark.ml.evaluation import BinaryClassificationEvaluator
 from pyspark.ml.functions import array_to_vector
 from pyspark.sql import functions as sf
 
@@ -17,7 +18,7 @@ from sparknorm.errors import (
     SparknormWarning,
     TrainingError,
 )
-from sparknorm.ml import NNClassifier, NNRegressor
+from sparknorm.ml import NNClassificationModel, NNClassifier, NNRegressor
 from sparknorm.optim.order import row_hashes
 from sparknorm.spark.training import cluster
 from tests.optim.support import assert_same_weights, blobs, mlp
@@ -111,6 +112,15 @@ def test_one_output_is_a_binary_classifier_of_scalar_columns(df):
     assert_allclose(column(out, "rawPrediction").sum(axis=1), 0)
 
 
+def test_two_logits_are_ranked_by_their_margin(spark):
+    # The second logit alone ranks these rows backwards.
+    logits = np.array([[9.0, 8.0], [7.0, 5.0], [0.0, 1.0], [-4.0, -1.0]])
+    model = NNClassificationModel(module=nn.Identity(), featuresCol="x")
+    out = model.transform(table(spark, logits, label=[0.0, 0.0, 1.0, 1.0]))
+    assert column(out, "rawPrediction").tolist() == [[1, -1], [2, -2], [-1, 1], [-3, 3]]
+    assert BinaryClassificationEvaluator().evaluate(out) == 1
+
+
 def test_regression_of_a_number_and_of_an_array(df):
     def fit(outputs, label):
         data = df.withColumn("label", sf.expr(label))
@@ -180,8 +190,11 @@ def saboteur(marker, act):
 
 
 def test_a_workers_own_error_ends_the_fit_and_the_session_fits_again(df, tmp_path):
-    net = mlp().add(saboteur(tmp_path / "struck", lambda: 1 / 0))
-    with pytest.raises(TrainingError, match="worker 1 failed: ZeroDivisionError"):
+    def fail():
+        raise ValueError("first\n\n  second")
+
+    net = mlp().add(saboteur(tmp_path / "struck", fail))
+    with pytest.raises(TrainingError, match=r"^worker 1 failed: ValueError: first\n\n  second\Z"):
         classifier(net).fit(df)
     assert_same_weights(classifier(net).fit(df).module, on_arrays(net).module)
 
@@ -189,7 +202,7 @@ def test_a_workers_own_error_ends_the_fit_and_the_session_fits_again(df, tmp_pat
 def test_a_killed_worker_ends_the_fit_or_it_resumes(df, tmp_path):
     marker = tmp_path / "struck"
     net = mlp().add(saboteur(marker, lambda: os.kill(os.getpid(), signal.SIGKILL)))
-    with pytest.raises(CommunicationError, match="a worker was lost"):
+    with pytest.raises(CommunicationError, match=r"a worker was lost \(worker 1 of 2, in stage"):
         classifier(net).fit(df)
     marker.unlink()
     with pytest.warns(SparknormWarning, match="resuming from the checkpoint"):

@@ -26,7 +26,7 @@ def resolve(host: str) -> str:
 
 
 def route_towards(address: str) -> str:
-    """The local address that packets to `address` would leave from. None is sent."""
+    """The local address that packets to `address` would leave from. No packet is sent."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((address, 9))
@@ -39,7 +39,7 @@ def own_address(
     resolve: Callable[[str], str] = resolve,
     route_towards: Callable[[str], str] = route_towards,
 ) -> str:
-    """The address of `host`, as Spark calls this machine, for peers on the `others`.
+    """The address at which peers on the `others` can reach this one, which Spark calls `host`.
 
     Many systems map their own name to loopback, which would send each peer to itself.
     """

@@ -99,7 +99,7 @@ class Channel:
             link.plain_password = self._credentials.proof(endpoint, nonce).hex().encode()
 
     def _answer(self, requests: Any) -> None:
-        """ZeroMQ asks here whether to admit each connection."""
+        """Answer ZeroMQ's question, for each new connection, whether to admit it."""
         with requests, suppress(zmq.ContextTerminated):
             while True:
                 version, request, _, _, _, _, *offered = requests.recv_multipart()

@@ -1,17 +1,18 @@
-"""What the running Spark offers a barrier job. Only here does a classic session know more."""
+"""What the running Spark offers a barrier job: workers, and a network between them."""
 
+import math
 import re
 import time
 import warnings
 
 from pyspark.sql import SparkSession
-from pyspark.sql import functions as sf
 
-from sparknorm.errors import ConfigError, SparknormWarning
-from sparknorm.spark.internals import classic_context, setting, task_slots
+from sparknorm.errors import CommunicationError, ConfigError, SparknormWarning
+from sparknorm.spark.internals import classic_context, setting
 from sparknorm.spark.training.addresses import LOOPBACK, resolve
 from sparknorm.spark.training.channel import PORTS_SETTING, Credentials
 from sparknorm.spark.training.meeting import Network
+from sparknorm.spark.training.slots import slots
 
 _SECONDS_FOR_EXECUTORS = 10
 _ENCRYPTION_SETTINGS = (
@@ -21,28 +22,19 @@ _ENCRYPTION_SETTINGS = (
 )
 
 
-def _setting(spark: SparkSession, name: str) -> str:
-    return setting(spark, name).lower()
+def _setting(spark: SparkSession, name: str, hidden: str = "") -> str:
+    return setting(spark, name, hidden=hidden).lower()
 
 
-def _in_one_jvm(spark: SparkSession) -> bool:
+def in_one_jvm(spark: SparkSession) -> bool:
+    """Whether tasks run in the driver's own JVM, so that there are no executors to wait for."""
     return bool(re.fullmatch(r"local(\[.*\])?", _setting(spark, "spark.master")))
 
 
-def slots(spark: SparkSession) -> int:
-    """How many tasks can run at once."""
-    if (known := task_slots(spark)) is not None:
-        return known
-    # A range gets one partition for each core.
-    parts = spark.range(1 << 20).select(sf.spark_partition_id().alias("part"))
-    last = parts.select(sf.max("part")).collect()[0][0]
-    return max(int(last + 1) // int(_setting(spark, "spark.task.cpus") or 1), 1)
-
-
-def settled_slots(spark: SparkSession, wanted: int) -> int:
-    """`slots`, after giving the executors of a new application a moment to register."""
-    deadline = time.monotonic() + (0 if _in_one_jvm(spark) else _SECONDS_FOR_EXECUTORS)
-    while (available := slots(spark)) < wanted and time.monotonic() < deadline:
+def settled_slots(spark: SparkSession, wanted: int, enough: float = math.inf) -> int:
+    """Count the `slots`, giving a new application's executors a moment to offer `wanted`."""
+    deadline = time.monotonic() + (0 if in_one_jvm(spark) else _SECONDS_FOR_EXECUTORS)
+    while (available := slots(spark, enough)) < wanted and time.monotonic() < deadline:
         time.sleep(0.25)
     return available
 
@@ -52,13 +44,13 @@ def allocates_dynamically(spark: SparkSession) -> bool:
 
 
 def usable_workers(spark: SparkSession, wanted: int) -> int:
-    """As many as Spark can start together. Fewer give the same model, only later."""
+    """How many of the `wanted` workers Spark can start together. Fewer give the same model."""
     if wanted == 1:
         return 1
     if allocates_dynamically(spark):
         available, reason = 1, "barrier stages cannot run with spark.dynamicAllocation.enabled"
     else:
-        available = settled_slots(spark, wanted)
+        available = settled_slots(spark, wanted, enough=wanted)
         reason = f"Spark has {available} task slots"
     if available < wanted:
         warnings.warn(
@@ -70,7 +62,8 @@ def usable_workers(spark: SparkSession, wanted: int) -> int:
 
 
 def network_of(spark: SparkSession, timeout: float) -> Network:
-    encrypt = any(_setting(spark, name) == "true" for name in _ENCRYPTION_SETTINGS)
+    """The network of one fit. It is encrypted if Spark's is, or if the platform will not say."""
+    encrypt = any(_setting(spark, name, hidden="true") == "true" for name in _ENCRYPTION_SETTINGS)
     ports = None
     if text := _setting(spark, PORTS_SETTING):
         ends = re.fullmatch(r"(\d+) *- *(\d+)", text)
@@ -82,7 +75,7 @@ def network_of(spark: SparkSession, timeout: float) -> Network:
 
 
 def driver_address(spark: SparkSession, network: Network) -> str | None:
-    """Where executors can reach this process. A Spark Connect client has no such address."""
+    """Where executors can reach this process, or None if that is unknown, as under Connect."""
     if classic_context(spark) is None:
         return None
     if network.local:
@@ -90,4 +83,8 @@ def driver_address(spark: SparkSession, network: Network) -> str | None:
     host = _setting(spark, "spark.driver.host")
     # Behind a port mapping only Spark's own ports are forwarded.
     bound = _setting(spark, "spark.driver.bindAddress")
-    return resolve(host) if bound in ("", "0.0.0.0") or resolve(bound) == resolve(host) else None
+    try:
+        address = resolve(host) if host else None
+        return address if bound in ("", "0.0.0.0") or resolve(bound) == address else None
+    except CommunicationError:
+        return None

@@ -4,10 +4,9 @@ import dataclasses
 import json
 import logging
 import os
-import re
 import warnings
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import closing
 
 import numpy as np
 from pyspark.ml.functions import vector_to_array
@@ -30,20 +29,21 @@ from sparknorm.optim.order import BUCKET_SHIFT
 from sparknorm.optim.settings import FitSettings
 from sparknorm.spark.columns import Source, find
 from sparknorm.spark.reader import ColumnSpec
-from sparknorm.spark.shipping import remote_cause, ship
+from sparknorm.spark.shipping import ship
 from sparknorm.spark.training import cluster, progress
+from sparknorm.spark.training.background import in_background
+from sparknorm.spark.training.failures import BarrierRefusedError, explained
 from sparknorm.spark.training.worker import RESULT_SCHEMA, TrainingJob
 from sparknorm.spark.transform import warn_of_large_batches
 from sparknorm.spark.writer import VECTOR
 
 _log = logging.getLogger("sparknorm")
-_LOST_WORKER = re.compile(
-    r"(Python worker exited unexpectedly|ExecutorLostFailure|FetchFailed)[^\n]{0,200}"
-)
 
 
 @dataclasses.dataclass(frozen=True)
 class Resources:
+    """What a fit may use. None of it changes the model."""
+
     workers: int
     memory_budget: int
     timeout: float
@@ -61,6 +61,7 @@ def train(
     resources: Resources,
     on_progress: ProgressCallback | None,
 ) -> FitResult:
+    """Train a copy of `module` on `df`. `validation` names the column that marks held-out rows."""
     if df.isStreaming:
         raise DataError("training needs a DataFrame with an end, not a stream")
     if (empty := features.probe(module)) is not None and target.row_shape is not None:
@@ -76,7 +77,7 @@ def train(
         sf.xxhash64(*_hashed(features), *_hashed(target)).alias("hash"),
     )
     settings = _with_absolute_folder(settings)
-    spark, restarts = df.sparkSession, 0
+    spark, workers, restarts = df.sparkSession, resources.workers, 0
     while True:
         job = TrainingJob(
             module,
@@ -84,13 +85,19 @@ def train(
             features.spec,
             target.spec,
             ColumnSpec(("weight",)) if weight is None else weight.spec,
-            cluster.usable_workers(spark, resources.workers),
+            cluster.usable_workers(spark, workers),
             cluster.network_of(spark, resources.timeout),
             resources.memory_budget,
             kernels.requested_engine(),
         )
         try:
             return _run(rows, job, on_progress)
+        except BarrierRefusedError as refusal:
+            if workers == 1:
+                raise
+            message = f"numWorkers is {workers}, but: {refusal}; training the same model on 1"
+            warnings.warn(message, SparknormWarning, stacklevel=2)
+            workers = 1
         except CommunicationError as error:
             if settings.checkpoint_dir is None or restarts == resources.max_restarts:
                 raise
@@ -105,36 +112,32 @@ def _run(rows: DataFrame, job: TrainingJob, on_progress: ProgressCallback | None
     shards = rows.repartition(job.workers, sf.shiftright("hash", BUCKET_SHIFT))
     shards = shards.sortWithinPartitions("hash", "weight", "target", "x")
     callback = on_progress or (_log_progress if _log.isEnabledFor(logging.INFO) else None)
-    address = cluster.driver_address(rows.sparkSession, job.network)
-    live = (
-        progress.listening(job.network, address, callback)
-        if callback and address
-        else nullcontext()
-    )
-    with live as job.progress_endpoint:
+    spark = rows.sparkSession
+    address = cluster.driver_address(spark, job.network)
+    with closing(progress.Listener(job.network, address, callback)) as listener:
+        job.progress_endpoint = listener.endpoint
         receive = ship(job)
         results = shards.mapInArrow(
             lambda batches: receive()(batches), RESULT_SCHEMA, job.workers > 1
         )
-        try:
-            parts = [bytes(row.content) for row in sorted(results.collect())]
-        except Exception as error:
-            if (cause := remote_cause(error)) is not None:
-                raise cause from None
-            if lost := _LOST_WORKER.search(str(error)):
-                raise CommunicationError(f"a worker was lost: {lost[0].strip()}") from error
+        with in_background(spark, results.collect) as outcome:
+            listener.relay_until(outcome)
+    try:
+        parts = [bytes(row.content) for row in sorted(outcome.result())]
+    except Exception as error:
+        if (cause := explained(error, job.workers)) is None:
             raise
+        raise cause from cause.__cause__
     if not parts:
         raise DataError(f"{job.features.label} has no valid rows to train on")
     history = json.loads(parts[0])
-    for record in history if callback and not address else ():
-        callback(record | {"total_steps": history[-1]["step"]})  # type: ignore[misc]
+    listener.catch_up(history)
     module = from_bytes(b"".join(parts[1:]), "the trained model", tree.flatten(job.module).classes)
     return FitResult(module, history)
 
 
 def _hashed(source: Source) -> list[Column]:
-    """Spark hashes an array as it would its values, so every kind of column gives one hash."""
+    """The columns to hash. Vectors, arrays and scalars of the same values give the same hash."""
     if source.output_kind != VECTOR:
         return source.converted()
     vector = source.columns[0]
@@ -155,7 +158,7 @@ def _indicator(df: DataFrame, name: str | None) -> Column:
 
 
 def _with_absolute_folder(settings: FitSettings) -> FitSettings:
-    """Executors have working folders of their own."""
+    """Make the checkpoint's folder absolute, as executors have working folders of their own."""
     if settings.checkpoint_dir is None:
         return settings
     folder = settings.checkpoint_dir.removeprefix("file://")

@@ -27,7 +27,7 @@ class Network:
 
 @contextmanager
 def meeting(network: Network) -> Iterator[Callable[[], Collective]]:
-    """Gives a function that waits for the peers. An error in the block reaches them all.
+    """Yield a function that waits for the other workers. An error in the block reaches them all.
 
     `allGather` polls once a second, so it runs on a thread while the task reads its rows.
     """
@@ -69,9 +69,7 @@ def meeting(network: Network) -> Iterator[Callable[[], Collective]]:
 
 
 def reportable(error: Exception, rank: int) -> SparknormError:
-    """One line that names the cause, whatever a user's layer raised."""
+    """An error of ours, which the driver recognizes, for whatever a user's layer raised."""
     if isinstance(error, SparknormError):
         return error
-    return TrainingError(
-        f"worker {rank} failed: {type(error).__name__}: {' '.join(str(error).split())}"
-    )
+    return TrainingError(f"worker {rank} failed: {type(error).__name__}: {error}")

@@ -29,7 +29,10 @@ _CHUNK_BYTES = 16 << 20
 
 @dataclass
 class TrainingJob:
-    """Input batches hold x, target, weight, validation and hash, in hash order."""
+    """The function that each task runs over its Arrow batches.
+
+    Those have the columns x, target, weight, validation and hash, and come in hash order.
+    """
 
     module: Module
     settings: FitSettings
@@ -118,7 +121,7 @@ class TrainingJob:
                 yield rows, held_out[valid], tile.column("hash").to_numpy()[valid]
 
     def _common_shapes(self, mine: RowShapes | None, collective: Collective) -> RowShapes:
-        """A worker with no rows still needs the shape of one."""
+        """Agree with the other workers on the shapes of a row, since this one may have no rows."""
         told = json.dumps(mine[1:]).encode() if mine else b""
         heard = {part.tobytes() for part in collective.all_gather(np.frombuffer(told, np.uint8))}
         shapes = [json.loads(text) for text in sorted(heard) if text]
