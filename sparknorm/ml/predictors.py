@@ -100,7 +100,7 @@ class _Classes:
         probabilities /= probabilities.sum(axis=1, keepdims=True)
         if isinstance(self.criterion, BinaryCrossEntropy) and not self.criterion.from_logits:
             raw = probabilities
-        elif probabilities.shape[1] == 2:
+        elif probabilities.shape[-1] == 2:
             # BinaryClassificationEvaluator ranks rows by the second score alone, so that must be
             # the margin between the classes, as in MLlib's LogisticRegression.
             margin = raw[:, 1:] - raw[:, :1] if raw.shape[1] == 2 else raw

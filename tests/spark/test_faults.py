@@ -51,7 +51,7 @@ def test_an_executor_killed_during_statistics_and_transform(spark, kill_executor
 
 def test_an_executor_killed_during_training(spark, kill_executor, tmp_path):
     net = mlp().add(saboteur(tmp_path / "struck", kill_executor))
-    with pytest.warns(SparknormWarning, match="resuming from the checkpoint"):
+    with pytest.warns(SparknormWarning, match=r"resuming .* was lost \(worker \d of 2"):
         model = classifier(net, checkpointDir=tmp_path).fit(table(spark, X, label=Y))
     assert_same_weights(model.module, on_arrays(net).module)
 
