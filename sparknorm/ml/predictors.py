@@ -96,11 +96,11 @@ class _Classes:
         probabilities = self.criterion.probabilities(output)
         if probabilities is None or math.prod(probabilities.shape[2:]) != 1:
             raise ShapeError(f"{self.criterion} does not give one class a row for this net")
-        probabilities = probabilities.reshape(probabilities.shape[:2]).astype(np.float64)
+        probabilities = probabilities.reshape(*probabilities.shape[:2]).astype(np.float64)
         probabilities /= probabilities.sum(axis=1, keepdims=True)
         if isinstance(self.criterion, BinaryCrossEntropy) and not self.criterion.from_logits:
             raw = probabilities
-        elif probabilities.shape[-1] == 2:
+        elif probabilities.shape[1] == 2:
             # BinaryClassificationEvaluator ranks rows by the second score alone, so that must be
             # the margin between the classes, as in MLlib's LogisticRegression.
             margin = raw[:, 1:] - raw[:, :1] if raw.shape[1] == 2 else raw
