@@ -18,7 +18,7 @@ from sparknorm.core.tree import flatten
 from sparknorm.errors import SparknormError
 from sparknorm.formats import catalog
 from sparknorm.ml import ModuleTransformer, NNClassifier
-from sparknorm.spark import fit_statistics, routes
+from sparknorm.spark import fit_statistics, internals
 
 
 def run(folder: Path, overwrite: bool, section: config.Spark) -> None:
@@ -41,7 +41,7 @@ def run(folder: Path, overwrite: bool, section: config.Spark) -> None:
     stage = ModuleTransformer(module=scaler, inputCol="pixels", outputCol="normalized")
     with terminal.working("transforming the table"):
         target.write(stage.transform(df), "parquet")
-    route = "arrow_udf" if routes.has_arrow_udf(spark) else "mapInArrow"
+    route = "arrow_udf" if internals.has_arrow_udf(spark) else "mapInArrow"
     terminal.say(
         f"\n2. Transformed the table on the {kernels.active().name.title()} kernels "
         f"and the Arrow route ({route})"

@@ -9,8 +9,8 @@ from sparknorm.errors import ConfigError
 from sparknorm.ml.params import TensorParams, param
 from sparknorm.ml.persistence import StoredStage
 from sparknorm.spark.internals import set_uid
+from sparknorm.spark.nets import checked_module
 from sparknorm.spark.session import checked_dataframe
-from sparknorm.spark.transform import checked_module
 
 M = TypeVar("M", bound="ModuleModel")
 

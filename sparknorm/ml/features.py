@@ -8,7 +8,8 @@ from sparknorm.ml.bases import ModuleEstimator, ModuleModel
 from sparknorm.ml.params import NAME, NAMES, TensorParams, param
 from sparknorm.spark.columns import Source
 from sparknorm.spark.statistics import fit_statistics
-from sparknorm.spark.transform import OUTPUT_TYPE, transform
+from sparknorm.spark.transform import transform
+from sparknorm.spark.writer import OUTPUT_TYPE
 
 
 class _ColumnParams(TensorParams):

@@ -9,7 +9,8 @@ from sparknorm.core.records import Record, encode
 from sparknorm.errors import ConfigError
 from sparknorm.spark.columns import HANDLE_INVALID, IMAGE
 from sparknorm.spark.internals import unowned_params
-from sparknorm.spark.transform import ENGINE, ROUTE
+from sparknorm.spark.routes import ROUTE
+from sparknorm.spark.scoring import ENGINE
 
 NAME = checks.optional(checks.text)
 NAMES = checks.optional(checks.sequence(checks.text))

@@ -2,6 +2,7 @@
 
 import math
 import uuid
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -16,9 +17,10 @@ from sparknorm.arrays import Shape
 from sparknorm.core import checks
 from sparknorm.core.context import Value
 from sparknorm.core.module import Module
-from sparknorm.errors import ConfigError, SchemaError, ShapeError
-from sparknorm.spark import parquet
+from sparknorm.errors import ConfigError, SchemaError, ShapeError, SparknormWarning
+from sparknorm.spark import internals
 from sparknorm.spark.images import ImageOptions
+from sparknorm.spark.parquet_scan import LocatedColumn, locate_column
 from sparknorm.spark.reader import ColumnSpec
 from sparknorm.spark.writer import VECTOR
 
@@ -26,6 +28,7 @@ HANDLE_INVALID = checks.one_of("error", "skip", "keep")
 IMAGE = checks.optional(ImageOptions.parse)
 
 _NARROW = (st.FloatType, st.ShortType, st.ByteType, st.BooleanType)
+_LARGEST_SAFE_BATCH = 256 << 20
 
 
 def quoted(name: str) -> Column:
@@ -34,7 +37,13 @@ def quoted(name: str) -> Column:
 
 
 def scratch_name() -> str:
+    """A name for a temporary column, which no column of the user's will have."""
     return f"_sparknorm_{uuid.uuid4().hex[:12]}"
+
+
+def is_case_sensitive(df: DataFrame) -> bool:
+    """Whether Spark tells apart names that differ only in case."""
+    return internals.setting(df.sparkSession, "spark.sql.caseSensitive").lower() == "true"
 
 
 def matching(df: DataFrame, name: str) -> list[st.StructField]:
@@ -42,7 +51,7 @@ def matching(df: DataFrame, name: str) -> list[st.StructField]:
     fields = df.schema.fields
     exact = [field for field in fields if field.name == name]
     loose = [field for field in fields if field.name.lower() == name.lower()]
-    if exact != loose and df.sparkSession.conf.get("spark.sql.caseSensitive") == "true":
+    if exact != loose and is_case_sensitive(df):
         return exact
     return loose
 
@@ -93,6 +102,7 @@ class Source:
         handle_invalid: str = "error",
         dtype: type[np.floating] | None = None,
     ) -> "Source":
+        """Find the columns `names` in `df`, and check that their types make a tensor."""
         names = checks.checked(
             "input",
             "columns",
@@ -119,15 +129,17 @@ class Source:
 
     @property
     def row_shape(self) -> Shape | None:
-        """None where only the data can tell."""
+        """The shape of one row, or None where only the data can tell."""
         return self.spec.shape or ((len(self.columns),) if self.is_scalar else None)
 
     @property
     def number_type(self) -> str:
+        """Spark's name for the type that is computed in."""
         return "float" if self.spec.dtype is np.float32 else "double"
 
     @property
     def output_kind(self) -> str:
+        """The default type of the output: a Vector for a Vector, and otherwise an array."""
         return VECTOR if isinstance(self.types[0], VectorUDT) else f"array<{self.number_type}>"
 
     def converted(self) -> list[Column]:
@@ -142,23 +154,22 @@ class Source:
         return [c if kind.simpleString() == wanted else c.cast(wanted) for c, kind in pairs]
 
     def column(self) -> Column:
-        """What goes to Python."""
-        return packed(self.converted()) if self.locator is None else self.locator
+        """The one column that Spark sends to Python for this input."""
+        return as_one_column(self.converted()) if self.locator is None else self.locator
 
-    def from_files(self, df: DataFrame, *, required: bool) -> "Source":
-        """This source on the Parquet route, if it can take it."""
-        tensor = not self.is_scalar and self.spec.image is None
-        if tensor and (found := parquet.locator(df, self.columns[0])):
-            return replace(self, spec=replace(self.spec, in_parquet=found[1]), locator=found[0])
-        if required:
-            raise ConfigError(
-                "the parquet route takes an array or Vector column that comes unchanged and "
-                "uncached from Parquet files on a mounted file system, without Spark Connect"
-            )
-        return self
+    def read_from_files(self, found: LocatedColumn) -> "Source":
+        """This source on the Parquet route, where Spark sends only each row's place."""
+        spec = replace(self.spec, in_parquet=found.stored)
+        return replace(self, spec=spec, locator=found.locator)
+
+    def locate_in_files(self, df: DataFrame, *, at_any_cost: bool) -> LocatedColumn | str:
+        """How workers can read this input from Parquet files, or the reason why they cannot."""
+        if self.is_scalar or self.spec.image is not None:
+            return "the input is not an array or Vector column"
+        return locate_column(df, self.columns[0], at_any_cost=at_any_cost)
 
     def probe(self, module: Module) -> Value | None:
-        """The module's output for no rows, where the shape is known: shape errors come now."""
+        """Run the module on no rows, to raise shape errors early. None if the shape is unknown."""
         if self.row_shape is None:
             return None
         try:
@@ -174,6 +185,7 @@ def column_spec(
     handle_invalid: str,
     dtype: type[np.floating] | None = None,
 ) -> ColumnSpec:
+    """Check the user's options for an input, and gather them for the reader."""
     image = checks.checked("input", "image", IMAGE, image)
     checked_shape = checks.checked("input", "the shape", checks.row_shape, shape) or (
         image and image.shape
@@ -182,10 +194,23 @@ def column_spec(
     return ColumnSpec(tuple(names), checked_shape or None, image, strict, dtype)
 
 
-def packed(columns: Sequence[Column]) -> Column:
+def as_one_column(columns: Sequence[Column]) -> Column:
+    """A single column as it is, or several as the fields of a struct."""
     if len(columns) == 1:
         return columns[0]
     return sf.struct(*(column.alias(f"c{i}") for i, column in enumerate(columns)))
+
+
+def warn_of_large_batches(df: DataFrame, source: Source) -> None:
+    """Warn if this Spark would send more of these rows at once than a worker should hold."""
+    spark, shape = df.sparkSession, source.spec.shape
+    if shape is None or source.spec.in_parquet or internals.limits_batch_bytes(spark):
+        return
+    setting = "spark.sql.execution.arrow.maxRecordsPerBatch"
+    fitting = max(_LARGEST_SAFE_BATCH // (8 * math.prod(shape)), 1)
+    if not 0 < int(internals.setting(spark, setting, "0")) <= fitting:
+        message = f"rows of shape {shape} may exhaust memory; set {setting} to {fitting}"
+        warnings.warn(message, SparknormWarning, stacklevel=2)
 
 
 def _with_indices(vector: Column) -> Column:

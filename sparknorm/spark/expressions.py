@@ -6,6 +6,7 @@ Column API.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from pyspark.sql import Column, DataFrame
@@ -17,6 +18,7 @@ from sparknorm.kernels.norms import Norm
 from sparknorm.plan import Pointwise
 from sparknorm.spark.columns import Source, scratch_name
 from sparknorm.spark.reader import invalid_message
+from sparknorm.spark.scoring import ColumnPerValue, Scorer, column_per_tensor
 from sparknorm.spark.shipping import sql_error
 from sparknorm.spark.writer import TENSOR_TYPES, Output
 
@@ -24,61 +26,98 @@ from sparknorm.spark.writer import TENSOR_TYPES, Output
 MAX_COLUMNS = 32
 
 
-def lowered(module: Module, source: Source) -> tuple[list[Affine], Norm | None] | None:
-    """The maps and the final norm that do what `module` does, if it is no more than that."""
+class Formula(NamedTuple):
+    """A net that is no more than some maps of each column, and then perhaps a norm of the row."""
+
+    maps: list[Affine]
+    norm: Norm | None
+
+
+def formula_of(scorer: Scorer, source: Source) -> Formula | str:
+    """The formula that does what the scorer does, or the reason why there is none."""
     width = len(source.columns)
     if not source.is_scalar or source.row_shape != (width,) or width > MAX_COLUMNS:
-        return None
+        return "the input is not such a row"
+    if not (scorer.head is column_per_tensor or isinstance(scorer.head, ColumnPerValue)):
+        return "a prediction takes more than that"
+    formula = _fused(scorer.module, width)
+    if formula is None or (formula.norm is not None and formula.norm.p not in (1, 2, math.inf)):
+        return f"{scorer.module.label} is not such a chain"
+    constants = [part for each in formula.maps for part in (each.center, each.scale, each.shift)]
+    if formula.norm is not None:
+        constants.append(formula.norm.weight)
+    if not all(np.isfinite(values).all() for values in constants):
+        return f"{scorer.module.label} has weights that are not finite"
+    return formula
+
+
+def _fused(module: Module, width: int) -> Formula | None:
+    """The module's formula, if its whole plan is one pointwise step."""
     steps = [step.run for step in module._plan().steps.values()]
     if len(steps) != 1 or not isinstance(step := steps[0], Pointwise):
         return None
-    lines = [line.rounded(width, np.float64) for line, _ in step.folded((0, width))]
-    constants = [values for line in lines for values in line[:3]]
-    if step.norm is not None:
-        constants.append(step.norm.weight)
-        if step.norm.p not in (1, 2, math.inf):
-            return None
-    return (lines, step.norm) if all(np.isfinite(c).all() for c in constants) else None
+    maps = [affine.rounded(width, np.float64) for affine, _ in step.folded((0, width))]
+    return Formula(maps, step.norm)
 
 
 def through_sql(
-    df: DataFrame,
-    source: Source,
-    chain: tuple[list[Affine], Norm | None],
-    outputs: Sequence[Output],
+    df: DataFrame, source: Source, formula: Formula, outputs: Sequence[Output]
 ) -> tuple[DataFrame, list[Column]]:
     """`df` with scratch columns, and the outputs in terms of them."""
-    lines, norm = chain
     prefix = scratch_name()
     inputs = [f"{prefix}_x{i}" for i in range(len(source.columns))]
-    df = df.withColumns(dict(zip(inputs, source.columns, strict=True)))
-    values = [f"CAST({name} AS DOUBLE)" for name in inputs]
-    # 0 * x is NaN for NaN and infinity, and null for null.
-    valid = sf.expr(f"({_sum([f'0D * {value}' for value in values])}) <=> 0D")
-    if source.spec.strict:
-        valid = sf.when(valid, True).otherwise(_complaint(source, values))
-    for center, scale, shift, relu in lines:
-        values = [
-            f"(({value} - {_number(center[i])}) * {_number(scale[i])} + {_number(shift[i])})"
-            for i, value in enumerate(values)
-        ]
-        values = [f"greatest({value}, 0D)" for value in values] if relu else values
-    # One factor carries both the norm and the row's validity, as null.
-    factor, weights = f"{prefix}_factor", np.ones(len(values))
-    if norm is not None:
-        names = [f"{prefix}_y{i}" for i in range(len(values))]
-        df = df.selectExpr("*", *(f"{v} AS {name}" for v, name in zip(values, names, strict=True)))
-        values, weights = names, weights * norm.weight
-    df = df.withColumn(factor, sf.when(valid, sf.expr(_inverse_norm(norm, values))))
+    mapped = [f"{prefix}_y{i}" for i in range(len(source.columns))]
+    pairs = zip(inputs, source.columns, strict=True)
+    df = df.withColumns({name: column.cast("double") for name, column in pairs})
+    df = df.selectExpr(
+        "*", *(f"{_mapped(formula, i, x)} AS {mapped[i]}" for i, x in enumerate(inputs))
+    )
+    factor = f"{prefix}_factor"
+    df = _with_factor(df, factor, source, inputs, _inverse_norm(formula.norm, mapped))
+    weights = np.ones(len(inputs)) * (1 if formula.norm is None else formula.norm.weight)
     number = "FLOAT" if outputs[0].dtype is np.float32 else "DOUBLE"
-    values = [
-        f"CAST({value} * {factor}{'' if weight == 1 else f' * {_number(weight)}'} AS {number})"
-        for value, weight in zip(values, weights, strict=True)
-    ]
+    values = []
+    for x, y, weight in zip(inputs, mapped, weights, strict=True):
+        # Without `coalesce`, a filter on the output would let Spark drop null inputs unchecked.
+        cell = (
+            f"IF({_finite([x])}, {y}, NULL)"
+            if source.spec.keeps_invalid_cells
+            else f"coalesce({y}, 0D)"
+        )
+        weighted = "" if weight == 1 else f" * {_number(weight)}"
+        values.append(f"CAST({cell} * {factor}{weighted} AS {number})")
     if outputs[0].kind not in TENSOR_TYPES:
         return df, [sf.expr(value) for value in values]
     array = sf.expr(f"IF({factor} IS NULL, NULL, array({', '.join(values)}))")
     return df, [outputs[0].from_array(array)]
+
+
+def _with_factor(
+    df: DataFrame, name: str, source: Source, inputs: Sequence[str], inverse_norm: str
+) -> DataFrame:
+    """Add the factor of every output: the inverse norm, or for an invalid row null or an error.
+
+    It comes out of a generator of one row, through which Spark moves only filters on other
+    columns. So no filter on an output is moved below a join, or grows by the text of every stage
+    before it. The error is raised after the generator, so only if an output is used.
+    """
+    valid = sf.lit(True) if source.spec.keeps_invalid_cells else sf.expr(_finite(inputs))
+    factor = sf.when(valid, sf.expr(inverse_norm))
+    if not source.spec.strict:
+        return df.select("*", sf.stack(sf.lit(1), factor).alias(name))
+    unchecked, fault = f"{name}_unchecked", f"{name}_fault"
+    both = sf.stack(sf.lit(1), factor, sf.when(~valid, _first_fault(inputs)))
+    error = _error_for(sf.col(fault), source.spec.names)
+    checked = sf.when(sf.col(fault).isNull(), sf.col(unchecked)).otherwise(error)
+    return df.select("*", both.alias(unchecked, fault)).withColumn(name, checked)
+
+
+def _mapped(formula: Formula, column: int, value: str) -> str:
+    for center, scale, shift, relu in formula.maps:
+        constants = [_number(values[column]) for values in (center, scale, shift)]
+        value = "(({} - {}) * {} + {})".format(value, *constants)
+        value = f"greatest({value}, 0D)" if relu else value
+    return value
 
 
 def _number(value: float) -> str:
@@ -87,6 +126,11 @@ def _number(value: float) -> str:
 
 def _sum(terms: Sequence[str]) -> str:
     return " + ".join(terms)
+
+
+def _finite(values: Sequence[str]) -> str:
+    # 0 * x is NaN for NaN and infinity, and null for null.
+    return f"({_sum([f'0D * {value}' for value in values])}) <=> 0D"
 
 
 def _inverse_norm(norm: Norm | None, values: Sequence[str]) -> str:
@@ -102,17 +146,21 @@ def _inverse_norm(norm: Norm | None, values: Sequence[str]) -> str:
     return f"coalesce(try_divide(1D, {length}), 1D)"
 
 
-def _complaint(source: Source, values: Sequence[str]) -> Column:
-    """The error for the first invalid column of a row, worded as the other routes word it."""
-    row = f"array({', '.join(values)})"
-    place = f"CAST(array_position(transform({row}, v -> 0D * v <=> 0D), false) AS INT)"
-    value = sf.expr(f"element_at({row}, {place})")
-    cause = (
-        sf.when(value.isNull(), "has a null row")
-        .when(sf.isnan(value), "holds NaN")
-        .otherwise("holds infinity")
+_CAUSES = ("has a null row", "holds NaN", "holds infinity")
+
+
+def _first_fault(inputs: Sequence[str]) -> Column:
+    """A number for the first invalid column of a row and its cause: 3 * column + cause."""
+    branches = (
+        f"WHEN NOT ({_finite([x])}) THEN {3 * i} + IF({x} IS NULL, 0, IF(isnan({x}), 1, 2))"
+        for i, x in enumerate(inputs)
     )
-    openings = [f"column {name!r} " for name in source.spec.names]
+    return sf.expr(f"CASE {' '.join(branches)} END")
+
+
+def _error_for(fault: Column, names: Sequence[str]) -> Column:
+    """An expression that raises the error for a `_first_fault`, worded as on the other routes."""
+    openings = sf.array(*(sf.lit(f"column {name!r} ") for name in names))
+    causes = sf.array(*map(sf.lit, _CAUSES))
     ending = invalid_message("", "\0").partition("\0")[2]
-    opening = sf.element_at(sf.array(*map(sf.lit, openings)), sf.expr(place))
-    return sql_error(opening, cause, ending)
+    return sql_error(openings[(fault / 3).cast("int")], causes[fault % 3], ending)

@@ -5,14 +5,19 @@ member, with an error of any type. So each function here says what it gives when
 and its callers have a way round that needs only the DataFrame API.
 """
 
+import json
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Self
 
 import pyspark
 from pyspark.ml.param import Params
-from pyspark.sql import SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as sf
+from pyspark.sql.pandas import functions as udfs
+from pyspark.sql.types import StructType
 
 _GLOB_CHARACTERS = "\\{}[]*?"
 
@@ -151,6 +156,109 @@ def full_text(error: BaseException) -> str:
     return "\n".join([str(error), *(trace for trace in traces if isinstance(trace, str))])
 
 
+# UDFs and the optimizer
+
+
+def has_arrow_udf(spark: SparkSession | None) -> bool:
+    """Whether a UDF can take Arrow arrays as they are, which it can from Spark 4.1."""
+    return hasattr(udfs, "arrow_udf") and (spark is None or spark_version(spark) >= (4, 1))
+
+
+def limits_batch_bytes(spark: SparkSession) -> bool:
+    """Whether Spark bounds the bytes of a batch for Python, and not only its rows."""
+    return spark_version(spark) >= (4, 1)
+
+
+def fed_by_rows(result: Column) -> Column:
+    """`result`, the output of a UDF, with a projection between the UDF and a file scan.
+
+    Fed columnar batches, a UDF in Spark 4.3 fails if any column is a Vector, and otherwise takes
+    twice as long. This condition always holds. Spark cannot fold the lambda to a constant, and
+    computes what `nullif` reads twice in a projection of its own.
+    """
+    return sf.when(sf.expr("nullif(exists(array(0), zero -> zero = 0), false)"), result)
+
+
+def marked_as_fallible(value: Column) -> Column:
+    """`value`, marked so that Spark moves no condition on it below a join or another filter.
+
+    Spark 4 leaves in place a condition that may raise, and takes `sequence` with a step for one.
+    Unlike a nondeterministic column, this one is still allowed in aggregates and join conditions.
+    Spark 3.5 ignores the mark.
+    """
+    return sf.when(sf.expr("exists(array(0), zero -> size(sequence(zero, 0, 1)) = 1)"), value)
+
+
+# Query plans
+
+
+@dataclass(frozen=True)
+class ParquetScan:
+    """A scan by Spark's own Parquet reader, of files that are already listed."""
+
+    uris: list[str]
+    # The columns that are read from the files, and those that come from the names of folders.
+    schema: StructType
+    partition_columns: list[str]
+    # The reader's options, with their names in lower case.
+    options: dict[str, str]
+
+
+_PARQUET_FORMAT = "org.apache.spark.sql.execution.datasources.parquet.ParquetFileFormat"
+# A partitioned table of a catalog is not of this class. It lists its files only for each query,
+# which may take a job. Nor is a stream's output, whose log may give a file an outdated time.
+_LISTED_FILES = "InMemoryFileIndex"
+_LOCAL_FILE_SYSTEMS = (
+    "org.apache.hadoop.fs.LocalFileSystem",
+    "org.apache.hadoop.hive.ql.io.ProxyLocalFileSystem",
+)
+
+
+def parquet_scan(df: DataFrame) -> ParquetScan | None:
+    """The scan from which every column of `df` comes unchanged, through selections and filters.
+
+    The result is None for any other plan, for cached rows, and if the JVM is out of reach.
+    """
+    try:
+        plan = df._jdf.queryExecution().withCachedData()
+        wanted = plan.outputSet()
+        while (node := plan.nodeName()) in ("Project", "Filter", "SubqueryAlias") or (
+            # An earlier stage of ours leaves such a node.
+            node == "Generate" and plan.generator().nodeName() == "Stack"
+        ):
+            plan = plan.child()
+        if node != "LogicalRelation" or not wanted.subsetOf(plan.outputSet()):
+            return None
+        table = plan.relation()
+        if (
+            table.getClass().getSimpleName() != "HadoopFsRelation"
+            or table.fileFormat().getClass().getName() != _PARQUET_FORMAT
+            or table.location().getClass().getSimpleName() != _LISTED_FILES
+        ):
+            return None
+        options, pairs = {}, table.options().iterator()
+        while pairs.hasNext():
+            pair = pairs.next()
+            options[pair._1().lower()] = str(pair._2())
+        # Joined in the JVM, since each item of an array would take a round trip.
+        scala = classic_context(df.sparkSession)._jvm.scala.Predef
+        uris = scala.genericWrapArray(table.location().inputFiles()).mkString("\n")
+        return ParquetScan(
+            uris.split("\n") if uris else [],
+            StructType.fromJson(json.loads(table.dataSchema().json())),
+            list(table.partitionSchema().fieldNames()),
+            options,
+        )
+    except Exception:
+        return None
+
+
+def has_plain_local_files(spark: SparkSession) -> bool:
+    """Whether `file:` paths are known to mean to Spark what they mean to the operating system."""
+    root = HadoopPath.of(spark, "file:/")
+    return root is not None and root.system_class() in _LOCAL_FILE_SYSTEMS
+
+
 # pyspark.ml
 
 
@@ -194,6 +302,13 @@ class HadoopPath:
 
     def __str__(self) -> str:
         return str(self._path.toString())
+
+    def system_class(self) -> str:
+        """The Java class of the file system, or an empty string if Spark will not tell."""
+        try:
+            return str(self._system.getClass().getName())
+        except Exception:
+            return ""
 
     def sibling(self, name: str) -> Self:
         """The path of that name in the same folder."""

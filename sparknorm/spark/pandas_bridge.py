@@ -1,4 +1,4 @@
-"""What a pandas UDF receives, as the Arrow columns that the one reader takes."""
+"""Between the series of a pandas UDF and the Arrow columns that the scorer takes and gives."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from sparknorm.spark.reader import VECTOR_FIELDS
 
 
 def to_arrow(column: Any) -> Any:
-    """Spark's versions and APIs give a Vector or a struct as a frame, or as objects."""
+    """A series as an Arrow column. A Vector or a struct may come as a frame, or as objects."""
     if isinstance(column, pd.DataFrame):
         names = [str(name) for name in column.columns]
         if names == VECTOR_FIELDS:
@@ -28,6 +28,14 @@ def to_arrow(column: Any) -> Any:
     if isinstance(first, dict):
         return to_arrow(pd.DataFrame([item or dict.fromkeys(first) for item in items]))
     return _nested(items)
+
+
+def to_series(array: Any) -> Any:
+    """An Arrow column as a series. A column of numbers keeps NaN apart from null."""
+    if not pa.types.is_floating(array.type):
+        return array.to_pandas()
+    nulls = array.is_null().to_numpy(zero_copy_only=False)
+    return pd.Series(pd.arrays.FloatingArray(array.to_numpy(zero_copy_only=False), nulls))
 
 
 def _vectors(frame: Any) -> Any:

@@ -13,6 +13,7 @@ from sparknorm.arrays import Array, Shape
 from sparknorm.errors import DataError, SchemaError
 from sparknorm.spark import parquet
 from sparknorm.spark.images import ImageOptions
+from sparknorm.spark.parquet_files import StoredColumn
 
 # Small enough for a tile and its output to stay in the cache until Spark has read them.
 TILE_BYTES = 1 << 20
@@ -21,7 +22,7 @@ VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
 
 class Tile(NamedTuple):
-    """The valid rows of a run of rows, and which ones they were."""
+    """A run of rows: `x` holds the valid ones, and the mask `valid` says which they were."""
 
     x: Array
     valid: Array
@@ -37,10 +38,13 @@ class ColumnSpec:
     strict: bool = True
     dtype: type[np.floating] | None = None
     # If set, batches only say where the rows lie, and this column is read from those files.
-    in_parquet: str | None = None
+    in_parquet: StoredColumn | None = None
+    # If set, a row with an invalid value stays in its tile, with NaN or infinity in that cell.
+    keeps_invalid_cells: bool = False
 
     @property
     def label(self) -> str:
+        """The input as messages name it."""
         if len(self.names) == 1:
             return f"column {self.names[0]!r}"
         return f"columns {self.names[0]!r} to {self.names[-1]!r}"
@@ -51,16 +55,18 @@ class Reader:
 
     def __init__(self, spec: ColumnSpec, *, from_pandas: bool = False) -> None:
         self._spec = spec
-        self._nan = "holds NaN or a null" if from_pandas else "holds NaN"
-        self._stored: list[int] = []  # the list lengths of the first row, from the outside in
+        self._nan_cause = "holds NaN or a null" if from_pandas else "holds NaN"
+        self._list_lengths: list[int] = []  # those of the first row, from the outside in
         self._width = 0
 
     def stream(self, columns: Iterable[Any]) -> Iterator[Tile]:
-        name = self._spec.in_parquet
-        for column in columns if name is None else parquet.fetch(name, columns):
+        """The tiles of all the Arrow columns that Spark sends to a task."""
+        stored = self._spec.in_parquet
+        for column in columns if stored is None else parquet.fetch(stored, columns):
             yield from self.tiles(column)
 
     def tiles(self, column: Any) -> Iterator[Tile]:
+        """One Arrow column, cut into tiles of about `TILE_BYTES`."""
         start = 0
         while start < len(column):
             width = self._width or self._first_width(column.slice(start))
@@ -75,7 +81,10 @@ class Reader:
         return self._width
 
     def read(self, column: Any) -> Tile:
-        """With `strict` an invalid row is an error. A row of the wrong length always is."""
+        """One Arrow column as one tile.
+
+        An invalid row is an error if the spec is `strict`. A row of the wrong length always is.
+        """
         valid = _present(column)
         if not valid.all():
             self._reject("has a null row")
@@ -84,6 +93,8 @@ class Reader:
             return Tile(np.empty(0), valid)
         x = self._shaped(self._values(column))
         self._width = math.prod(x.shape[1:])
+        if self._spec.keeps_invalid_cells:
+            return Tile(x, valid)
         # One BLAS pass checks every row: half its mean is finite only if all its values are.
         with np.errstate(invalid="ignore"):
             shares = np.full(self._width, 0.5 / self._width, x.dtype)
@@ -91,7 +102,7 @@ class Reader:
         if not finite.all():
             row = x[np.argmin(finite)].reshape(-1)
             place = int(np.argmin(np.isfinite(row)))
-            self._reject(self._nan if np.isnan(row[place]) else "holds infinity", place)
+            self._reject(self._nan_cause if np.isnan(row[place]) else "holds infinity", place)
             valid[valid] = finite
             x = x[finite]
         return Tile(x, valid)
@@ -102,7 +113,7 @@ class Reader:
             raise DataError(invalid_message(names[place if len(names) > 1 else 0], cause))
 
     def _values(self, column: Any) -> Array:
-        """(rows, ...) floats, with NaN for whatever else is invalid."""
+        """The rows as floats, with NaN for a null element or an unreadable image."""
         kind = column.type
         if self._spec.image is not None:
             return self._images(column, self._spec.image)
@@ -124,7 +135,7 @@ class Reader:
         if not (pa.types.is_null(kind) or any(test(kind) for test in numeric)):
             raise SchemaError(f"{self._spec.label} holds {kind} values, not numbers")
         if values.null_count:
-            scalar = not self._stored
+            scalar = not self._list_lengths
             self._reject("has a null row" if scalar else "has a null element", place)
         narrow = kind in (pa.float32(), pa.int16(), pa.int8(), pa.bool_())
         dtype = self._spec.dtype or (np.float32 if narrow else np.float64)
@@ -138,7 +149,7 @@ class Reader:
             self._reject("has a null element")
             present = _present(lists)
             if not present.any():
-                return np.full((len(lists), *self._stored[depth:]), np.nan)
+                return np.full((len(lists), *self._list_lengths[depth:]), np.nan)
             found = self._lists(lists.filter(pa.array(present)), depth)
             padded = np.full((len(lists), *found.shape[1:]), np.nan, found.dtype)
             padded[present] = found
@@ -177,10 +188,12 @@ class Reader:
         return x
 
     def _common_length(self, lengths: Array, depth: int, nested: bool) -> int:
-        if depth == len(self._stored):
+        if depth == len(self._list_lengths):
             whole_row = self._spec.shape is not None and depth == 0 and not nested
-            self._stored.append(math.prod(self._spec.shape or ()) if whole_row else int(lengths[0]))
-        expected = self._stored[depth]
+            self._list_lengths.append(
+                math.prod(self._spec.shape or ()) if whole_row else int(lengths[0])
+            )
+        expected = self._list_lengths[depth]
         if (wrong := lengths[lengths != expected]).size:
             raise DataError(
                 f"{self._spec.label} has {'an inner array' if depth else 'a row'} of length "
@@ -205,6 +218,7 @@ class Reader:
 
 
 def invalid_message(column: str, cause: str) -> str:
+    """The error for an invalid row, which every route words alike."""
     return (
         f"column {column!r} {cause}; to go on without such rows, set handleInvalid to skip or keep"
     )

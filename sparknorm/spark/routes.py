@@ -1,155 +1,142 @@
-"""The ways from a DataFrame into a `Scorer` and back."""
+"""The table of routes: the ways from a DataFrame into a net and back, and the choice among them."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
-import pandas as pd
-import pyarrow as pa
-from pyspark.sql import Column, DataFrame, SparkSession
-from pyspark.sql import functions as sf
-from pyspark.sql import types as st
-from pyspark.sql.pandas import functions as udfs
+from pyspark.sql import Column, DataFrame
 
-from sparknorm.spark.columns import Source, element_of, scratch_name
-from sparknorm.spark.pandas_bridge import to_arrow
-from sparknorm.spark.reader import Reader
+from sparknorm.core import checks
+from sparknorm.errors import ConfigError
+from sparknorm.spark import expressions, internals
+from sparknorm.spark.columns import Source, warn_of_large_batches
+from sparknorm.spark.map_in_arrow import survives_arrow, through_map_in_arrow
+from sparknorm.spark.parquet_scan import LocatedColumn
 from sparknorm.spark.scoring import Scorer
-from sparknorm.spark.session import spark_version
-from sparknorm.spark.shipping import ship
-from sparknorm.spark.writer import Output
+from sparknorm.spark.udfs import through_udf
 
-# Types that come back from Arrow bit for bit, on every Spark version.
-_ROUND_TRIPS = (
-    st.BooleanType,
-    st.ByteType,
-    st.ShortType,
-    st.IntegerType,
-    st.LongType,
-    st.FloatType,
-    st.DoubleType,
+# A DataFrame with scratch columns, and the output columns in terms of them.
+Scored = tuple[DataFrame, list[Column]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A transform that needs a route. What is costly to find out is found once, on demand."""
+
+    df: DataFrame
+    source: Source
+    scorer: Scorer
+    route: str
+    # Whether invalid rows are dropped from the result.
+    skip: bool
+
+    @cached_property
+    def has_arrow_udf(self) -> bool:
+        return internals.has_arrow_udf(self.df.sparkSession)
+
+    @cached_property
+    def formula(self) -> expressions.Formula | str:
+        return expressions.formula_of(self.scorer, self.source)
+
+    @cached_property
+    def located(self) -> LocatedColumn | str:
+        if self.route == "auto" and not self.has_arrow_udf:
+            return "through a pandas UDF it is no faster"
+        return self.source.locate_in_files(self.df, at_any_cost=self.route == "parquet")
+
+
+class Route(NamedTuple):
+    """One row of the table."""
+
+    name: str
+    # What the route takes, in words that follow "the ... route takes".
+    takes: str
+    # The reason why a request cannot go this way, or None if it can.
+    why_not: Callable[[Request], str | None]
+    run: Callable[[Request], Scored]
+
+
+def _reason(finding: object) -> str | None:
+    return finding if isinstance(finding, str) else None
+
+
+def _run_sql(request: Request) -> Scored:
+    assert not isinstance(request.formula, str)
+    return expressions.through_sql(
+        request.df, request.source, request.formula, request.scorer.outputs
+    )
+
+
+def _run_parquet(request: Request) -> Scored:
+    assert not isinstance(request.located, str)
+    source = request.source.read_from_files(request.located)
+    scorer = replace(request.scorer, spec=source.spec)
+    return through_udf(
+        request.df, source, scorer, pandas=not request.has_arrow_udf, skip=request.skip
+    )
+
+
+def _why_not_arrow(request: Request) -> str | None:
+    if request.has_arrow_udf or survives_arrow(request.df):
+        return None
+    return "this Spark is older, and the DataFrame is not such a batch"
+
+
+def _run_arrow(request: Request) -> Scored:
+    warn_of_large_batches(request.df, request.source)
+    if request.has_arrow_udf:
+        return through_udf(
+            request.df, request.source, request.scorer, pandas=False, skip=request.skip
+        )
+    return through_map_in_arrow(request.df, request.source, request.scorer)
+
+
+def _run_pandas(request: Request) -> Scored:
+    warn_of_large_batches(request.df, request.source)
+    return through_udf(request.df, request.source, request.scorer, pandas=True, skip=request.skip)
+
+
+# From the fastest to the most general.
+ROUTES = (
+    Route(
+        "sql",
+        f"up to {expressions.MAX_COLUMNS} scalar columns through MulConstant, Scale, BatchNorm, "
+        "ReLU and a last Normalize with p = 1, 2 or infinity",
+        lambda request: _reason(request.formula),
+        _run_sql,
+    ),
+    Route(
+        "parquet",
+        "an array or Vector column that comes unchanged and uncached from plain Parquet files on "
+        "a mounted file system, without Spark Connect",
+        lambda request: _reason(request.located),
+        _run_parquet,
+    ),
+    Route(
+        "arrow",
+        "any DataFrame from Spark 4.1, and before that a batch of only numeric columns",
+        _why_not_arrow,
+        _run_arrow,
+    ),
+    Route("pandas", "any DataFrame", lambda request: None, _run_pandas),
 )
+ROUTE = checks.one_of("auto", *(route.name for route in ROUTES))
+_BY_NAME = {route.name: route for route in ROUTES}
 
 
-def has_arrow_udf(spark: SparkSession | None) -> bool:
-    return hasattr(udfs, "arrow_udf") and (spark is None or spark_version(spark) >= (4, 1))
+def choose(request: Request) -> Route:
+    """The route that the request names, or for "auto" the first that can take it."""
+    if request.route == "auto":
+        return next(route for route in ROUTES if route.why_not(request) is None)
+    route = _BY_NAME[request.route]
+    if (reason := route.why_not(request)) is not None:
+        raise refusal(route.name, reason)
+    return route
 
 
-def survives_arrow(df: DataFrame) -> bool:
-    """Whether every column may travel through Python, as `mapInArrow` makes it."""
-    kinds = [element_of(field.dataType)[0] for field in df.schema.fields]
-    distinct = len({name.lower() for name in df.columns}) == len(kinds)
-    return distinct and not df.isStreaming and all(isinstance(k, _ROUND_TRIPS) for k in kinds)
-
-
-def _result_type(outputs: Sequence[Output], *, pandas: bool) -> st.DataType:
-    # pandas cannot tell NaN from null.
-    kinds = [out.travel_type(contains_null=pandas) for out in outputs]
-    fields = [st.StructField(f"c{i}", kind) for i, kind in enumerate(kinds)]
-    return kinds[0] if len(kinds) == 1 else st.StructType(fields)
-
-
-def _arrow_udf(scorer: Scorer) -> Any:
-    """Zero-copy, and the other columns stay in the JVM. Several outputs come as a struct."""
-    receive = ship(scorer)
-
-    def sparknorm_arrow(columns: Iterator[pa.Array]) -> Iterator[pa.Array]:
-        for arrays in receive().stream(columns):
-            names = [f"c{i}" for i in range(len(arrays))]
-            yield arrays[0] if len(arrays) == 1 else pa.StructArray.from_arrays(arrays, names)
-
-    return udfs.arrow_udf(sparknorm_arrow, _result_type(scorer.outputs, pandas=False))  # type: ignore[call-overload]
-
-
-@dataclasses.dataclass
-class _PandasScorer:
-    scorer: Scorer
-
-    def __call__(self, columns: Iterator[Any]) -> Iterator[Any]:
-        for arrays in self.scorer.stream(map(to_arrow, columns), from_pandas=True):
-            series = {f"c{i}": array.to_pandas() for i, array in enumerate(arrays)}
-            yield series["c0"] if len(series) == 1 else pd.DataFrame(series)
-
-
-def _pandas_udf(scorer: Scorer) -> Any:
-    """Works on every Spark version."""
-    scorer = dataclasses.replace(scorer, outputs=[out.as_array for out in scorer.outputs])
-    receive = ship(_PandasScorer(scorer))
-
-    def sparknorm_pandas(columns: Iterator[pd.Series]) -> Iterator[pd.Series]:
-        yield from receive()(columns)
-
-    return udfs.pandas_udf(sparknorm_pandas, _result_type(scorer.outputs, pandas=True))  # type: ignore[call-overload]
-
-
-def udf_of(scorer: Scorer, *, pandas: bool) -> Any:
-    return _pandas_udf(scorer) if pandas else _arrow_udf(scorer)
-
-
-def unpacked(result: Column, outputs: Sequence[Output], *, pandas: bool) -> list[Column]:
-    """The output columns within what a UDF returned."""
-    parts = [result] if len(outputs) == 1 else [result[f"c{i}"] for i in range(len(outputs))]
-    return list(map(Output.from_array if pandas else Output.finished, outputs, parts))
-
-
-def through_udf(
-    df: DataFrame, source: Source, scorer: Scorer, *, pandas: bool, once: bool
-) -> tuple[DataFrame, list[Column]]:
-    """`df` with a scratch column, and the outputs in terms of it."""
-    udf = udf_of(scorer, pandas=pandas)
-    # Spark would run a deterministic UDF a second time for the filter that drops invalid rows.
-    udf = udf.asNondeterministic() if once else udf
-    name = scratch_name()
-    result = udf(source.column())
-    scored = df.withColumn(name, result if source.spec.in_parquet else fed_by_rows(result))
-    return scored, unpacked(sf.col(name), scorer.outputs, pandas=pandas)
-
-
-def fed_by_rows(result: Column) -> Column:
-    """`result`, the output of a UDF, with a projection between the UDF and a file scan.
-
-    Fed columnar batches, a UDF in Spark 4.3 fails if any column is a Vector, and otherwise takes
-    twice as long. This condition always holds. Spark cannot fold the lambda to a constant, and
-    computes what `nullif` reads twice in a projection of its own.
-    """
-    return sf.when(sf.expr("nullif(exists(array(0), zero -> zero = 0), false)"), result)
-
-
-@dataclasses.dataclass
-class _BatchScorer:
-    scorer: Scorer
-    inputs: list[int]
-    names: list[str]
-
-    def __call__(self, batches: Iterator[Any]) -> Iterator[Any]:
-        reader = Reader(self.scorer.spec)
-        for batch in batches:
-            parts = [batch.column(index) for index in self.inputs]
-            column = (
-                parts[0]
-                if len(parts) == 1
-                else pa.StructArray.from_arrays(parts, [f"c{i}" for i in range(len(parts))])
-            )
-            start = 0
-            for tile in reader.tiles(column):
-                passed = batch.slice(start, len(tile.valid)).columns
-                yield pa.RecordBatch.from_arrays([*passed, *self.scorer.encoded(tile)], self.names)
-                start += len(tile.valid)
-
-
-def through_map_in_arrow(
-    df: DataFrame, source: Source, scorer: Scorer
-) -> tuple[DataFrame, list[Column]]:
-    """Zero-copy on any Spark version, but every column makes the trip."""
-    added = [
-        st.StructField(scratch_name(), out.travel_type(contains_null=False))
-        for out in scorer.outputs
-    ]
-    schema = st.StructType([*df.schema.fields, *added])
-    positions = {name.lower(): index for index, name in enumerate(df.columns)}
-    inputs = [positions[name.strip("`").lower()] for name in source.spec.names]
-    receive = ship(_BatchScorer(scorer, inputs, schema.names))
-    scored = df.mapInArrow(lambda batches: receive()(batches), schema)
-    return scored, [
-        out.finished(sf.col(f.name)) for out, f in zip(scorer.outputs, added, strict=True)
-    ]
+def refusal(name: str, reason: str) -> ConfigError:
+    """The error for a route that was asked for by name, and does not apply."""
+    return ConfigError(
+        f'the {name} route takes {_BY_NAME[name].takes}, but {reason}; set route="auto"'
+    )

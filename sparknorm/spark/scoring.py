@@ -10,6 +10,7 @@ import numpy as np
 
 from sparknorm import kernels
 from sparknorm.arrays import Array, Shape
+from sparknorm.core import checks
 from sparknorm.core.context import Value
 from sparknorm.core.module import Module
 from sparknorm.errors import ShapeError
@@ -17,26 +18,33 @@ from sparknorm.spark.reader import ColumnSpec, Reader, Tile
 from sparknorm.spark.writer import Output
 
 ONNXRUNTIME = "onnxruntime"
+ENGINE = checks.optional(checks.one_of(*kernels.ENGINES, ONNXRUNTIME))
 
 # From a module's output to one array for each output column.
 Head = Callable[[Value], Sequence[Array]]
 
 
+def chosen_engine(engine: str | None) -> str:
+    """The engine that the user named, or else the default that holds on the driver now."""
+    return str(checks.checked("transform", "engine", ENGINE, engine) or kernels.requested_engine())
+
+
 @contextmanager
-def naming(spec: ColumnSpec) -> Iterator[None]:
-    """Add the column to a layer's complaint about a shape."""
+def column_in_shape_errors(spec: ColumnSpec) -> Iterator[None]:
+    """Within this block, a layer's complaint about a shape also names the input column."""
     try:
         yield
     except ShapeError as error:
         raise ShapeError(f"{spec.label}: {error}") from None
 
 
-def whole(output: Value) -> Sequence[Array]:
+def column_per_tensor(output: Value) -> Sequence[Array]:
+    """A head that gives each of the module's outputs its own column."""
     return list(output.values()) if isinstance(output, dict) else [output]
 
 
 @dataclass(frozen=True)
-class Scalars:
+class ColumnPerValue:
     """A head that gives each value of a row its own column."""
 
     count: int
@@ -51,6 +59,8 @@ class Scalars:
 
 @dataclass
 class Scorer:
+    """All that a worker needs to turn an input column into the output columns."""
+
     module: Module
     spec: ColumnSpec
     outputs: Sequence[Output]
@@ -59,16 +69,30 @@ class Scorer:
     _plans: dict[Shape | None, Callable[[Array], Value]] = field(default_factory=dict)
 
     def stream(self, columns: Iterable[Any], *, from_pandas: bool = False) -> Iterator[list[Any]]:
+        """The outputs for all the columns that Spark sends to a task, a tile at a time."""
         return map(self.encoded, Reader(self.spec, from_pandas=from_pandas).stream(columns))
 
     def encoded(self, tile: Tile) -> list[Any]:
-        """An Arrow array for each output."""
+        """Score one tile, and give an Arrow array for each output."""
+        if self.spec.keeps_invalid_cells and not (cells := np.isfinite(tile.x)).all():
+            return self._encoded_by_cell(tile, cells)
         arrays = self._score(tile.x) if len(tile.x) else [np.empty(0)] * len(self.outputs)
         return [out.encode(a, tile.valid) for out, a in zip(self.outputs, arrays, strict=True)]
 
+    def _encoded_by_cell(self, tile: Tile, cells: Array) -> list[Any]:
+        # No other output depends on an invalid cell, so any number can stand in for it.
+        arrays = self._score(np.where(cells, tile.x, 1))
+        encoded = []
+        usable_by_column = cells.reshape(len(cells), -1).T
+        for out, values, usable in zip(self.outputs, arrays, usable_by_column, strict=True):
+            valid = tile.valid.copy()
+            valid[tile.valid] = usable
+            encoded.append(out.encode(values[usable], valid))
+        return encoded
+
     def _score(self, x: Array) -> Sequence[Array]:
         engine = "auto" if self.engine == ONNXRUNTIME else self.engine
-        with kernels.engine(engine), naming(self.spec):
+        with kernels.engine(engine), column_in_shape_errors(self.spec):
             arrays = self.head(self._plan(x.shape[1:])(x))
             if any(len(array) != len(x) for array in arrays):
                 raise ShapeError(f"{self.module.label} must give one row of output for each row")

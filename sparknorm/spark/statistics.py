@@ -17,13 +17,15 @@ from sparknorm.core.module import Module
 from sparknorm.errors import DataError
 from sparknorm.moments import Moments, merge_in_order
 from sparknorm.nn import statistics
-from sparknorm.spark.columns import Source
+from sparknorm.spark.columns import Source, warn_of_large_batches
 from sparknorm.spark.images import ImageOptions
+from sparknorm.spark.nets import checked_module
 from sparknorm.spark.pandas_bridge import to_arrow
 from sparknorm.spark.reader import ColumnSpec, Reader
-from sparknorm.spark.scoring import naming
+from sparknorm.spark.routes import ROUTE, refusal
+from sparknorm.spark.scoring import column_in_shape_errors
+from sparknorm.spark.session import checked_dataframe
 from sparknorm.spark.shipping import plain_errors, ship
-from sparknorm.spark.transform import ROUTE, checked_module, warn_of_large_batches
 
 # The most that one pass sends to the driver.
 DRIVER_BYTES = 128 << 20
@@ -59,12 +61,16 @@ def fit_statistics(
         route: As for `ModuleTransformer`, where "sql" means "arrow".
     """
     checks.checked("fit_statistics", "route", ROUTE, route)
-    if df.isStreaming:
+    if checked_dataframe(df, "fit_statistics").isStreaming:
         raise DataError("statistics need a DataFrame with an end, not a stream")
     source = Source.of(df, columns, input_shape, image, handle_invalid)
     source.probe(checked_module(module))
     if route in ("auto", "parquet"):
-        source = source.from_files(df, required=route == "parquet")
+        found = source.locate_in_files(df, at_any_cost=route == "parquet")
+        if not isinstance(found, str):
+            source = source.read_from_files(found)
+        elif route == "parquet":
+            raise refusal(route, found)
     warn_of_large_batches(df, source)
     scan = partial(_scan, df.select(source.column().alias("x")), source.spec, route == "pandas")
     return statistics.fit_by_depth(module, scan, ddof)
@@ -72,6 +78,8 @@ def fit_statistics(
 
 @dataclass
 class _Reduction:
+    """Reduces the rows of one task to the moments of the `pending` layers."""
+
     net: Module
     pending: list[str]
     spec: ColumnSpec
@@ -86,7 +94,7 @@ class _Reduction:
 
     def _reduce(self, reader: Reader, columns: Iterable[Any]) -> Any:
         tiles = (tile.x for tile in reader.stream(columns))
-        with kernels.engine(self.engine), naming(self.spec):
+        with kernels.engine(self.engine), column_in_shape_errors(self.spec):
             found = statistics.observe(self.net, self.pending, tiles)
         task = TaskContext.get()
         part = task.partitionId() if task else 0
@@ -96,7 +104,7 @@ class _Reduction:
 def _scan(
     data: DataFrame, spec: ColumnSpec, pandas: bool, net: Module, pending: list[str]
 ) -> statistics.LayerMoments:
-    """The moments are the tasks' results, so Spark counts a retried task once."""
+    """One pass over the data. The moments are task results, so a retried task counts once."""
     receive = ship(_Reduction(net, pending, spec, kernels.requested_engine()))
     layers = statistics.fitted_layers(net)
     affordable = DRIVER_BYTES // sum(24 * layers[path].num_features + 256 for path in pending)
@@ -130,8 +138,8 @@ def _merged(rows: Iterable[tuple[Any, ...]]) -> Iterator[tuple[str, int, Moments
     for layer, group in groupby(rows, key=lambda row: row[0]):
         members = iter(group)
         _, part, first = next(members)
-        packed = chain([first], (row[2] for row in members))
-        yield layer, part, merge_in_order(Moments.unpack(np.frombuffer(p)) for p in packed)
+        serialized = chain([first], (row[2] for row in members))
+        yield layer, part, merge_in_order(Moments.unpack(np.frombuffer(p)) for p in serialized)
 
 
 def _merge_group(batches: Iterable[Any]) -> Iterator[Any]:

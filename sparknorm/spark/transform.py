@@ -1,73 +1,19 @@
 """Adding a module's output to a DataFrame."""
 
-import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import repeat
 
-from pyspark.sql import Column, DataFrame, SparkSession
-from pyspark.sql import functions as sf
+from pyspark.sql import DataFrame
 
-from sparknorm import kernels
-from sparknorm.core import checks
+from sparknorm.arrays import Shape
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, SchemaError, ShapeError, SparknormWarning
-from sparknorm.nn import Graph, Sequential
-from sparknorm.spark import expressions, routes
-from sparknorm.spark.columns import Source, column_spec, matching, packed
-from sparknorm.spark.images import ImageOptions
-from sparknorm.spark.scoring import ONNXRUNTIME, Head, Scalars, Scorer, whole
-from sparknorm.spark.session import spark_version
-from sparknorm.spark.writer import TENSOR_TYPES, Output
-
-ROUTE = checks.one_of("auto", "sql", "parquet", "arrow", "pandas")
-ENGINE = checks.optional(checks.one_of(*kernels.ENGINES, ONNXRUNTIME))
-OUTPUT_TYPE = checks.one_of(*TENSOR_TYPES, "array")
-
-_LARGEST_SAFE_BATCH = 256 << 20
-
-
-def module_udf(
-    module: Module,
-    *,
-    input_shape: Sequence[int] | None = None,
-    image: ImageOptions | None = None,
-    output_type: str = "array<double>",
-    handle_invalid: str = "error",
-    route: str = "auto",
-    engine: str | None = None,
-) -> Callable[..., Column]:
-    """A column function that runs `module.predict` on a tensor column, or on scalar columns.
-
-    A UDF must declare its type before it meets a schema, so it gives `array<double>`, which loses
-    nothing, unless `output_type` is "array<float>" or "vector". A graph with several outputs
-    gives a struct. The other arguments are those of `sparknorm.ml.ModuleTransformer`, but a
-    column cannot drop rows, so `handle_invalid` is "error" or "keep".
-    """
-    kind = checks.checked("module_udf", "output_type", checks.one_of(*TENSOR_TYPES), output_type)
-    checks.checked("module_udf", "handle_invalid", checks.one_of("error", "keep"), handle_invalid)
-    checks.checked("module_udf", "route", checks.one_of("auto", "arrow", "pandas"), route)
-    column_spec(["input"], input_shape, image, handle_invalid)
-    snapshot, chosen_engine = checked_module(module).clone(), _engine(engine)
-    outputs = [Output(name, kind) for name in output_names(module)]
-
-    def call(*columns: Column | str) -> Column:
-        if not columns:
-            raise ConfigError("name at least one input column")
-        zero_copy = routes.has_arrow_udf(SparkSession.getActiveSession())
-        if route == "arrow" and not zero_copy:
-            raise ConfigError("module_udf needs Spark 4.1 or later for the arrow route")
-        pandas = route == "pandas" or not zero_copy
-        names = [
-            c if isinstance(c, str) else str(c).removeprefix("Column<'").removesuffix("'>")
-            for c in columns
-        ]
-        spec = column_spec(names, input_shape, image, handle_invalid)
-        udf = routes.udf_of(Scorer(snapshot, spec, outputs, whole, chosen_engine), pandas=pandas)
-        given = [sf.col(c) if isinstance(c, str) else c for c in columns]
-        result = routes.fed_by_rows(udf(packed(given)))
-        return _structured(routes.unpacked(result, outputs, pandas=pandas), outputs)
-
-    return call
+from sparknorm.spark import nets, routes
+from sparknorm.spark.columns import Source, element_of, matching
+from sparknorm.spark.scoring import ColumnPerValue, Head, Scorer, chosen_engine, column_per_tensor
+from sparknorm.spark.writer import VECTOR, Output, as_struct, with_size
 
 
 def transform(
@@ -82,21 +28,26 @@ def transform(
     engine: str | None,
 ) -> DataFrame:
     """Add the column `output`, or with a list of names one scalar column for each value."""
-    kind = {None: source.output_kind, "array": f"array<{source.number_type}>"}.get(
-        output_type, output_type
-    )
+    head: Head
     if isinstance(output, str):
-        outputs = [Output(name, str(kind)) for name in output_names(module)]
-        return add_columns(
-            df, module, source, outputs, whole, skip=skip, route=route, engine=engine, struct=output
-        )
-    if len(output_names(module)) > 1:
+        kind = output_type or source.output_kind
+        kind = f"array<{source.number_type}>" if kind == "array" else kind
+        outputs = [Output(name, kind) for name in nets.output_names(module)]
+        if len(outputs) == 1:
+            outputs = [Output(output, kind)]
+        head, struct = column_per_tensor, output if len(outputs) > 1 else None
+    elif len(nets.output_names(module)) > 1:
         raise ConfigError(
             f"{module.label} has several outputs, which need outputCol, not outputCols"
         )
-    outputs = [Output(name, source.number_type) for name in output]
-    head = Scalars(len(outputs))
-    return add_columns(df, module, source, outputs, head, skip=skip, route=route, engine=engine)
+    else:
+        outputs = [Output(name, source.number_type) for name in output]
+        head, struct = ColumnPerValue(len(outputs)), None
+        if source.is_scalar and not source.spec.strict and not skip:
+            source = _keeping_good_values(df, module, source, output)
+    return add_columns(
+        df, module, source, outputs, head, skip=skip, route=route, engine=engine, struct=struct
+    )
 
 
 def add_columns(
@@ -119,80 +70,55 @@ def add_columns(
             head(empty)
         except ShapeError as error:
             raise SchemaError(str(error)) from None
-    has_udf = routes.has_arrow_udf(df.sparkSession)
-    if route == "parquet" or (route == "auto" and has_udf):
-        source = source.from_files(df, required=route == "parquet")
-    warn_of_large_batches(df, source)
-    scorer = Scorer(module, source.spec, outputs, head, _engine(engine))
-    plain = head is whole or isinstance(head, Scalars)
-    chain = expressions.lowered(module, source) if plain and route in ("auto", "sql") else None
-    if chain is not None:
-        scored, columns = expressions.through_sql(df, source, chain, outputs)
-    elif route == "sql":
-        raise ConfigError(
-            f"the sql route takes up to {expressions.MAX_COLUMNS} scalar columns through "
-            "MulConstant, Scale, BatchNorm, ReLU and a last Normalize with p = 1, 2 or infinity"
-        )
-    elif route in ("auto", "arrow") and not has_udf and routes.survives_arrow(df):
-        scored, columns = routes.through_map_in_arrow(df, source, scorer)
-    elif route == "arrow" and not has_udf:
-        raise ConfigError("before Spark 4.1 the arrow route needs a batch of only numeric columns")
-    else:
-        pandas = route == "pandas" or not has_udf
-        scored, columns = routes.through_udf(df, source, scorer, pandas=pandas, once=skip)
+    scorer = Scorer(module, source.spec, outputs, head, chosen_engine(engine))
+    request = routes.Request(df, source, scorer, route, skip)
+    scored, columns = routes.choose(request).run(request)
     if skip:
         scored = scored.where(columns[0].isNotNull())
-    values = columns if struct is None else [_structured(columns, outputs)]
+    sizes = None
+    if any(out.kind == VECTOR for out in outputs):
+        sizes = nets.output_sizes(module, head, _possible_shapes(df, module, source))
+    if struct is None:
+        values = list(map(with_size, columns, outputs, sizes or repeat(None)))
+    else:
+        values = [as_struct(columns, outputs, sizes)]
     scratch = set(scored.columns) - set(df.columns)
     return scored.withColumns(dict(zip(names, values, strict=True))).drop(*scratch)
 
 
-def checked_module(module: object) -> Module:
-    if not isinstance(module, Module):
-        raise ConfigError(f"expected a sparknorm module, got {module!r:.80}")
-    if module.takes_several:
-        raise ConfigError(f"{module.label} takes several inputs, but a row gives one tensor")
-    return module
-
-
-def output_names(module: Module) -> Sequence[str]:
-    while isinstance(module, Sequential) and len(module):
-        module = module[-1]
-    return module.output_names if isinstance(module, Graph) else ["output"]
-
-
-def warn_of_large_batches(df: DataFrame, source: Source) -> None:
-    """Spark limits a batch's bytes from 4.1 on. Before that only the user can."""
-    if (
-        source.spec.shape is None
-        or source.spec.in_parquet
-        or spark_version(df.sparkSession) >= (4, 1)
-    ):
-        return
-    setting = "spark.sql.execution.arrow.maxRecordsPerBatch"
-    fitting = max(_LARGEST_SAFE_BATCH // (8 * math.prod(source.spec.shape)), 1)
-    if not 0 < int(df.sparkSession.conf.get(setting) or 0) <= fitting:
-        message = (
-            f"rows of shape {source.spec.shape} may exhaust memory; set {setting} to {fitting}"
+def _keeping_good_values(
+    df: DataFrame, module: Module, source: Source, output_names: Sequence[str]
+) -> Source:
+    """For `keep` with scalar outputs: lose only the invalid cell, or warn that more is lost."""
+    if nets.works_column_by_column(module):
+        return replace(source, spec=replace(source.spec, keeps_invalid_cells=True))
+    if len(source.columns) > 1 and any(matching(df, name) for name in output_names):
+        warnings.warn(
+            f"{module.label} may mix its columns, so one invalid value makes all the outputs of "
+            "its row null, and they replace inputs; to keep those, give outputCols new names",
+            SparknormWarning,
+            stacklevel=2,
         )
-        warnings.warn(message, SparknormWarning, stacklevel=2)
+    return source
 
 
-def _engine(engine: str | None) -> str:
-    return str(checks.checked("transform", "engine", ENGINE, engine) or kernels.requested_engine())
-
-
-def _structured(columns: Sequence[Column], outputs: Sequence[Output]) -> Column:
-    if len(columns) == 1:
-        return columns[0]
-    fields = [column.alias(out.name) for column, out in zip(columns, outputs, strict=True)]
-    return sf.when(columns[0].isNotNull(), sf.struct(*fields))
+def _possible_shapes(df: DataFrame, module: Module, source: Source) -> list[Shape]:
+    """The shape of a row if the schema tells it, and otherwise those that are worth trying."""
+    if source.row_shape is not None:
+        return [source.row_shape]
+    if element_of(source.types[0])[1] > 1:
+        return []
+    described = df.select(source.columns[0]).schema[0].metadata.get("ml_attr", {})
+    if source.output_kind == VECTOR and described.get("num_attrs", 0) > 0:
+        return [(described["num_attrs"],)]
+    return nets.likely_flat_shapes(module)
 
 
 def _check_new(df: DataFrame, names: Sequence[str], source: Source) -> None:
+    """Refuse output names that repeat, or that would replace a column which is not an input."""
     if not names or len({name.lower() for name in names}) != len(names):
         raise SchemaError(f"the output columns need distinct names, got {list(names)}")
-    inputs = {name.lower() for name in source.spec.names}
+    inputs = {field.name for name in source.spec.names for field in matching(df, name)}
     for name in names:
-        if matching(df, name) and name.lower() not in inputs:
+        if any(field.name not in inputs for field in matching(df, name)):
             raise SchemaError(f"the output column {name!r} already exists, and is not an input")

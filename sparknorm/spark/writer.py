@@ -1,6 +1,8 @@
 """NumPy batches as Arrow columns on the executors, and as Spark's own types after that."""
 
 import math
+from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +14,12 @@ from pyspark.sql import functions as sf
 from pyspark.sql.types import ArrayType, DataType, DoubleType, FloatType
 
 from sparknorm.arrays import Array
+from sparknorm.core import checks
 from sparknorm.spark.reader import VECTOR_FIELDS
 
 VECTOR = "vector"
 TENSOR_TYPES = (VECTOR, "array<float>", "array<double>")
+OUTPUT_TYPE = checks.one_of(*TENSOR_TYPES, "array")
 
 
 class Output(NamedTuple):
@@ -30,18 +34,18 @@ class Output(NamedTuple):
 
     @property
     def as_array(self) -> "Output":
-        """For the routes that cannot make a Vector. `from_array` then does, at twice the cost."""
+        """This output with an array in place of a Vector, for routes that cannot make one."""
         return self._replace(kind="array<double>") if self.kind == VECTOR else self
 
     def travel_type(self, *, contains_null: bool) -> DataType:
-        """What leaves Python. Spark reads an array faster if it need not test for nulls."""
+        """The type that leaves Python. Spark reads an array faster if it can hold no nulls."""
         if self.kind == VECTOR:
             return VectorUDT()
         number = FloatType() if self.dtype is np.float32 else DoubleType()
         return ArrayType(number, contains_null) if self.kind in TENSOR_TYPES else number
 
     def encode(self, values: Array, valid: Array) -> Any:
-        """An entry for each of `valid`: the next row of `values`, or null."""
+        """An Arrow array with the next row of `values` where `valid` is true, and else null."""
         flat = np.ascontiguousarray(values, self.dtype).reshape(-1)
         if self.kind not in TENSOR_TYPES:
             spread = np.zeros(len(valid), self.dtype)
@@ -53,15 +57,30 @@ class Output(NamedTuple):
         rows = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), flat, kind, mask=nulls)
         return _dense_vectors(rows, nulls) if self.kind == VECTOR else rows
 
-    def finished(self, arrived: Column) -> Column:
+    def from_travel_type(self, arrived: Column) -> Column:
         """The column that the user gets, from one of `travel_type`."""
         return arrived if self.kind == VECTOR else arrived.cast(self.kind)
 
     def from_array(self, arrived: Column) -> Column:
-        """The same from one of `as_array`."""
+        """The column that the user gets, from one of `as_array`'s type. A Vector costs a copy."""
         if self.kind == VECTOR:
             return sf.when(arrived.isNotNull(), array_to_vector(arrived))
-        return self.finished(arrived)
+        return self.from_travel_type(arrived)
+
+
+def with_size(column: Column, output: Output, size: int | None) -> Column:
+    """`column` under the output's name. A Vector carries its size, where MLlib looks for it."""
+    if size is None or output.kind != VECTOR:
+        return column.alias(output.name)
+    return column.alias(output.name, metadata={"ml_attr": {"num_attrs": size}})
+
+
+def as_struct(
+    columns: Sequence[Column], outputs: Sequence[Output], sizes: Sequence[int] | None
+) -> Column:
+    """Several outputs as the fields of one column, which is null for an invalid row."""
+    fields = map(with_size, columns, outputs, sizes or repeat(None))
+    return sf.when(columns[0].isNotNull(), sf.struct(*fields))
 
 
 def _list_of(kind: Any) -> Any:

@@ -16,7 +16,7 @@ from pyspark.sql import types as st
 from sparknorm import nn
 from sparknorm.errors import ConfigError, SchemaError
 from sparknorm.ml import ModuleTransformer
-from sparknorm.spark import ImageOptions, module_udf, read_images, routes
+from sparknorm.spark import ImageOptions, internals, module_udf, read_images
 from tests.spark.support import ROUTES, column, no_jobs, scaler, setting, table
 
 X = np.array([[1.0, 0, 3], [0, 0, 0], [4, 5, 6], [-7, 8, 0], [2, 2, 1]])
@@ -29,7 +29,7 @@ ABC = ["a", "b", "c"]
 def route(request, monkeypatch):
     if request.param in ROUTES:
         return request.param
-    monkeypatch.setattr(routes, "has_arrow_udf", lambda spark: False)
+    monkeypatch.setattr(internals, "has_arrow_udf", lambda spark: False)
     return "auto"
 
 
@@ -107,7 +107,7 @@ def test_nested_and_shaped_arrays_agree(spark, route, rng):
 def test_scalar_columns_of_any_numeric_type(spark, route):
     rows = [(int(a), decimal.Decimal(b), float(c)) for a, b, c in X]
     df = scalars(spark, rows, "tinyint, decimal(9,2), float")
-    route = "auto" if route == "arrow" and not routes.has_arrow_udf(spark) else route
+    route = "auto" if route == "arrow" and not internals.has_arrow_udf(spark) else route
     out = stage(inputCols=ABC, outputType="vector", route=route).transform(df)
     assert_allclose(column(out), EXPECTED, atol=1e-14)
     back = stage(inputCols=ABC, outputCols=["A", "b", "d"], route=route).transform(df)

@@ -27,14 +27,13 @@ from sparknorm.errors import (
 from sparknorm.optim.loop import FitResult, ProgressCallback
 from sparknorm.optim.order import BUCKET_SHIFT
 from sparknorm.optim.settings import FitSettings
-from sparknorm.spark.columns import Source, find
+from sparknorm.spark.columns import Source, find, warn_of_large_batches
 from sparknorm.spark.reader import ColumnSpec
 from sparknorm.spark.shipping import ship
 from sparknorm.spark.training import cluster, progress
 from sparknorm.spark.training.background import in_background
 from sparknorm.spark.training.failures import BarrierRefusedError, explained
 from sparknorm.spark.training.worker import RESULT_SCHEMA, TrainingJob
-from sparknorm.spark.transform import warn_of_large_batches
 from sparknorm.spark.writer import VECTOR
 
 _log = logging.getLogger("sparknorm")

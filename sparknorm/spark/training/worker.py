@@ -19,7 +19,7 @@ from sparknorm.optim.settings import FitSettings
 from sparknorm.optim.shard import Rows, RowShapes, Shard
 from sparknorm.optim.trainer import training_dtype
 from sparknorm.spark.reader import ColumnSpec, Reader
-from sparknorm.spark.scoring import naming
+from sparknorm.spark.scoring import column_in_shape_errors
 from sparknorm.spark.training.meeting import Network, meeting, reportable
 from sparknorm.spark.training.progress import reporting
 
@@ -111,7 +111,7 @@ class TrainingJob:
                 if (rows.weights < 0).any():
                     raise DataError(f"{self.weight.label} holds a negative weight")
                 if empty_output is None:
-                    with naming(self.features):
+                    with column_in_shape_errors(self.features):
                         empty_output = self.module.predict(x[:0])
                 try:
                     self.settings.criterion.check_targets(empty_output, rows.target)
