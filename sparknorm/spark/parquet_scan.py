@@ -41,7 +41,7 @@ _LENIENT_OPTIONS = ("ignoreCorruptFiles", "ignoreMissingFiles")
 # With these, Spark may find a column by its number, or fill it in where a file lacks it.
 _REDIRECTING_METADATA = ("parquet.field.id", "EXISTS_DEFAULT")
 _SPARKS_OWN_COLUMNS = {"_metadata", "_tmp_metadata_row_index"}
-_ARROW_TYPES = {
+_ARROW_TYPES: dict[st.DataType, Any] = {
     st.BooleanType(): pa.bool_(),
     st.ByteType(): pa.int8(),
     st.ShortType(): pa.int16(),
