@@ -12,6 +12,7 @@ from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, SchemaError, ShapeError, SparknormWarning
 from sparknorm.spark import nets, routes
 from sparknorm.spark.columns import Source, element_of, matching
+from sparknorm.spark.origins import ORIGINS, Origin
 from sparknorm.spark.scoring import ColumnPerValue, Head, Scorer, chosen_engine, column_per_tensor
 from sparknorm.spark.writer import VECTOR, Output, as_struct, with_size
 
@@ -72,7 +73,8 @@ def add_columns(
             raise SchemaError(str(error)) from None
     scorer = Scorer(module, source.spec, outputs, head, chosen_engine(engine))
     request = routes.Request(df, source, scorer, route, skip)
-    scored, columns = routes.choose(request).run(request)
+    chosen = routes.choose(request)
+    scored, columns = chosen.run(request)
     if skip:
         scored = scored.where(columns[0].isNotNull())
     sizes = None
@@ -83,7 +85,9 @@ def add_columns(
     else:
         values = [as_struct(columns, outputs, sizes)]
     scratch = set(scored.columns) - set(df.columns)
-    return scored.withColumns(dict(zip(names, values, strict=True))).drop(*scratch)
+    result = scored.withColumns(dict(zip(names, values, strict=True))).drop(*scratch)
+    ORIGINS[result] = Origin(request, chosen.name, struct)
+    return result
 
 
 def _keeping_good_values(
