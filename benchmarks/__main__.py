@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import cold_start, kernels, pipelines, report, resnet, training
+from benchmarks import cold_start, command_line, kernels, pipelines, report, resnet, training
 from sparknorm.spark.local import start_spark
 
 ON_ARRAYS = {"batch-norm": kernels.batch_norm, "inference": kernels.inference}
@@ -17,7 +17,7 @@ ON_SPARK = {
     "convolutional": training.convolutional,
     "resnet": resnet.inference,
 }
-GROUPS = [*ON_ARRAYS, *ON_SPARK, "cold-start"]
+GROUPS = [*ON_ARRAYS, *ON_SPARK, "command-line", "cold-start"]
 
 
 def measure(groups, scratch):
@@ -30,6 +30,8 @@ def measure(groups, scratch):
         for name in chosen:
             yield from ON_SPARK[name](spark, scratch)
         spark.stop()
+    if "command-line" in groups:
+        yield from command_line.small_fit(scratch)
 
 
 def main(groups):

@@ -27,8 +27,8 @@ class CsvLayout:
     @classmethod
     def of(cls, lines: Sequence[str], source: config.Input) -> "CsvLayout":
         """The layout that the job states. Where it is silent, the lines decide."""
-        if any("\0" in line for line in lines):
-            raise DataError("it is not text in this encoding; for UTF-16 give --encoding UTF-16")
+        if source.encoding is None and any("\0" in line for line in lines):
+            raise DataError("it holds NUL bytes; give --encoding: UTF-16, or UTF-8 to keep them")
         # Where rows end in CRLF, Spark leaves in its lines the LF that Excel writes within a cell.
         pieces = (p for line in lines for p in re.split("[\r\n]", line.removeprefix("\ufeff")))
         lines = [piece + "\n" for piece in pieces if piece.strip(" ")]
@@ -57,10 +57,7 @@ class CsvLayout:
     def _split(
         cls, lines: Sequence[str], separator: str, quote: str, source: config.Input
     ) -> "CsvLayout":
-        quoting = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
-        rows = list(
-            csv.reader(lines, delimiter=separator, quotechar=quote or None, quoting=quoting)
-        )
+        rows = list(csv.reader(lines, delimiter=separator, quotechar=quote or None))
         has_header = source.names is None if source.header is None else source.header
         at = source.skip_lines
         if at is None:

@@ -31,8 +31,8 @@ def read_csv(
     flags: Sequence[str],
     stream: bool,
     to_learn_from: bool,
-) -> tuple[DataFrame, list[str]]:
-    """The rows, and the names of the features."""
+) -> tuple[DataFrame, list[str], int | None]:
+    """The rows, the names of the features, and the number of lines if the sample had them all."""
     lines, partitions = _sample(files, source)
     layout = _layout(files.path, lines, source, partitions)
     names = [*layout.names, *partitions]
@@ -53,14 +53,15 @@ def read_csv(
     if layout.titles or headers != preamble:
         df = without_preamble(df, layout.titles, layout.header, len(rows.cells))
 
+    is_whole = len(lines) < _SAMPLE_LINES
     is_a_sheet = to_learn_from and len(files.found.files) == 1 and not source.keep_totals
-    may_have_total = len(lines) == _SAMPLE_LINES or mentions_a_total(lines[len(preamble) :])
+    may_have_total = not is_whole or mentions_a_total(lines[len(preamble) :])
     if is_a_sheet and may_have_total and rows.has_total_row(df, features):
         raise DataError(
             f"{files.path} has a row of totals, which would count as data; remove it, "
             "or give --keep-totals if it is data"
         )
-    return rows.parsed(df, numeric, truths, headers), features
+    return rows.parsed(df, numeric, truths, headers), features, len(lines) if is_whole else None
 
 
 def _warn_of_numbers_as_names(

@@ -2,10 +2,12 @@
 
 import dataclasses
 
+from sparknorm import nn
 from sparknorm.cli import config, inspection, predict, terminal
 from sparknorm.cli.inputs import Features, open_given, remembered
 from sparknorm.cli.reading import read_table
 from sparknorm.cli.session import open_session
+from sparknorm.cli.small_tables import fit_on_driver, is_small
 from sparknorm.cli.writing import free_model_path, optional_table
 from sparknorm.formats import catalog
 from sparknorm.spark import fit_statistics
@@ -15,29 +17,36 @@ def run(job: config.Job) -> None:
     source_path = config.required(job.input.path, "[input] path", "--input")
     model_path = free_model_path(job.output)
     given = open_given(job, job.model.path) if job.model.path else None
-    source, spark = remembered(job.input, given), open_session(job.spark)
+    source, spark = remembered(job.input, given), open_session(job.spark, input_path=source_path)
     target = optional_table(spark, job)
     table = read_table(spark, source, source_path, to_learn_from=True)
     features = Features.of(table, source, given)
     section = dataclasses.replace(job.model, layers=job.model.layers or (_scaler(features),))
     model = features.model(section, given)
-    if target:
+    if target and not is_small(features):
         predict.scored(job, model, features)  # Schema errors come before the work.
     with terminal.working("fitting the statistics"):
-        model.module = fit_statistics(
-            model.module,
-            features.table.df,
-            features.table.features,
-            ddof=job.fit.ddof,
-            input_shape=features.shape,
-            image=features.image,
-            handle_invalid=features.handle_invalid,
-        )
+        model.module = _fitted(model.module, features, job.fit.ddof)
+    output = predict.scored(job, model, features) if target else None
     catalog.save_model(model, model_path, overwrite=job.output.overwrite)
     inspection.show(model)
     terminal.say(f"Model: {model_path}")
-    if target:
-        predict.write_scored(job, predict.scored(job, model, features), target)
+    if target and output is not None:
+        predict.write_scored(job, output, target)
+
+
+def _fitted(module: nn.Module, features: Features, ddof: int) -> nn.Module:
+    if is_small(features):
+        return fit_on_driver(module, features, ddof)
+    return fit_statistics(
+        module,
+        features.table.df,
+        features.table.features,
+        ddof=ddof,
+        input_shape=features.shape,
+        image=features.image,
+        handle_invalid=features.handle_invalid,
+    )
 
 
 def _scaler(features: Features) -> dict[str, object]:

@@ -27,7 +27,7 @@ def run(job: config.Job) -> None:
     if saved:
         job = dataclasses.replace(job, model=config.Model(engine=job.model.engine))
     model = open_given(job, path)
-    source, spark = remembered(job.input, model), open_session(job.spark)
+    source, spark = remembered(job.input, model), open_session(job.spark, input_path=source_path)
     target = TableTarget(spark, target_path, job.output.overwrite)
     streaming = job.stream.checkpoint_dir is not None
     if not streaming:

@@ -16,11 +16,12 @@ from sparknorm.spark.columns import element_of, is_number
 
 @dataclass(frozen=True)
 class Table:
-    """Rows, and the exact names of the feature columns."""
+    """Rows, the exact names of the feature columns, and a bound on the rows if one is known."""
 
     df: DataFrame
     features: list[str]
     format: str
+    most_rows: int | None = None
 
 
 def read_table(
@@ -36,10 +37,10 @@ def read_table(
     """In a CSV file the features, `numbers` and `flags` are parsed, and the rest stays text."""
     files = FileSource.of(spark, source, path)
     if files.format == "csv":
-        df, features = read_csv(
+        df, features, most_rows = read_csv(
             files, source, numbers=numbers, flags=flags, stream=stream, to_learn_from=to_learn_from
         )
-        return Table(df, features, "csv")
+        return Table(df, features, "csv", most_rows)
     df = files.batch()
     df = files.stream(df.schema) if stream else df
     if files.format == "images":

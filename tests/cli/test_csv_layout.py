@@ -77,6 +77,7 @@ def test_a_separator_at_the_end_of_each_line_is_no_column():
         ("Title\n1,2\n3,4", {"skip_lines": 1, "header": False}, ["_c0", "_c1"], 2),
         (",,,a\nx,y,z,1\nx,y,z,2", {"skip_lines": 0}, ["_c0", "_c1", "_c2", "a"], 2),
         ("a:b,c\n1:2,5", {"separator": ":"}, ["a", "b,c"], 1),
+        ("a,b\n1,x\0", {"encoding": "UTF-8"}, ["a", "b"], 1),
         ('a,b\n"x,1\ny,2', {"quote": "none"}, ["a", "b"], 2),
     ],
 )

@@ -216,6 +216,24 @@ def test_fit_gives_unit_deviation_whatever_the_unit_of_a_column(run, tmp_path, r
     assert not scaled[:, 3].any()
 
 
+def test_a_small_csv_is_fitted_on_the_driver_as_on_the_executors(run, tmp_path, rng, monkeypatch):
+    frame = pd.DataFrame(rng.normal(size=(200, 3)) * [1, 1e-3, 1e6] + 5, columns=["a", "b.c", "d"])
+    frame.iloc[[3, 9], 1] = np.nan, np.inf
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    nn.Sequential(nn.BatchNorm(3), nn.Linear(3, 2), nn.BatchNorm(2)).save("net.safetensors")
+
+    def fingerprint(name):
+        flags = "--columns", "*", "--handle-invalid", "skip", "--ddof", 0, "--save", name
+        run("fit", "--model", "net.safetensors", "--input", tmp_path / "t.csv", *flags)
+        return sparknorm.load(name).fingerprint()
+
+    with monkeypatch.context() as patch:
+        patch.delattr("sparknorm.cli.fit.fit_statistics")
+        on_driver = fingerprint("driver.safetensors")
+    monkeypatch.setattr("sparknorm.cli.fit.is_small", lambda features: False)
+    assert on_driver == fingerprint("executors.safetensors")
+
+
 def test_doctor_finds_nothing_wrong(run):
     printed = run("doctor")
     assert "4 reach each other" in printed

@@ -55,9 +55,9 @@ def refusal(read, *arguments, **keys):
             id="rows that only look wrong",
         ),
         pytest.param(
-            '1,"x\n2,y\n',
-            {"names": ["a", "n"], "quote": "none"},
-            [(1, '"x'), (2, "y")],
+            '"x,1\n#y,2\n',
+            {"names": ["n", "a"], "quote": "none"},
+            [('"x', 1), ("#y", 2)],
             id="no header and no quotes",
         ),
         pytest.param(

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from numpy.testing import assert_allclose
 
 import sparknorm
 from sparknorm import nn
-from sparknorm.cli import config, flags
+from sparknorm.cli import config, flags, session
 from sparknorm.cli.inputs import Features
 from sparknorm.cli.nets import build_net
 from sparknorm.cli.reading import Table
@@ -109,6 +110,23 @@ def test_a_model_that_another_run_saved_meanwhile_stays(tmp_path, name):
     assert [file.read_text() for file in tmp_path.glob("m.*")] == ["theirs"]
     ours = open_model(Path(str(caught.value).rpartition(" is in ")[2])).module
     assert_allclose(ours.predict(np.eye(2)), net.predict(np.eye(2)))
+
+
+@pytest.mark.parametrize(
+    ("master", "size", "quick"),
+    [("local[2]", 9, True), ("local[2]", 2 << 20, False), ("yarn", 9, False)],
+)
+def test_only_a_small_local_job_goes_without_the_optimizing_compiler(tmp_path, master, size, quick):
+    (path := tmp_path / "t.csv").write_bytes(bytes(size))
+    with (
+        mock.patch.object(session, "SparkSession") as spark,
+        mock.patch.object(session, "start_spark") as start,
+    ):
+        spark.getActiveSession.return_value = None
+        session.open_session(config.Spark(master), input_path=str(path))
+    assert (
+        "TieredStopAtLevel" in start.call_args.args[1]["spark.driver.extraJavaOptions"]
+    ) == quick
 
 
 def test_inspect_shows_shapes_counts_and_health(run):
