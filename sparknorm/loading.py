@@ -1,9 +1,12 @@
 """Opening a saved module without Spark, from its own file or from a saved stage."""
 
+import re
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sparknorm.core import module as modules
-from sparknorm.errors import FormatError
+from sparknorm.errors import FormatError, SparknormWarning
 from sparknorm.files import PathLike
 
 STAGE_MODULE_FOLDER = "module"
@@ -12,27 +15,53 @@ STAGE_MODULE_FOLDER = "module"
 def load(path: PathLike) -> modules.Module:
     """Read a file from `Module.save`, or the module in the folder of a saved stage.
 
-    The folder of a `PipelineModel` will do if just one of its stages is ours. No code from the
-    file runs and nothing is imported, so define or import layer classes of your own first.
+    The folder of a `PipelineModel` or a tuned model will do if its first stage is ours, and no
+    other. No code from the file runs and nothing is imported, so define or import layer classes
+    of your own first.
     """
     if not Path(path).is_dir():
         return modules.load(path)
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    found = [
-        folder
-        for pattern in ("", "stages/*/", "bestModel/", "bestModel/stages/*/")
-        for folder in sorted(Path(path).glob(pattern + STAGE_MODULE_FOLDER))
-    ]
-    if len(found) != 1:
-        stages = ", ".join(str(folder.parent) for folder in found)
-        raise FormatError(
-            f"{path} holds "
-            + (f"several modules; choose from {stages}" if found else "no saved sparknorm stage")
-        )
+    folder = _only_stage_of_ours(Path(path)) / STAGE_MODULE_FOLDER
     try:
-        chunks = pq.read_table(found[0]).sort_by("offset").column("content").to_pylist()
+        chunks = pq.read_table(folder).sort_by("offset").column("content").to_pylist()
     except (pa.ArrowException, KeyError, OSError) as error:
-        raise FormatError(f"{found[0]} is damaged: {error}") from error
+        raise FormatError(f"{folder} is damaged: {error}") from error
     return modules.from_bytes(b"".join(chunks), path)
+
+
+def _only_stage_of_ours(path: Path) -> Path:
+    stages = list(_stages(path))
+    ours = [stage for stage in stages if (stage / STAGE_MODULE_FOLDER).is_dir()]
+    if not ours:
+        raise FormatError(f"{path} holds no saved sparknorm stage")
+    if ours[1:]:
+        raise FormatError(f"{path} holds several modules; choose from {', '.join(map(str, ours))}")
+    if before := stages[: stages.index(ours[0])]:
+        raise FormatError(
+            f"{path} runs {_names(before)} before its net, which takes Spark. Use "
+            f"PipelineModel.load, or load {ours[0]} for the net alone, and prepare its input"
+        )
+    if after := stages[1:]:
+        message = f"{path} runs {_names(after)} after its net; only the net is loaded"
+        warnings.warn(message, SparknormWarning, stacklevel=3)
+    return ours[0]
+
+
+def _stages(folder: Path) -> Iterator[Path]:
+    """The folders of all stages in the order in which they run, through nested pipelines."""
+    if (folder / "bestModel").is_dir():
+        yield from _stages(folder / "bestModel")
+    elif (folder / "stages").is_dir():
+        # Spark pads each stage's number with zeros, so the names sort into the right order.
+        for stage in sorted((folder / "stages").glob("[0-9]*_*")):
+            yield from _stages(stage)
+    else:
+        yield folder
+
+
+def _names(stages: Sequence[Path]) -> str:
+    """The stages' classes, from folder names such as `1_StandardScaler_4463a4b2288c`."""
+    return ", ".join(re.sub(r"^\d+_|_[0-9a-f]{12}$", "", stage.name) for stage in stages)
