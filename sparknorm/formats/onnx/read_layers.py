@@ -167,9 +167,13 @@ def _padding(
         return {"NOTSET": pads, "VALID": 0, "SAME_UPPER": "same"}[auto_pad]
     if None in tensor(x).row[1:]:
         raise FormatError("auto_pad=SAME_LOWER needs images of a fixed size")
-    upper = nn.MaxPool(kernel, strides, "same", dilations)
-    (top, bottom), (left, right) = map(upper._pads, (0, 1), tensor(x).shapes[0][2:])
-    return bottom, right, top, left
+    axes = zip(tensor(x).shapes[0][2:], kernel, strides, dilations, strict=True)
+    totals = [
+        max((size - 1) // stride * stride + (taps - 1) * dilation + 1 - size, 0)
+        for size, taps, stride, dilation in axes
+    ]
+    # SAME_LOWER puts an odd pixel before the image.
+    return [total - total // 2 for total in totals] + [total // 2 for total in totals]
 
 
 def _filters(weight: Value, bias: Value | None) -> dict[str, Any]:

@@ -13,13 +13,17 @@ from sparknorm.formats.guards import check_window
 from sparknorm.formats.onnx.operators import operator
 from sparknorm.formats.onnx.tensors import dtype_of
 from sparknorm.formats.onnx.values import (
+    COMPUTED,
+    FIXED,
     PROBES,
+    PRODUCT,
     Magnitude,
-    Tensor,
     Trace,
     Value,
+    constant,
     integers,
     is_known,
+    origins_of,
     probed,
     scalar,
     sizes,
@@ -53,8 +57,10 @@ def identity(trace: Trace, x: Value) -> Value:
 
 @operator("Shape")
 def shape_of(trace: Trace, x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    shapes = [probed(x, probe).shape for probe in PROBES] if is_known(x) else tensor(x).shapes
-    return sizes([np.array(shape[start:end], np.int64) for shape in shapes])
+    if is_known(x):
+        return np.array(probed(x, 0).shape[start:end], np.int64)
+    arrays = [np.array(shape[start:end], np.int64) for shape in tensor(x).shapes]
+    return sizes(arrays, np.array(tensor(x).origins[start:end], np.int64))
 
 
 @operator("Cast")
@@ -71,7 +77,9 @@ def cast_like(
 
 def _cast(trace: Trace, x: Value, dtype: np.dtype) -> Value:
     if is_known(x):
-        return trace.fold(lambda array: array.astype(dtype), x)
+        # A size stays the same size in either of the usual integer types.
+        apply = trace.rearrange if dtype in (np.int32, np.int64) else trace.fold
+        return apply(lambda array: array.astype(dtype), x)
     if dtype not in (np.float32, np.float64):
         raise FormatError(f"a batch cannot be cast to {dtype}")
     return x
@@ -83,11 +91,7 @@ def equal(trace: Trace, a: Value, b: Value) -> Value:
 
 
 def fold_elementwise(trace: Trace, function: Callable[..., Any], *values: Value) -> Value:
-    def paid_for(*arrays: Array) -> Any:
-        trace.budget.spend(np.broadcast(*arrays).size)
-        return function(*arrays)
-
-    return trace.fold(paid_for, *_sizes_only(*values))
+    return trace.fold(function, *_sizes_only(*values))
 
 
 def _sizes_only(*values: Value) -> tuple[Value, ...]:
@@ -98,11 +102,14 @@ def _sizes_only(*values: Value) -> tuple[Value, ...]:
 
 @operator("Gather")
 def gather(trace: Trace, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    def take(array: Array, chosen: Array) -> Any:
+    _sizes_only(x, indices)
+    chosen = constant(indices)
+
+    def take(array: Array) -> Any:
         trace.budget.spend(chosen.size * math.prod(np.delete(array.shape, axis).tolist()))
         return np.take(array, chosen, axis)
 
-    return trace.fold(take, *_sizes_only(x, indices))
+    return trace.rearrange(take, x)
 
 
 @operator("Slice")
@@ -125,7 +132,7 @@ def slice_of(
 
 def _slice_axis(trace: Trace, x: Value, axis: int, part: slice) -> Value:
     if is_known(x):
-        return trace.fold(lambda array: array.swapaxes(0, axis)[part].swapaxes(0, axis), x)
+        return trace.rearrange(lambda array: array.swapaxes(0, axis)[part].swapaxes(0, axis), x)
     axis = tensor(x).axis(axis)
     size = tensor(x).row[axis - 1]
     if size is None or part.step != 1 or not (kept := range(size)[part]):
@@ -144,14 +151,15 @@ def constant_of_shape(trace: Trace, shape: Value, *, value: Array | None = None)
 
 @operator("Expand")
 def expand(trace: Trace, x: Value, shape: Value) -> Value:
-    def expanded(array: Array, target: Array) -> Array:
-        return np.broadcast_to(array, np.broadcast_shapes(array.shape, integers(target)))
+    def expanded(array: Array) -> Array:
+        return np.broadcast_to(array, np.broadcast_shapes(array.shape, integers(shape)))
 
     if isinstance(x, Magnitude) and all(
         integers(probed(shape, probe)) == x.source.shapes[probe] for probe in PROBES
     ):
         return x
-    return trace.fold(expanded, *_sizes_only(x, shape))
+    _sizes_only(x, shape)
+    return trace.rearrange(expanded, x)
 
 
 @operator("Concat")
@@ -161,14 +169,14 @@ def concat(trace: Trace, *parts: Value, axis: int) -> Value:
         return np.concatenate(arrays, axis)
 
     if is_known(*parts):
-        return trace.fold(joined, *parts)
+        return trace.rearrange(joined, *parts)
     return trace.add(nn.Concat(tensor(parts[0]).axis(axis)), *parts)
 
 
 @operator("Transpose")
 def transpose(trace: Trace, x: Value, *, perm: Sequence[int] | None = None) -> Value:
     if is_known(x):
-        return trace.fold(lambda array: array.transpose(perm), x)
+        return trace.rearrange(lambda array: array.transpose(perm), x)
     order = tuple(reversed(range(tensor(x).rank))) if perm is None else integers(perm)
     if order[0] != 0:
         raise FormatError("it moves the batch axis")
@@ -186,7 +194,14 @@ def reshape(trace: Trace, x: Value, shape: Value, *, allowzero: int = 0) -> Valu
             after[after.index(-1)] = math.prod(before) // -math.prod(after)
         return tuple(after)
 
-    return reshaped(trace, x, target)
+    if is_known(x):
+        constant(shape)
+        return reshaped(trace, x, target)
+    origins = origins_of(shape)
+    if not np.isin(origins, (FIXED, PRODUCT, *tensor(x).origins)).all():
+        # What is left for a -1 then depends on a size that the probes cannot vouch for.
+        origins = np.where(probed(shape, 0) == -1, COMPUTED, origins)
+    return reshaped(trace, x, target, origins)
 
 
 @operator("Flatten")
@@ -200,6 +215,8 @@ def flatten(trace: Trace, x: Value, *, axis: int = 1) -> Value:
 def squeeze(trace: Trace, x: Value, axes: Integers | None = None) -> Value:
     def target(before: Shape, probe: int) -> Shape:
         if axes is None:
+            if not is_known(x) and None in tensor(x).row:
+                raise FormatError("it must name its axes, since a free size may or may not be 1")
             kept = 0 if is_known(x) else 1  # a batch of one row is still a batch
             return before[:kept] + tuple(size for size in before[kept:] if size != 1)
         return tuple(np.delete(before, integers(axes)).tolist())
@@ -215,29 +232,50 @@ def unsqueeze(trace: Trace, x: Value, axes: Integers) -> Value:
     return reshaped(trace, x, target)
 
 
-def reshaped(trace: Trace, x: Value, target: Callable[[Shape, int], Shape]) -> Value:
-    """`target` gives the new shape from the old one and the probe."""
+def reshaped(
+    trace: Trace, x: Value, target: Callable[[Shape, int], Shape], origins: Array | None = None
+) -> Value:
+    """Reshape `x` to what `target` gives for its old shape and the number of the probe.
+
+    Where the model itself supplies the new sizes, `origins` says where each came from.
+    """
     if is_known(x):
-        shapes = [np.array(target(probed(x, probe).shape, probe), np.int64) for probe in PROBES]
-        return trace.fold(lambda array, shape: array.reshape(integers(shape)), x, sizes(shapes))
-    x = tensor(x)
-    wanted = Tensor(tuple(target(shape, probe) for probe, shape in enumerate(x.shapes)))
-    for before, after in zip(x.shapes, wanted.shapes, strict=True):
+        return trace.rearrange(lambda array: array.reshape(integers(target(array.shape, 0))), x)
+    old = tensor(x)
+    shapes = [target(shape, probe) for probe, shape in enumerate(old.shapes)]
+    for before, after in zip(old.shapes, shapes, strict=True):
         if math.prod(before) != math.prod(after) or min(after, default=1) < 1:
             raise FormatError(f"shape {before} does not fit {after}")
         if after[:1] != before[:1]:
             raise FormatError("it changes the batch axis")
-    if wanted.shapes == x.shapes:
-        return x
-    if wanted.rank == 2:
-        return trace.add(nn.Flatten() if x.rank > 1 else nn.Reshape((1,)), x)
+    rank = len(shapes[0])
+    if rank == 2 and old.rank != 2:
+        return trace.add(nn.Flatten() if old.rank > 1 else nn.Reshape((1,)), old)
 
-    def free_size(axis: int) -> int:
-        pairs = zip(x.shapes, wanted.shapes, strict=True)
-        return 0 if axis < x.rank and all(old[axis] == new[axis] for old, new in pairs) else -1
+    def is_kept(axis: int) -> bool:
+        """Whether the axis keeps its size for every input, and not only for the probes."""
+        return (
+            axis < old.rank
+            and all(old.shapes[probe][axis] == shapes[probe][axis] for probe in PROBES)
+            and (origins is None or origins.flat[axis] in (FIXED, old.origins[axis]))
+        )
 
-    row = [free_size(axis) if size is None else size for axis, size in enumerate(wanted.row, 1)]
-    return trace.add(nn.Reshape(row), x)
+    def size(axis: int) -> int:
+        """The size as `nn.Reshape` takes it: 0 keeps the old one, and -1 takes what is left."""
+        varies = shapes[0][axis] != shapes[1][axis]
+        if not varies and (origins is None or origins.flat[axis] == FIXED):
+            return shapes[0][axis]
+        return 0 if is_kept(axis) else -1
+
+    row = [size(axis) for axis in range(1, rank)]
+    if row.count(-1) > 1:
+        raise FormatError(
+            "more than one new size is computed from free sizes; export the model with them fixed"
+        )
+    # If all other axes stay as they are, then so does the one that takes what is left.
+    if rank == old.rank and all(row[axis - 1] == -1 or is_kept(axis) for axis in range(1, rank)):
+        return old
+    return trace.add(nn.Reshape(row), old)
 
 
 @operator("Pad", mode=("constant",))

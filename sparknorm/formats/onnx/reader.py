@@ -69,12 +69,12 @@ def _inputs(graph: GraphProto) -> list[ValueInfoProto]:
 
 
 def _declared(info: ValueInfoProto) -> Shape:
-    """With 0 for a free size."""
+    """The shape that the file declares, with 0 for a free size."""
     return tuple(max(dim.dim_value, 0) for dim in info.type.tensor_type.shape.dim)
 
 
 def _probe_size(axis: int, probe: int) -> int:
-    """Distinct for each axis and probe, and for images a multiple of the usual strides."""
+    """A size to try for a free axis. It is a multiple of the usual strides of image nets."""
     return (160 + 32 * axis) * (probe + 1) if axis else 11 + 2 * probe
 
 
@@ -129,7 +129,7 @@ class _Reader:
         )
         if len(declared) > 32 or math.prod(filter(None, declared[1:])) > MAX_ROW_VALUES:
             raise FormatError(f"the input {info.name!r} is over the limit of 2^31 values a row")
-        x = Tensor(shapes, name=info.name)
+        x = Tensor(shapes, self.trace.origins(shapes), name=info.name)
         self._define(info.name, x)
         return x
 
@@ -205,9 +205,9 @@ class _Reader:
         return [result]
 
     def _branch(self, node: NodeProto, condition: Value) -> list[Value | None]:
-        """PyTorch asks with an If whether an axis that it squeezes has size 1."""
+        """Read the branch that an If takes. PyTorch writes one where it squeezes an axis."""
         if not isinstance(condition, np.ndarray):
-            raise FormatError("its condition must be a constant")
+            raise FormatError("its condition must be a constant, and not depend on a free size")
         branches = {attribute.name: attribute.g for attribute in node.attribute}
         branch = branches["then_branch" if scalar(condition) else "else_branch"]
         outer = self.values

@@ -1,11 +1,16 @@
 """What an ONNX value is while a graph is read, and what an operator's converter works with.
 
 The graph is traced with two *probes*: two choices of size for each free axis. Shape arithmetic is
-then plain NumPy, done once for each probe, and a size that differs between them is a free one.
+then plain NumPy, done once for each probe.
+
+Two probes can agree by chance, as they do on `H % 2`. So each size also has an *origin*, which
+says whether it is fixed, is the size of one particular free axis, or was computed from such sizes.
+Only a fixed size may become a layer's setting.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,9 +22,14 @@ from sparknorm import nn
 from sparknorm.arrays import Array, Shape
 from sparknorm.errors import FormatError
 from sparknorm.formats.guards import Budget
+from sparknorm.nn.sliding import Sliding
 
 PROBES = (0, 1)
 MAX_ROW_VALUES = 2**31
+
+# The origins of sizes. A PRODUCT was made by multiplying only, and COMPUTED stands for any other
+# arithmetic. Each free axis other than the batch gets a number of its own above these.
+COMPUTED, PRODUCT, FIXED, BATCH = -2, -1, 0, 1
 
 
 @dataclass(eq=False)
@@ -27,6 +37,7 @@ class Tensor:
     """A batch of rows that depends on the input: `layer` applied to `sources`, or an input."""
 
     shapes: tuple[Shape, ...]
+    origins: Shape
     layer: nn.Module | None = None
     sources: tuple[Tensor, ...] = ()
     name: str = ""
@@ -39,7 +50,8 @@ class Tensor:
     @property
     def row(self) -> tuple[int | None, ...]:
         """The shape of one row, with None for a free size."""
-        return tuple(a if a == b else None for a, b in zip(*self.shapes, strict=True))[1:]
+        axes = zip(self.shapes[0], self.origins, strict=True)
+        return tuple(size if origin == FIXED else None for size, origin in axes)[1:]
 
     def axis(self, axis: int) -> int:
         """The axis counted from the front. Work along the first would depend on the partitions."""
@@ -52,9 +64,10 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Sizes:
-    """Numbers computed from a free size, for each probe."""
+    """An array, for each probe, in which at least one number depends on a free size."""
 
     arrays: tuple[Array, ...]
+    origins: Array
 
 
 @dataclass(frozen=True)
@@ -87,8 +100,27 @@ class Trace:
         self.opset = opset
         self.budget = budget
         self.tensors: list[Tensor] = []
+        self._unused_origins = itertools.count(BATCH + 1)
+
+    def origins(self, shapes: Sequence[Shape], sources: Sequence[Tensor] = ()) -> Shape:
+        """The origin of each axis. One that a layer only kept or moved has that of its source."""
+
+        def origin(axis: int, probed_sizes: Shape) -> int:
+            if len(set(probed_sizes)) == 1:
+                return FIXED
+            if axis == 0:
+                return BATCH
+            for source in sources:
+                theirs = list(zip(*source.shapes, strict=True))
+                for place in (axis, *range(1, source.rank)):
+                    if theirs[place : place + 1] == [probed_sizes]:
+                        return source.origins[place]
+            return next(self._unused_origins)
+
+        return tuple(origin(*each) for each in enumerate(zip(*shapes, strict=True)))
 
     def add(self, layer: nn.Module, *sources: Value) -> Tensor:
+        """Record that `layer` is applied to `sources`, and give its output."""
         tensors = tuple(map(tensor, sources))
         self.budget.spend(sum(array.size for array in layer.parameters().values()))
         rows: dict[tuple[Shape, ...], Shape] = {}
@@ -101,29 +133,59 @@ class Trace:
             if math.prod(rows[given]) > MAX_ROW_VALUES:
                 raise FormatError(f"rows of shape {rows[given]} are over the limit of 2^31 values")
             shapes.append((tensors[0].shapes[probe][0], *rows[given]))
-        self.tensors.append(Tensor(tuple(shapes), layer, tensors))
+        if isinstance(layer, Sliding):
+            # A long stride can shrink both probes to one size, though the axis is still free.
+            for axis in (2, 3):
+                if tensors[0].origins[axis] != FIXED and shapes[0][axis] == shapes[1][axis]:
+                    shapes[1] = (*shapes[1][:axis], shapes[1][axis] + 1, *shapes[1][axis + 1 :])
+        self.tensors.append(Tensor(tuple(shapes), self.origins(shapes, tensors), layer, tensors))
         return self.tensors[-1]
 
     def fold(self, function: Callable[..., Any], *values: Value) -> Array | Sizes:
-        """Compute with constants and sizes now. A function that enlarges them must pay first."""
+        """Compute an element-wise function of constants and sizes now."""
+
+        def paid_for(*arrays: Array) -> Any:
+            self.budget.spend(np.broadcast(*arrays).size if arrays[1:] else 0)
+            return function(*arrays)
+
+        results = self._for_each_probe(paid_for, values)
+        if not results[1:]:
+            return results[0]
+        given = np.stack(np.broadcast_arrays(*map(origins_of, values)))
+        is_product = (given != COMPUTED).all(axis=0) & (function is np.multiply)
+        origins = np.where(is_product, PRODUCT, COMPUTED)
+        return sizes(results, np.where((given == FIXED).all(axis=0), FIXED, origins))
+
+    def rearrange(self, function: Callable[..., Any], *values: Value) -> Array | Sizes:
+        """Pick, move or repeat constants and sizes now. Each number keeps its origin."""
+        results = self._for_each_probe(function, values)
+        if not results[1:]:
+            return results[0]
+        return sizes(results, np.asarray(function(*map(origins_of, values))))
+
+    def _for_each_probe(self, function: Callable[..., Any], values: Sequence[Value]) -> list[Array]:
+        """A function that enlarges its arrays must itself spend from the budget beforehand."""
         varies = any(isinstance(value, Sizes) for value in values)
         results = []
         for probe in PROBES if varies else PROBES[:1]:
             results.append(np.asarray(function(*(probed(value, probe) for value in values))))
             self.budget.spend(results[-1].size)
-        return sizes(results)
+        return results
 
 
-def sizes(arrays: Sequence[Array]) -> Array | Sizes:
-    return (
-        Sizes(tuple(arrays))
-        if arrays[1:] and not np.array_equal(arrays[0], arrays[1])
-        else arrays[0]
-    )
+def sizes(arrays: Sequence[Array], origins: Array) -> Array | Sizes:
+    """The arrays of the probes as one value, which is a constant if every number is fixed."""
+    return arrays[0] if (origins == FIXED).all() else Sizes(tuple(arrays), origins)
+
+
+def origins_of(value: Value) -> Array:
+    if isinstance(value, Sizes):
+        return value.origins
+    return np.broadcast_to(FIXED, constant(value).shape)
 
 
 def is_known(*values: Value) -> bool:
-    """Whether these can be folded, without any input."""
+    """Whether these are all constants or sizes, so that no rows are needed to compute with them."""
     return all(isinstance(value, np.ndarray | Sizes) for value in values)
 
 
@@ -140,6 +202,10 @@ def tensor(value: Value | None) -> Tensor:
 
 
 def constant(value: object) -> Array:
+    if isinstance(value, Sizes):
+        raise FormatError(
+            "a setting is computed from a free size; export the model with that size fixed"
+        )
     if not isinstance(value, np.ndarray):
         raise FormatError("its weights and settings must be constants")
     return value
@@ -156,7 +222,7 @@ def scalar(value: Value | float) -> float:
 
 
 def integers(value: Value | Sequence[int]) -> Shape:
-    """An attribute or a constant input: operators moved from one to the other over the opsets."""
+    """The numbers in an attribute or a constant input. Which of the two depends on the opset."""
     array = np.array(value) if isinstance(value, Sequence) else constant(value)
     if array.size > 64:
         raise FormatError(f"a list of {array.size} axes or sizes is too long")

@@ -54,6 +54,62 @@ def test_it_matches_onnxruntime(name, tmp_path, rng):
     assert_same(onnx.load(path).predict(x), run(path, x))
 
 
+def with_free_sizes(body):
+    """A model of images `x`, whose `body` may use the height h and its parity, odd."""
+    return onnx_package.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["" : 19]>
+        test (float[N, 2, H, W] x) => (float[] y)
+        <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] two = {{2}}, int64[1] rest = {{-1}},
+         int64[7] zeros = {{0, 0, 0, 0, 0, 0, 0}}, float[2, 2, 2, 2] ones = {{{"1," * 15} 1}}> {{
+            h = Shape<start = 2, end = 3>(x)  w = Shape<start = 3>(x)
+            half = Div(h, two)  even = Mul(half, two)  odd = Sub(h, even)
+            {body}
+        }}""")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "pads = Concat<axis = 0>(zeros, odd)  y = Pad(x, pads)",
+        "shift = Cast<to = 1>(odd)  y = Add(x, shift)",
+        "y = Slice(x, odd, two, one)",
+        """flat = Equal(h, one)
+        y = If(flat) <then_branch = a () => (float[] p) { p = Neg(x) },
+                      else_branch = b () => (float[] q) { q = Relu(x) }>""",
+        "shape = Concat<axis = 0>(zero, two, even, rest)  y = Reshape(x, shape)",
+        """small = MaxPool<kernel_shape = [1, 1], strides = [1000, 1000]>(x)
+        rows = Shape<start = 2, end = 3>(small)  factor = Cast<to = 1>(rows)  y = Mul(x, factor)""",
+        """small = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x)
+        back = ConvTranspose<strides = [2, 2]>(small, ones)
+        shape = Concat<axis = 0>(zero, two, h, rest)  y = Reshape(back, shape)""",
+        "y = Squeeze(x)",
+    ],
+    ids=["pad", "add", "slice", "if", "reshape", "long stride", "another's height", "squeeze"],
+)
+def test_arithmetic_on_a_free_size_is_never_frozen(body, tmp_path):
+    with pytest.raises(FormatError, match="free size"):
+        onnx.load(written(tmp_path, with_free_sizes(body)))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "zero, two, h, w, one",
+        "zero, one, h, rest",
+        "zero, rest, pixels",
+        "zero, two, pixels",
+        "zero, zero, h, w",
+    ],
+)
+def test_a_reshape_follows_free_sizes(shape, tmp_path, rng):
+    body = f"""pixels = Mul(h, w)  active = Relu(x)
+        shape = Concat<axis = 0>({shape})  y = Reshape(active, shape)"""
+    net = onnx.load(path := written(tmp_path, with_free_sizes(body)))
+    for size in [(1, 1), (5, 4), (4, 7)]:
+        x = rng.normal(size=(3, 2, *size)).astype("f4")
+        assert_same(net.predict(x), run(path, x))
+
+
 def test_matmul_and_add_become_one_linear_layer(tmp_path):
     nodes = [node("MatMul", ["x", "w"], ["h"]), node("Add", ["b", "h"], ["y"])]
     (layer,) = onnx.load(written(tmp_path, model_of(nodes, w=WEIGHT, b=np.float32([1, 2, 3]))))
