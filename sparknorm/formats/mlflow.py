@@ -26,7 +26,8 @@ try:
     import mlflow
     from mlflow.entities import Metric, Param
     from mlflow.models import ModelSignature
-    from mlflow.types import Schema, TensorSpec
+    from mlflow.types import ColSpec, DataType, Schema, TensorSpec
+    from mlflow.types.schema import Array as ArrayType
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "MLflow support needs the mlflow package: pip install 'sparknorm[mlflow]'", name=error.name
@@ -38,7 +39,7 @@ _FILE = "module.safetensors"
 
 
 def save(module: Module, path: PathLike, input_shape: InputShape) -> None:
-    """Write a new folder for `mlflow.pyfunc.load_model`, with a signature of float32 tensors.
+    """Write a new folder for `mlflow.pyfunc.load_model`, which takes float32 tensors.
 
     `input_shape` is the shape of one row. For several inputs give a list of shapes, or a dict.
     """
@@ -136,12 +137,13 @@ def _pyfunc_options(module: Module, input_shape: InputShape) -> Iterator[dict[st
         yield {
             "loader_module": __name__,
             "data_path": str(Path(folder, _FILE)),
-            "signature": ModelSignature(_schema(inputs), _schema(rows)),
+            "signature": ModelSignature(_input_schema(inputs), _output_schema(rows)),
+            "metadata": {"output_shapes": {name: list(row) for name, row in rows.items()}},
             "pip_requirements": [f"sparknorm=={version('sparknorm')}"],
         }
 
 
-def _schema(rows: Mapping[str, Shape]) -> Any:
+def _input_schema(rows: Mapping[str, Shape]) -> Any:
     """A lone tensor has no name, so that callers pass and get a plain array."""
     return Schema(
         [
@@ -149,6 +151,21 @@ def _schema(rows: Mapping[str, Shape]) -> Any:
             for name, row in rows.items()
         ]
     )
+
+
+def _output_schema(rows: Mapping[str, Shape]) -> Any:
+    """Declare each output as a column of nested arrays, one level for each axis of a row.
+
+    `mlflow.pyfunc.spark_udf` takes its result type from this. Given a tensor, it would count the
+    batch axis as one more level of nesting.
+    """
+    columns = []
+    for name, row in rows.items():
+        kind = DataType.float
+        for _ in row:
+            kind = ArrayType(kind)
+        columns.append(ColSpec(kind, name if len(rows) > 1 else None))
+    return Schema(columns)
 
 
 def _named(y: Value) -> dict[str, Any]:

@@ -46,7 +46,8 @@ def test_a_saved_model_predicts_and_enforces_its_signature(tmp_path):
     model = mlflow.pyfunc.load_model(str(tmp_path / "model"))
     np.testing.assert_array_equal(model.predict(x), net.predict(x))
     signature = model.metadata.signature
-    assert signature.inputs.inputs[0].shape == signature.outputs.inputs[0].shape == (-1, 4, 6, 5)
+    assert signature.inputs.inputs[0].shape == (-1, 4, 6, 5)
+    assert model.metadata.metadata["output_shapes"] == {"output": [4, 6, 5]}
     with pytest.raises(MlflowException, match="Shape of input"):
         model.predict(x[:, :2])
     assert tracking.load(tmp_path / "model") == model.get_raw_model() == net

@@ -1,4 +1,4 @@
-"""A pipeline with our stages goes through `mlflow.spark`, in a real local tracking store."""
+"""Our models go through `mlflow.pyfunc.spark_udf`, and our stages through `mlflow.spark`."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from pyspark.ml.feature import VectorAssembler
 
 from sparknorm import nn, optim
 from sparknorm.ml import BatchNormEstimator, ModuleTransformer, NNClassifier
+from tests.spark.support import column, needs_classic, table
 
 SCORE = """
 import json, sys
@@ -26,6 +27,45 @@ with start_spark("local[1]") as spark:
     classes = [type(stage).__name__ for stage in model.stages]
 print(json.dumps([classes, scores]))
 """
+
+
+def one_number():
+    return nn.Sequential(nn.Linear(4, 1), nn.Reshape(()))
+
+
+def two_outputs():
+    net = nn.Graph(outputs=["scores", "pairs"]).add(nn.Linear(4, 6), outputs="scores")
+    return net.add(nn.Reshape((3, 2)), outputs="pairs")
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Linear(4, 3),
+        pytest.param(lambda: nn.Reshape((2, 2)), marks=pytest.mark.slow),
+        pytest.param(one_number, marks=pytest.mark.slow),
+        pytest.param(two_outputs, marks=pytest.mark.slow),
+    ],
+    ids=["vector", "matrix", "number", "two outputs"],
+)
+def test_spark_udf_finds_its_result_type(spark, build, tmp_path, rng, monkeypatch):
+    needs_classic(spark)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    mlflow = pytest.importorskip("mlflow")
+    from sparknorm.formats import mlflow as tracking
+
+    net, x = build(), rng.normal(size=(5, 4))
+    tracking.save(net, tmp_path / "model", (4,))
+    score, df = mlflow.pyfunc.spark_udf(spark, str(tmp_path / "model")), table(spark, x)
+    out = df.withColumn("y", score(df.x.cast("array<float>")))
+    expected = net.predict(x.astype(np.float32))
+    named = isinstance(expected, dict)
+    for name, values in expected.items() if named else [("y", expected)]:
+        found = column(out, f"y.{name}" if named else name)
+        assert found.shape == values.shape
+        np.testing.assert_allclose(found, values, atol=1e-6)
 
 
 @pytest.mark.slow
