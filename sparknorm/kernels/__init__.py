@@ -19,8 +19,9 @@ _REFERENCE = NumpyKernels()
 def engine(name: str) -> Iterator[None]:
     """Choose the kernels for this thread, and for Spark work that it defines within the block.
 
-    `"auto"` is Numba, or NumPy with one warning where Numba is missing. `"numba"` makes that
-    an error. `"numpy"` is the reference.
+    `"auto"` is Numba, or NumPy with one warning where Numba is missing or cannot compile the
+    kernels. `"numba"` makes that an error. `"numpy"` is the reference, whose last bits may depend
+    on the batch, the threads and the processor.
     """
     if name not in ENGINES:
         raise ConfigError(f"engine must be one of {', '.join(ENGINES)}, got {name!r}")
@@ -47,8 +48,15 @@ def active() -> NumpyKernels:
 def _compiled() -> NumpyKernels:
     try:
         from sparknorm.kernels.jit import NumbaKernels
-    except ImportError as error:
-        raise ConfigError(f"Numba cannot be imported ({error})") from error
+        from sparknorm.kernels.jit.probe import check_compiler
+
+        check_compiler()
+    # Numba and LLVM fail with errors of many types, and with messages of many lines.
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise ConfigError(
+            f"Numba is missing or cannot compile the kernels ({cause}); install a working Numba"
+        ) from error
     return NumbaKernels()
 
 
@@ -57,5 +65,10 @@ def _best_available() -> NumpyKernels:
     try:
         return _compiled()
     except ConfigError as error:
-        warnings.warn(f"{error}; using the slower NumPy kernels", SparknormWarning, stacklevel=2)
+        warnings.warn(
+            f"{error}. Until then sparknorm is using the slower NumPy kernels, which do not "
+            "promise the same bits for every partitioning, thread count and processor",
+            SparknormWarning,
+            stacklevel=2,
+        )
         return _REFERENCE

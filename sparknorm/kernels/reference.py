@@ -22,12 +22,16 @@ from sparknorm.kernels.shards import checked_edges
 from sparknorm.kernels.window import Window
 from sparknorm.moments import Moments
 
+# Below this a sum of float64 squares may have lost terms to underflow.
+SMALLEST_SAFE_SUM = 2.0**-900
+RESCALE = 2.0**600
+
 _Region = tuple[slice, slice, slice]
 
 
 class NumpyKernels:
     name = "numpy"
-    # Faster ways than `patches` for the ungrouped convolutions that they say they suit.
+    # The compiled engine convolves with these classes, and not with `patches`.
     winograd: Any = None
     direct: Any = None
 
@@ -69,7 +73,11 @@ class NumpyKernels:
     # Work within a row, which never depends on the other rows.
 
     def sum_along(self, x: Array) -> Array:
-        """The float64 sums (outer, inner) of (outer, n, inner) over its middle axis."""
+        """The float64 sums (outer, inner) of (outer, n, inner) over its middle axis.
+
+        The compiled engine adds term i to partial sum i mod 16, and then adds the upper half of
+        the partial sums to the lower half until one is left.
+        """
         return np.asarray(x.sum(axis=1, dtype=np.float64))
 
     def standardize(self, x: Array, eps: float, centered: bool) -> tuple[Array, Array]:
@@ -191,10 +199,33 @@ class NumpyKernels:
         return np.where(self.affine(x, affine) > 0, g, 0) if affine.relu else g
 
     def affine_l2(self, x: Array, affine: Affine, eps: float, weight: Array) -> Array:
-        """`affine`, then weight * y / sqrt(sum(y²) + eps) over the channels. Inner is 1."""
-        y = self.affine(x, affine)
-        norm = np.sqrt(np.square(y, dtype=np.float64).sum(axis=1, keepdims=True) + eps)
-        return np.asarray(y / np.where(norm == 0, 1, norm) * weight[:, None], x.dtype)
+        """`affine`, and then `unit_rows` with p = 2 over the channels. Inner is 1."""
+        return self.unit_rows(self.affine(x, affine)[:, :, 0], 2, eps, weight)[:, :, None]
+
+    def unit_rows(self, x: Array, p: float, eps: float, weight: Array) -> Array:
+        """(x * (1 / length)) * weight in float64, rounded once, for each row of (rows, n).
+
+        The length is sqrt(sum(x²) + eps), sum(|x|) + eps or max|x| + eps for p = 2, 1 or inf, with
+        the sums of `sum_along`, and 1 in place of 0. Nothing is fused, so SQL can do the same.
+        A float64 row whose sum leaves the safe range is first scaled by a power of two.
+        """
+
+        def totals(values: Array, eps: Any) -> Array:
+            if p == math.inf:
+                return np.asarray(np.abs(values).max(axis=1, keepdims=True) + eps)
+            terms = values * values if p == 2 else np.abs(values)
+            return np.asarray(self.sum_along(terms[:, :, None]) + eps)
+
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = x.astype(np.float64)
+            total = totals(values, eps)
+            unsafe = (total < SMALLEST_SAFE_SUM) | (total == np.inf)
+            if x.dtype == np.float64 and unsafe.any():
+                rescale = np.where(unsafe, np.where(total < 1, RESCALE, 1 / RESCALE), 1)
+                values *= rescale
+                total = totals(values, eps * rescale * rescale if p == 2 else eps * rescale)
+            length = np.sqrt(total) if p == 2 else total
+            return np.asarray(values * (1 / np.where(length == 0, 1, length)) * weight, x.dtype)
 
     def relu_gradient(self, y: Array, g: Array) -> Array:
         """g where y > 0, for vectors."""
@@ -234,12 +265,14 @@ class NumpyKernels:
         return y
 
     def depthwise_transposed(self, g: Array, weight: Array, window: Window, shape: Shape) -> Array:
+        """The gradient of `depthwise` for an input of the given shape."""
         dx = np.zeros(shape, g.dtype)
         for i, j, source, target in _taps(shape, window):
             dx[source] += g[target] * weight[i, j]
         return dx
 
     def depthwise_weight_gradient(self, x: Array, g: Array, window: Window) -> Array:
+        """The float64 gradient of the weight of `depthwise`, for the images of one shard."""
         gradient = np.zeros((window.kernel_h, window.kernel_w, x.shape[3]))
         for i, j, source, target in _taps(x.shape, window):
             gradient[i, j] = (x[source] * g[target]).sum(axis=(0, 1, 2), dtype=np.float64)

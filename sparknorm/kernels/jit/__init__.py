@@ -15,15 +15,15 @@ from sparknorm.kernels.jit import (
     batch_sums,
     elementwise,
     embedding,
-    linear,
     normalization,
     row_sums,
     spatial,
 )
 from sparknorm.kernels.jit.compiler import read_only
 from sparknorm.kernels.jit.direct import Direct
-from sparknorm.kernels.jit.product import IN_PANELS, packed_transpose
+from sparknorm.kernels.jit.product import IN_PANELS, multiply_in_threads, packed_transposes
 from sparknorm.kernels.jit.tree import stack_height
+from sparknorm.kernels.jit.vector import aligned
 from sparknorm.kernels.jit.winograd import Winograd
 from sparknorm.kernels.operands import PackedWeights, checked, checked_bags, checked_out
 from sparknorm.kernels.reference import NumpyKernels
@@ -112,19 +112,19 @@ class NumbaKernels(NumpyKernels):
         return y
 
     def pack_weights(self, weight: Array) -> PackedWeights:
-        return PackedWeights(packed_transpose(weight), weight.shape)
+        return PackedWeights(packed_transposes(weight[None])[0], weight.shape)
 
     def linear(self, x: Array, packed: PackedWeights) -> Array:
         outputs, inputs = packed.shape
         x = checked("x", x, (len(x), inputs), packed.values.dtype)
         y, whole = np.empty((len(x), outputs), x.dtype), checked_edges(None, inputs)
-        return linear.in_threads(x, (inputs, 1), packed.values, IN_PANELS, whole, y)
+        return multiply_in_threads(x, (inputs, 1), packed.values, IN_PANELS, whole, y)
 
     def linear_input_gradient(self, g: Array, weight: Array) -> Array:
         outputs, inputs = weight.shape
         g = checked("g", g, (len(g), outputs), weight.dtype)
         dx, whole = np.empty((len(g), inputs), g.dtype), checked_edges(None, outputs)
-        return linear.in_threads(g, (outputs, 1), np.ascontiguousarray(weight), inputs, whole, dx)
+        return multiply_in_threads(g, (outputs, 1), np.ascontiguousarray(weight), inputs, whole, dx)
 
     def linear_weight_gradient(
         self, g: Array, x: Array, edges: Array | None = None, out: Array | None = None
@@ -132,7 +132,7 @@ class NumbaKernels(NumpyKernels):
         outputs, inputs = g.shape[1], x.shape[1]
         g, x = checked("g", g, (len(x), outputs), x.dtype), np.ascontiguousarray(x)
         out = checked_out(out, (outputs, inputs), x.dtype)
-        return linear.in_threads(g, (1, outputs), x, inputs, checked_edges(edges, len(x)), out)
+        return multiply_in_threads(g, (1, outputs), x, inputs, checked_edges(edges, len(x)), out)
 
     def embed_gradient(
         self,
@@ -187,7 +187,7 @@ class NumbaKernels(NumpyKernels):
         return dx
 
     def affine_l2(self, x: Array, affine: Affine, eps: float, weight: Array) -> Array:
-        y = np.empty_like(x)
+        y = aligned(x.shape, x.dtype)
         _split(row_sums.affine_l2, [_squeezed(x)], *affine, float(eps), weight, out=_squeezed(y))
         return y
 
@@ -200,9 +200,6 @@ class NumbaKernels(NumpyKernels):
         mask = np.empty((len(row_keys), width), kept.dtype)
         elementwise.dropout_mask(row_keys, np.uint64(rate * 2**32), kept[()], mask)
         return mask
-
-    def patches(self, x: Array, window: Window, first: int, out: Array) -> None:
-        spatial.patches(read_only(x), window, first, out)
 
     def add_patches(self, patches: Array, window: Window, first: int, x: Array) -> None:
         spatial.add_patches(patches, window, first, x)

@@ -35,6 +35,7 @@ from sparknorm.kernels.jit.vector import (
     store,
     store_group,
 )
+from sparknorm.kernels.threads import over_rows
 
 # The length of one chain. Changing it changes the bits.
 PIECE_DEPTH = 256
@@ -65,14 +66,16 @@ def thread_scratch(dtype: np.dtype[Any]) -> Array:
 
 def panels_size(columns: int, depth: int, dtype: np.dtype[Any]) -> int:
     """How many values the panels of a right factor need."""
-    width = _PANEL_BYTES // dtype.itemsize
-    return -(-columns // width) * width * depth
+    lanes, in_last = REGISTER_BYTES // dtype.itemsize, columns % (_PANEL_BYTES // dtype.itemsize)
+    return (columns - in_last + (_panel_width(in_last, lanes) if in_last else 0)) * depth
 
 
-def packed_transpose(matrix: Array) -> Array:
-    """New panels for the transpose of a (columns, depth) matrix. Their layout suits this CPU."""
-    panels = aligned((panels_size(len(matrix), matrix.shape[1], matrix.dtype),), matrix.dtype)
-    pack_transposed(read_only(np.ascontiguousarray(matrix)), panels)
+def packed_transposes(matrices: Array) -> Array:
+    """A row of new panels for the transpose of each of (count, columns, depth) matrices."""
+    count, columns, depth = matrices.shape
+    panels = aligned((count, panels_size(columns, depth, matrices.dtype)), matrices.dtype)
+    for matrix, row in zip(read_only(np.ascontiguousarray(matrices)), panels, strict=True):
+        pack_transposed(matrix, row)
     return panels
 
 
@@ -153,6 +156,8 @@ def multiply(
                     stop = min(start + PIECE_DEPTH, edges[shard + 1])
                     if right[1] == IN_PANELS:
                         panel = address(right[0], column * edges[shards] + start * width)
+                    elif right[1] == width == present:
+                        panel = address(right[0], start * width + column)
                     else:
                         panel, source = scratch, address(right[0], start * right[1] + column)
                         _copy_into_panel(source, right[1], stop - start, present, panel, width)
@@ -181,3 +186,43 @@ def multiply(
                                     values = load_group(pushed, i * width + j, present - j)
                                     store_group(final, i * out[1] + j, present - j, values)
                     height += 1 - count
+
+
+@kernel
+def multiply_arrays(
+    left: Array,
+    right: Array,
+    out: Array,
+    steps: Array,
+    sizes: tuple[int, int, int],
+    edges: Array,
+    scratch: Array,
+) -> None:
+    """`multiply` for callers in Python. They share this entry, since each takes long to compile.
+
+    `sizes` are (products, rows, columns). The matrices lie in flat arrays, and `steps` has a row
+    for each array, with the steps between its matrices, their rows and, on the left, columns.
+    """
+    count, rows, columns = sizes
+    cuts, shards = address(edges, 0), len(edges) - 1
+    for n in range(count):
+        first = address(left, n * steps[0, 0]), steps[0, 1], steps[0, 2]
+        second = address(right, n * steps[1, 0]), steps[1, 1]
+        target = address(out, n * steps[2, 0]), steps[2, 1]
+        multiply(first, second, target, rows, columns, cuts, shards, address(scratch, 0))
+
+
+def multiply_in_threads(
+    left: Array, spacing: tuple[int, int], right: Array, right_step: int, edges: Array, out: Array
+) -> Array:
+    """Fill and return the matrix `out`, from contiguous factors. Threads share its rows."""
+    left, right, columns = read_only(left.reshape(-1)), read_only(right.reshape(-1)), out.shape[1]
+    steps = np.array([0, *spacing, 0, right_step, 0, 0, columns, 0]).reshape(3, 3)
+
+    def fill(rows: slice) -> None:
+        part, sizes = left[rows.start * spacing[0] :], (1, rows.stop - rows.start, columns)
+        scratch = thread_scratch(out.dtype)
+        multiply_arrays(part, right, out[rows].reshape(-1), steps, sizes, edges, scratch)
+
+    over_rows(len(out), product_bytes(out, int(edges[-1])), fill)
+    return out

@@ -25,12 +25,11 @@ from sparknorm.kernels.jit.vector import (
     widened,
     zero_group,
 )
+from sparknorm.kernels.reference import RESCALE, SMALLEST_SAFE_SUM
 
 # As many columns as have room for their partial sums in local memory.
 _COLUMNS = LOCAL_VALUES // GROUP
 _VALUES_AHEAD = 2048
-_SMALLEST_SAFE_SUM = 2.0**-900
-_RESCALE = 2.0**600
 
 
 @inlined
@@ -126,6 +125,33 @@ def standardize_gradient(
             store_group(dx, n * size + i, size - i, gradient * inverse)
 
 
+@inlined
+def _mapped_with_squares(row: Any, size: int, affine: Any, out: Any) -> Any:
+    """Write the affine map of a row to `out`, and return the sum of its squares."""
+    center, scale, shift, relu = affine
+    squares = zero_group(0.0)
+    for i in range(0, size, GROUP):
+        prefetch(row, i + _VALUES_AHEAD)
+        count = size - i
+        value = load_group(row, i, count) - load_group(center, i, count)
+        value = value * load_group(scale, i, count) + load_group(shift, i, count)
+        if relu:
+            value = rectified(value)
+        store_group(out, i, count, value)
+        squares += widened(value) * widened(value)
+    return lane_sum(squares)
+
+
+@inlined
+def _rescaled_total(row: Any, size: int, rescale: float, eps: float) -> Any:
+    squares = zero_group(0.0)
+    for i in range(0, size, GROUP):
+        rescaled = widened(load_group(row, i, size - i)) * rescale
+        store_group(row, i, size - i, rescaled)
+        squares += rescaled * rescaled
+    return lane_sum(squares) + eps * rescale * rescale
+
+
 @kernel
 def affine_l2(
     x: Array,
@@ -137,31 +163,25 @@ def affine_l2(
     weight: Array,
     y: Array,
 ) -> None:
-    """The affine map and then the L2 norm of each row, in the arithmetic that `norms` states."""
+    """The affine map and then the L2 norm of each row, with the roundings of `unit_rows`."""
     rows, size = x.shape
-    for n in range(rows):
-        row, out = address(x, n * size), address(y, n * size)
-        squares = zero_group(0.0)
-        for i in range(0, size, GROUP):
-            prefetch(row, i + _VALUES_AHEAD)
-            prefetch(out, i + _VALUES_AHEAD)
-            count = size - i
-            value = load_group(row, i, count) - load_group(center, i, count)
-            value = value * load_group(scale, i, count) + load_group(shift, i, count)
-            if relu:
-                value = rectified(value)
-            store_group(out, i, count, value)
-            squares += widened(value) * widened(value)
-        total = lane_sum(squares) + eps
-        if x.itemsize == 8 and (total < _SMALLEST_SAFE_SUM or total == np.inf):
-            rescale = _RESCALE if total < 1 else 1 / _RESCALE
-            squares = zero_group(0.0)
-            for i in range(0, size, GROUP):
-                rescaled = widened(load_group(out, i, size - i)) * rescale
-                store_group(out, i, size - i, rescaled)
-                squares += rescaled * rescaled
-            total = lane_sum(squares) + eps * rescale * rescale
-        factor = 1.0 if total == 0 else 1 / np.sqrt(total)
-        for i in range(0, size, GROUP):
-            unit = widened(load_group(out, i, size - i)) * factor
-            store_group(out, i, size - i, unit * load_group(weight, i, size - i))
+    affine = address(center, 0), address(scale, 0), address(shift, 0), relu
+    is_weighted, factor = False, 1.0
+    for value in weight:
+        is_weighted |= value != 1
+    # A row is scaled after the next one is mapped, which hides the wait for its square root.
+    for n in range(rows + 1):
+        previous_factor = factor
+        if n < rows:
+            out = address(y, n * size)
+            total = _mapped_with_squares(address(x, n * size), size, affine, out) + eps
+            if x.itemsize == 8 and (total < SMALLEST_SAFE_SUM or total == np.inf):
+                total = _rescaled_total(out, size, RESCALE if total < 1 else 1 / RESCALE, eps)
+            factor = 1.0 if total == 0 else 1 / np.sqrt(total)
+        previous = address(y, (n - 1) * size)
+        for i in range(0, size if n else 0, GROUP):
+            prefetch(previous, i + _VALUES_AHEAD)
+            unit = widened(load_group(previous, i, size - i)) * previous_factor
+            if is_weighted:
+                unit *= load_group(weight, i, size - i)
+            store_group(previous, i, size - i, unit)

@@ -3,14 +3,14 @@
 import numpy as np
 
 from sparknorm.arrays import Array
-from sparknorm.kernels.jit.compiler import kernel
+from sparknorm.kernels.jit.compiler import inlined, kernel
 from sparknorm.kernels.window import Window
 
 # Numba tests a signed index for being negative, which stops the loop from vectorizing.
 _index = np.uintp
 
 
-@kernel
+@inlined
 def _taps(start: int, kernel_size: int, dilation: int, size: int) -> tuple[int, int]:
     """The range of kernel positions that fall inside the image."""
     if dilation == 1:  # Spares two divisions for each pixel.
@@ -20,35 +20,10 @@ def _taps(start: int, kernel_size: int, dilation: int, size: int) -> tuple[int, 
     return min(low, kernel_size), max(min(kernel_size, high), min(low, kernel_size))
 
 
-@kernel
+@inlined
 def _runs(low: int, high: int, dilation: int, channels: int) -> tuple[int, int]:
     """How many contiguous runs the taps of one kernel row form, and the length of each."""
     return (1, (high - low) * channels) if dilation == 1 else (high - low, channels)
-
-
-@kernel
-def patches(x: Array, w: Window, first: int, out: Array) -> None:
-    _, height, width, channels = x.shape
-    source, target = x.reshape(-1), out.reshape(-1)
-    span = w.kernel_w * channels
-    for line in range(len(out)):
-        n, row = divmod(first + line, w.out_h)
-        for column in range(w.out_w):
-            left = column * w.stride_w - w.left
-            low, high = _taps(left, w.kernel_w, w.dilation_w, width)
-            runs, length = _runs(low, high, w.dilation_w, channels)
-            for i in range(w.kernel_h):
-                h = row * w.stride_h - w.top + i * w.dilation_h
-                place = ((line * w.out_w + column) * w.kernel_h + i) * span
-                if high - low < w.kernel_w or not 0 <= h < height:
-                    for k in range(span):
-                        target[_index(place + k)] = 0
-                if 0 <= h < height:
-                    for j in range(low, low + runs):
-                        read = ((n * height + h) * width + left + j * w.dilation_w) * channels
-                        write = place + j * channels
-                        for k in range(length):
-                            target[_index(write + k)] = source[_index(read + k)]
 
 
 @kernel
@@ -72,7 +47,7 @@ def add_patches(patches: Array, w: Window, first: int, x: Array) -> None:
                         target[_index(write + k)] += source[_index(read + k)]
 
 
-@kernel
+@inlined
 def _covered(w: Window, row: int, column: int, height: int, width: int, found: Array) -> int:
     """List (tap, pixel) for the part of one window that lies on the image; return how many."""
     top, left = row * w.stride_h - w.top, column * w.stride_w - w.left

@@ -188,6 +188,21 @@ def load(typing: Any, memory: Any, offset: Any) -> Any:
 
 
 @instruction
+def load_or_zeros(typing: Any, memory: Any, offset: Any) -> Any:
+    """A register of values, or of zeros if the offset is negative. `memory` must fill one."""
+    kind = Vector(memory.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values, at = arguments
+        inside = builder.icmp_signed(">=", at, at.type(0))
+        pointer = _pointer(context, builder, memory, values, builder.select(inside, at, at.type(0)))
+        loaded = emit_load(builder, pointer, kind.lanes)
+        return builder.select(inside, loaded, loaded.type(None))
+
+    return kind(memory, types.intp), generate
+
+
+@instruction
 def store(typing: Any, memory: Any, offset: Any, value: Any) -> Any:
     """Write a register of values."""
 
