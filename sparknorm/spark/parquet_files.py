@@ -7,6 +7,7 @@ change between `transform` and the job.
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 from urllib.parse import unquote, urlsplit
@@ -51,8 +52,15 @@ class VettedFile:
 
     def __init__(self, uri: str, columns: Sequence[StoredColumn]) -> None:
         self.path = local_path(uri)
+        with ExitStack() as on_failure:
+            self._open(on_failure)
+            self._vet(columns)
+            on_failure.pop_all()
+
+    def _open(self, on_failure: ExitStack) -> None:
         try:
-            self._handle = pa.OSFile(str(self.path))
+            # pyarrow's own files do not give their descriptor in every version.
+            self._handle = on_failure.enter_context(self.path.open("rb"))
             self._opened_as = self.size_and_time()
             self._file = pq.ParquetFile(
                 self._handle,
@@ -64,6 +72,8 @@ class VettedFile:
             self._schema = self._file.schema_arrow
         except (OSError, pa.ArrowException) as error:
             raise UnsuitableFileError(f"pyarrow cannot open {self.path}: {error}") from None
+
+    def _vet(self, columns: Sequence[StoredColumn]) -> None:
         metadata = self._file.metadata
         self.footer_bytes: int = metadata.serialized_size
         # An encrypted file signs its footer. Asking for a column's details could end the process.
