@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import repeat
 
 from pyspark.sql import DataFrame
 
@@ -14,7 +13,7 @@ from sparknorm.spark import nets, routes
 from sparknorm.spark.columns import Source, element_of, matching
 from sparknorm.spark.origins import ORIGINS, Origin
 from sparknorm.spark.scoring import ColumnPerValue, Head, Scorer, chosen_engine, column_per_tensor
-from sparknorm.spark.writer import VECTOR, Output, as_struct, with_size
+from sparknorm.spark.writer import VECTOR, Output, as_struct, with_sizes
 
 
 def transform(
@@ -80,12 +79,11 @@ def add_columns(
     sizes = None
     if any(out.kind == VECTOR for out in outputs):
         sizes = nets.output_sizes(module, head, _possible_shapes(df, module, source))
-    if struct is None:
-        values = list(map(with_size, columns, outputs, sizes or repeat(None)))
-    else:
-        values = [as_struct(columns, outputs, sizes)]
+    values = columns if struct is None else [as_struct(columns, outputs, sizes)]
     scratch = set(scored.columns) - set(df.columns)
     result = scored.withColumns(dict(zip(names, values, strict=True))).drop(*scratch)
+    if struct is None and sizes:
+        result = with_sizes(result, outputs, sizes)
     ORIGINS[result] = Origin(request, chosen.name, struct)
     return result
 

@@ -1,6 +1,7 @@
 """NumPy batches as Arrow columns on the executors, and as Spark's own types after that."""
 
 import math
+import uuid
 from collections.abc import Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from pyspark.ml.functions import array_to_vector
 from pyspark.ml.linalg import VectorUDT
-from pyspark.sql import Column
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sf
 from pyspark.sql.types import ArrayType, DataType, DoubleType, FloatType
 
@@ -72,7 +73,21 @@ def with_size(column: Column, output: Output, size: int | None) -> Column:
     """`column` under the output's name. A Vector carries its size, where MLlib looks for it."""
     if size is None or output.kind != VECTOR:
         return column.alias(output.name)
-    return column.alias(output.name, metadata={"ml_attr": {"num_attrs": size}})
+    return column.alias(output.name, metadata=_size_metadata(size))
+
+
+def with_sizes(df: DataFrame, outputs: Sequence[Output], sizes: Sequence[int]) -> DataFrame:
+    """`df` with the size on each Vector of `outputs`. Connect's `withColumns` would drop it."""
+    plain = f"_{uuid.uuid4().hex}"  # `withMetadata` takes a dot in a name for a nested field.
+    for output, size in zip(outputs, sizes, strict=True):
+        if output.kind == VECTOR:
+            df = df.withColumnRenamed(output.name, plain).withMetadata(plain, _size_metadata(size))
+            df = df.withColumnRenamed(plain, output.name)
+    return df
+
+
+def _size_metadata(size: int) -> dict[str, Any]:
+    return {"ml_attr": {"num_attrs": size}}
 
 
 def as_struct(

@@ -475,6 +475,7 @@ def test_output_vectors_carry_their_size(spark, route):
     classes = NNClassificationModel(module=nn.Linear(2, 3), featuresCol="bare", route=route)
     assert [size(classes.transform(df), c) for c in ("rawPrediction", "probability")] == [3, 3]
     udf = module_udf(nn.Linear(2, 4), output_type="vector", route=route)
-    assert size(df.withColumn("y", udf("a", "b"))) == 4
+    assert size(df.select(udf("a", "b")), "output") == 4
+    assert size(doubling(route, inputCol="v", outputCol="a.b").transform(df), "`a.b`") == 2
     assembler = VectorAssembler(inputCols=["y", "a"], outputCol="all", handleInvalid="keep")
     assert size(assembler.transform(doubling(route, inputCol="v").transform(df)), "all") == 3
