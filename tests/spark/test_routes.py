@@ -101,7 +101,11 @@ arrow_kind("fixed_size", lambda: pa.array(FULL, pa.list_(pa.float64(), 2)), dire
 arrow_kind("shorts", lambda: pa.array([[1, 2], [3, 5]], pa.list_(pa.int16())), direct=True)
 arrow_kind("brotli", lambda: ROWS, direct=False, compression="brotli")
 arrow_kind(
-    "split_bytes", lambda: ROWS, direct=False, use_dictionary=False, use_byte_stream_split=True
+    "split_bytes",
+    lambda: ROWS,
+    direct=False,
+    use_dictionary=False,
+    use_byte_stream_split=["x.list.element"],
 )
 arrow_kind(
     "tensor", lambda: pa.FixedShapeTensorArray.from_numpy_ndarray(np.array(FULL)), direct=False
