@@ -41,3 +41,11 @@ def weight_gradient(g: Array, x: Array, edges: Array, gradient: Array, scratch: 
     left, right = (address(g, 0), np.intp(1), outputs), (address(x, 0), inputs)
     out, shards = (address(gradient, 0), inputs), len(edges) - 1
     multiply(left, right, out, outputs, inputs, address(edges, 0), shards, address(scratch, 0))
+
+
+@kernel
+def add_bias(y: Array, rows: int, bias: Array) -> None:
+    """y[:rows] += bias."""
+    for n in range(rows):
+        for j in range(len(bias)):
+            y[n, j] += bias[j]
