@@ -17,12 +17,28 @@ from sparknorm.errors import CommunicationError
 
 T = TypeVar("T")
 
+# Up to here the number of messages costs more than their bytes.
+_SHORT_BYTES = 64 << 10
+
+
+def halves(ranks: range) -> tuple[range, range]:
+    """The two subtrees of a run of ranks. The left one has the odd rank."""
+    middle = (len(ranks) + 1) // 2
+    return ranks[:middle], ranks[middle:]
+
+
+def _tree_sum(parts: Sequence[Array], ranks: range) -> Array:
+    if len(ranks) == 1:
+        return parts[ranks[0]]
+    left, right = halves(ranks)
+    return np.asarray(_tree_sum(parts, left) + _tree_sum(parts, right))
+
 
 class Collective(ABC):
     """One of `size` workers that all make the same calls in the same order.
 
-    Sums run in rank order, so every worker gets the same bits. A transport implements `_send`
-    and `_receive`.
+    Sums go up one binary tree over the ranks (see `halves`), so every worker gets the same bits.
+    A transport implements `_send` and `_receive`.
     """
 
     def __init__(self, rank: int, size: int) -> None:
@@ -55,19 +71,41 @@ class Collective(ABC):
         """Every rank's vector, in rank order. Their lengths may differ."""
         return self.exchange([values] * self.size)
 
+    def combined(self, values: Array, combine: Callable[[Array, Array], Array]) -> Array:
+        """`combine(left, right)` of all ranks' vectors, up the tree.
+
+        At each level the two halves swap their results rank for rank, so a rank sends the vector
+        once or twice for each doubling of the ranks.
+        """
+        levels = []
+        ranks = range(self.size)
+        while len(ranks) > 1:
+            left, right = halves(ranks)
+            is_left = self.rank in left
+            ranks, others = (left, right) if is_left else (right, left)
+            levels.append((ranks, others, is_left))
+        for ranks, others, is_left in reversed(levels):
+            place = ranks.index(self.rank)
+            for peer in others[place :: len(ranks)]:
+                self._send(peer, np.ascontiguousarray(values))
+                self.bytes_sent += values.nbytes
+            self.rounds += 1
+            theirs = np.frombuffer(self._receive(others[place % len(others)]), values.dtype)
+            values = combine(values, theirs) if is_left else combine(theirs, values)
+        return values
+
     def all_reduce(self, values: Array) -> None:
         """Replace a vector by its sum over all ranks.
 
-        Each rank adds up one slice and hands it round, so it sends under twice the vector
-        however many ranks there are. Two ranks send as much by swapping it whole, in one round.
+        Of a long one, each rank adds up one slice and hands it round, so it sends under twice the
+        vector however many ranks there are. The bits are those of `combined`.
         """
-        if self.size == 2:
-            first, second = self.all_gather(values)
-            np.add(first, second, out=values)
-        elif self.size > 2:
+        if self.size > 2 and values.nbytes > _SHORT_BYTES:
             edges = [len(values) * rank // self.size for rank in range(self.size + 1)]
-            first, *rest = self.exchange([values[start:stop] for start, stop in pairwise(edges)])
-            np.concatenate(self.all_gather(sum(rest, start=first)), out=values)
+            parts = self.exchange([values[start:stop] for start, stop in pairwise(edges)])
+            np.concatenate(self.all_gather(_tree_sum(parts, range(self.size))), out=values)
+        elif self.size > 1:
+            self.combined(values, lambda left, right: np.add(left, right, out=values))
 
 
 class InProcess(Collective):

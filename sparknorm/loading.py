@@ -5,14 +5,15 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from sparknorm.core import module as modules
+from sparknorm.core import model_file
+from sparknorm.core.module import Module
 from sparknorm.errors import FormatError, SparknormWarning
 from sparknorm.files import PathLike
 
 STAGE_MODULE_FOLDER = "module"
 
 
-def load(path: PathLike) -> modules.Module:
+def load(path: PathLike) -> Module:
     """Read a file from `Module.save`, or the module in the folder of a saved stage.
 
     The folder of a `PipelineModel` or a tuned model will do if its first stage is ours, and no
@@ -20,7 +21,7 @@ def load(path: PathLike) -> modules.Module:
     of your own first.
     """
     if not Path(path).is_dir():
-        return modules.load(path)
+        return model_file.load(path)
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -29,7 +30,7 @@ def load(path: PathLike) -> modules.Module:
         chunks = pq.read_table(folder).sort_by("offset").column("content").to_pylist()
     except (pa.ArrowException, KeyError, OSError) as error:
         raise FormatError(f"{folder} is damaged: {error}") from error
-    return modules.from_bytes(b"".join(chunks), path)
+    return model_file.from_bytes(b"".join(chunks), path)
 
 
 def _only_stage_of_ours(path: Path) -> Path:

@@ -1,17 +1,17 @@
 """A job's TOML file, with the command line laid over it."""
 
+import dataclasses
 import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sparknorm.core import checks
 from sparknorm.core.records import Record, setting
 from sparknorm.errors import ConfigError
-from sparknorm.nn import Criterion
-from sparknorm.optim import Optimizer
+from sparknorm.optim.settings import FitSettings, Resources, options_of
 
 MAX_BYTES = 1 << 20
 _VERBOSE_VARIABLE = "SPARKNORM_VERBOSE"
@@ -90,8 +90,27 @@ class Fit(Record):
     ddof: int = setting(checks.integer(0), 1)
 
 
+TRAINING_OPTIONS = options_of(FitSettings, Resources)
+
+if TYPE_CHECKING:
+
+    class _TrainingOptions(Record):
+        def __getattr__(self, option: str) -> Any: ...
+
+else:
+    _TrainingOptions = dataclasses.make_dataclass(
+        "_TrainingOptions",
+        [
+            (name, Any, setting(checks.optional(option.check), None))
+            for name, option in TRAINING_OPTIONS.items()
+        ],
+        bases=(Record,),
+        frozen=True,
+    )
+
+
 @dataclass(frozen=True)
-class Train(Record):
+class Train(_TrainingOptions):
     """Keys that are not given take the defaults of the estimator, or of the Caffe solver."""
 
     task: str = setting(_choice("classification", "regression"), "classification")
@@ -100,20 +119,8 @@ class Train(Record):
     validation: str | None = setting(_TEXT, None)
     test_path: str | None = setting(_TEXT, None)
     solver: str | None = setting(_TEXT, None)
-    optimizer: Optimizer | None = setting(checks.optional(Optimizer.parse), None)
-    criterion: Criterion | None = setting(checks.optional(Criterion.parse), None)
-    batch_size: int | None = setting(_COUNT, None)
-    max_epochs: int | None = setting(_COUNT, None)
-    max_steps: int | None = setting(_COUNT, None)
-    num_workers: int | None = setting(_COUNT, None)
     seed: int | None = setting(checks.optional(checks.integer(0)), None)
     patience: int | None = setting(checks.optional(checks.integer(0)), None)
-    precise_statistics: bool | None = setting(checks.optional(checks.flag), None)
-    checkpoint_dir: str | None = setting(_TEXT, None)
-    checkpoint_interval: int | None = setting(_COUNT, None)
-    max_restarts: int | None = setting(checks.optional(checks.integer(0)), None)
-    memory_budget_mb: float | None = setting(checks.optional(checks.number(0)), None)
-    timeout: float | None = setting(checks.optional(checks.number(0, above=True)), None)
     mlflow_experiment: str | None = setting(_TEXT, None)
 
 

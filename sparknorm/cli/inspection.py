@@ -5,20 +5,27 @@ from typing import Any
 import numpy as np
 
 from sparknorm import nn
+from sparknorm.arrays import Shape
 from sparknorm.cli import terminal
-from sparknorm.core.context import InferenceContext, Pullback, Value, arrays_in
+from sparknorm.core.context import Value, arrays_in
+from sparknorm.core.tracing import trace
+from sparknorm.core.type_inference import in_form_for, output_types
 from sparknorm.formats.catalog import Model
 
 
-class _Shapes(InferenceContext):
-    def __init__(self) -> None:
-        super().__init__()
-        self.found: dict[int, list[list[int]]] = {}
+def _output_shapes(net: nn.Module, input_shape: Shape | None) -> dict[int, list[Any]]:
+    """The shapes of the rows that each layer gives, by its `id`, as far as they are known."""
+    found = {}
 
-    def call(self, module: nn.Module, x: Value) -> tuple[Value, Pullback]:
-        y, pullback = super().call(module, x)
-        self.found[id(module)] = [list(array.shape[1:]) for array in arrays_in(y)]
-        return y, pullback
+    def note(layer: nn.Module, x: Value, y: Value) -> None:
+        if all(kind.shape is not None for kind in arrays_in(y)):
+            found[id(layer)] = [list(kind.shape) for kind in arrays_in(y)]
+
+    if net.input_names or not net.takes_several:
+        types = net.signature(None if net.takes_several else input_shape).inputs.values()
+        inputs = in_form_for(net, types)
+        output_types(trace(net, inputs), inputs, note)
+    return found
 
 
 def health(layer: nn.BatchNorm) -> dict[str, list[int]]:
@@ -37,30 +44,17 @@ def health(layer: nn.BatchNorm) -> dict[str, list[int]]:
 
 
 def summary(model: Model) -> dict[str, Any]:
-    module, shapes = model.module, _Shapes()
-    shape = model.input_shape
-    first = next(
-        (
-            layer
-            for layer in module.modules().values()
-            if layer.parameters() and len(layer.modules()) == 1
-        ),
-        None,
-    )
-    if (
-        shape is None
-        and isinstance(first, nn.Linear)
-        and not any(isinstance(m, nn.Flatten | nn.Reshape) for m in module.modules().values())
-    ):
-        shape = (first.in_features,)
-    if shape is not None and not module.takes_several:
-        shapes.call(module, np.empty((0, *shape), np.float32))
+    module, shape = model.module, model.input_shape
+    if shape is None and not module.takes_several:
+        (declared,) = module.signature().inputs.values()
+        shape = None if declared.shape is None or declared.varies else declared.batch_shape[1:]
+    shapes = _output_shapes(module, shape)
     layers = [
         {
             "path": path,
             "type": type(layer).__name__,
             "name": layer.name,
-            "output_shapes": shapes.found.get(id(layer)),
+            "output_shapes": shapes.get(id(layer)),
             "parameters": _count(layer),
             "frozen": layer.frozen,
             **({"health": health(layer)} if isinstance(layer, nn.BatchNorm) else {}),

@@ -4,10 +4,8 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from sparknorm import nn
-from sparknorm.arrays import Array, Shape
+from sparknorm.arrays import Shape
 from sparknorm.cli import config
 from sparknorm.core import checks
 from sparknorm.errors import ConfigError, SparknormError
@@ -28,7 +26,7 @@ def build_net(layers: Sequence[Mapping[str, Any]], row_shape: Shape) -> nn.Modul
     A value has its layer's name, and `outputs` names the parts of a layer that gives several.
     """
     graph = nn.Graph("input")
-    values: dict[str, Array] = {"input": np.empty((0, *row_shape), np.float32)}
+    values = {"input": nn.TensorType("float", row_shape)}
     for position, table in enumerate(layers, 1):
         try:
             _add(graph, values, dict(table))
@@ -39,20 +37,20 @@ def build_net(layers: Sequence[Mapping[str, Any]], row_shape: Shape) -> nn.Modul
     return graph if wired else nn.Sequential(*graph)
 
 
-def _add(graph: nn.Graph, values: dict[str, Array], options: dict[str, Any]) -> None:
-    """Append the layer to `graph`, and what it gives for no rows to `values`."""
+def _add(graph: nn.Graph, values: dict[str, nn.TensorType], options: dict[str, Any]) -> None:
+    """Append the layer to `graph`, and the types of its outputs to `values`."""
     newest = graph.wiring[-1][1] if graph.wiring else graph.inputs
     reads, writes = _names(options, "inputs") or newest, _names(options, "outputs")
     for name in set(reads) - set(values):
         raise ConfigError(f"no earlier layer is named {name!r}; {checks.suggestion(name, values)}")
     given = tuple(values[name] for name in reads)
-    layer = _layer(options, given[0].shape)
+    layer = _layer(options, given[0].batch_shape)
     if len(reads) > 1 and not layer.takes_several:
         raise ConfigError(
             f"{layer.label} takes one input, but would get {', '.join(reads)}; "
             "name one of them in its inputs"
         )
-    result = layer.predict(given if layer.takes_several else given[0])
+    result = layer.output_type(given if layer.takes_several else given[0])
     parts = result if isinstance(result, tuple) else (result,)
     if writes is None and len(parts) > 1:
         stem = layer.name or f"{type(layer).__name__}_{len(graph)}"

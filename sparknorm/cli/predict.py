@@ -13,6 +13,8 @@ from sparknorm.cli.reading import read_table
 from sparknorm.cli.session import open_session
 from sparknorm.cli.streaming import write_stream
 from sparknorm.cli.writing import TableTarget, output_format, ready_for, spread_vector
+from sparknorm.core.signature import TensorType
+from sparknorm.core.type_inference import output_of_no_rows
 from sparknorm.formats import catalog
 from sparknorm.ml import ModuleTransformer, NNClassificationModel, NNRegressionModel
 from sparknorm.nn import Criterion
@@ -45,13 +47,13 @@ def scored(job: config.Job, model: catalog.Model, features: Features) -> DataFra
     df, output, kind = features.table.df, job.output, output_format(job.output)
     common: dict[str, Any] = {"module": model.module, "engine": job.model.engine}
 
-    def empty_output() -> Any:
-        return model.module.predict(np.empty((0, *features.row_shape()), np.float32))
+    def no_rows() -> Any:
+        return output_of_no_rows(model.module, TensorType("float", features.row_shape()))
 
     if task := model.job.get("task"):
         criterion = Criterion.parse(model.job["criterion"])
         common |= features.params("featuresCol", "featuresCols") | {"criterion": criterion}
-        width = math.prod(criterion.main_output(empty_output()).shape[1:])
+        width = math.prod(criterion.main_output(no_rows()).shape[1:])
         if task == "classification":
             df = NNClassificationModel(rawPredictionCol="", **common).transform(df)
             vector, width = "probability", max(width, 2)
@@ -63,7 +65,7 @@ def scored(job: config.Job, model: catalog.Model, features: Features) -> DataFra
         df = spread_vector(df, vector, width) if kind == "csv" and width > 1 else df
     else:
         names = output.columns
-        if names is None and kind == "csv" and isinstance(like := empty_output(), np.ndarray):
+        if names is None and kind == "csv" and isinstance(like := no_rows(), np.ndarray):
             names = tuple(f"{output.column}_{i}" for i in range(math.prod(like.shape[1:])))
         common |= (
             {"outputCols": names}

@@ -22,6 +22,7 @@ from sparknorm.files import write_atomically
 from sparknorm.formats import catalog
 from sparknorm.ml import NNClassifier, NNRegressor
 from sparknorm.ml.predictors import NNModel
+from sparknorm.optim.settings import param_name
 from sparknorm.spark.columns import find
 
 _HISTORY, _CURVES = ".history.json", ".curves.png"
@@ -29,20 +30,7 @@ _PARAMS = {
     "label": "labelCol",
     "weight": "weightCol",
     "validation": "validationIndicatorCol",
-    "optimizer": "optimizer",
-    "criterion": "criterion",
-    "batch_size": "batchSize",
-    "max_epochs": "maxEpochs",
-    "max_steps": "maxSteps",
-    "num_workers": "numWorkers",
-    "seed": "seed",
-    "patience": "patience",
-    "precise_statistics": "preciseStatistics",
-    "checkpoint_dir": "checkpointDir",
-    "checkpoint_interval": "checkpointInterval",
-    "max_restarts": "maxRestarts",
-    "memory_budget_mb": "memoryBudgetMB",
-    "timeout": "timeout",
+    **{option: param_name(option) for option in config.TRAINING_OPTIONS},
 }
 
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from sparknorm import kernels
 from sparknorm.arrays import Array
 from sparknorm.collective import ALONE, Collective
 from sparknorm.core.random import generator
-from sparknorm.errors import StateError
+from sparknorm.errors import ShapeError, StateError
 from sparknorm.hashing import derive_keys
 
 if TYPE_CHECKING:
@@ -29,11 +30,20 @@ class HaltedError(Exception):
 class Context:
     """Carries the mode, the random numbers and the collective, and gathers what layers learn.
 
-    `row_keys` has a uint64 for each row of the batch, from which its random draws follow.
+    `row_keys` has a uint64 for each row of the batch, from which its random draws follow. In a fit,
+    `shard_edges` has the row at which each virtual shard begins, and then the number of rows.
     """
 
-    def __init__(self, collective: Collective = ALONE, row_keys: Array | None = None) -> None:
+    has_backward_pass = True
+
+    def __init__(
+        self,
+        collective: Collective = ALONE,
+        row_keys: Array | None = None,
+        shard_edges: Array | None = None,
+    ) -> None:
         self.collective = collective
+        self._shard_edges = shard_edges
         self._row_keys = row_keys
         self._draws = 0
         self._updates: list[Callable[[], None]] = []
@@ -42,7 +52,17 @@ class Context:
         """Run a module. Containers run their children through this."""
         return module.apply(x, self)
 
+    def parts(self, module: Module, y: Value, names: Sequence[str] | int) -> tuple[Value, ...]:
+        """The tensors of `module`'s result, of which there must be so many, or these names."""
+        if isinstance(y, dict) and not isinstance(names, int) and y.keys() == set(names):
+            return tuple(y[name] for name in names)
+        found, expected = arrays_in(y), names if isinstance(names, int) else len(names)
+        if len(found) != expected:
+            raise ShapeError(f"{module.label} gives {len(found)} outputs, but {expected} are named")
+        return tuple(found)
+
     def is_training(self, module: Module) -> bool:
+        """Whether a layer such as Dropout should act as in training. Ask this, not the module."""
         return module.is_training
 
     def uses_batch_statistics(self, module: Module, use_global_stats: bool | None) -> bool:
@@ -67,6 +87,29 @@ class Context:
         self._draws += 1
         return derive_keys(self._row_keys, self._draws)
 
+    def shard_edges(self, length: int) -> Array | None:
+        """Where the virtual shards begin on an axis that runs through the batch row by row.
+
+        None outside a fit, where the batch is one shard.
+        """
+        edges = self._shard_edges
+        if edges is None or length == edges[-1]:
+            return edges
+        return edges * (length // edges[-1]) if edges[-1] and length % edges[-1] == 0 else None
+
+    def accumulate_sum(self, module: Module, name: str, by_row: Array) -> None:
+        """`accumulate` the sum over the first axis, to the same bits on any number of workers.
+
+        `by_row` has the gradient that each row gives the parameter.
+        """
+        if not module.frozen:
+            like = getattr(module, name)
+            by_row = by_row.reshape(len(by_row), like.size).astype(like.dtype, copy=False)
+            total = kernels.active().sum_rows(
+                np.ascontiguousarray(by_row), self.shard_edges(len(by_row))
+            )
+            self.accumulate(module, name, total.reshape(like.shape))
+
     def wants_gradient(self, x: Value) -> bool:
         """False where nobody will read the gradient of this input, so a layer may skip it."""
         return True
@@ -78,8 +121,27 @@ class Context:
             total += gradient
 
     def accumulate_product(self, module: Module, name: str, left: Array, right: Array) -> None:
-        """`accumulate` the matrix product of `left` and `right`."""
-        self.accumulate(module, name, left @ right)
+        """`accumulate` the matrix product of `left` and `right`.
+
+        Where the inner axis runs through the batch, the bits are the same on any number of workers.
+        """
+        if left.ndim != 2 or right.ndim != 2:
+            self.accumulate(module, name, left @ right)
+            return
+
+        def multiply(out: Array) -> None:
+            g, x = (np.ascontiguousarray(factor, out.dtype) for factor in (left.T, right))
+            kernels.active().linear_weight_gradient(g, x, self.shard_edges(len(right)), out)
+
+        self.accumulate_in_place(module, name, multiply)
+
+    def accumulate_in_place(
+        self, module: Module, name: str, write: Callable[[Array], object]
+    ) -> None:
+        """`accumulate` what `write` puts into zeros like the parameter. A step saves a copy so."""
+        if not module.frozen:
+            write(gradient := np.zeros_like(getattr(module, name)))
+            self.accumulate(module, name, gradient)
 
     def defer(self, update: Callable[[], None]) -> None:
         """Change a module only at `commit`, once the whole call has succeeded."""
@@ -94,8 +156,10 @@ class Context:
 class InferenceContext(Context):
     """Stored statistics and no dropout, whatever the mode. Nothing is kept for a backward pass."""
 
+    has_backward_pass = False
+
     def call(self, module: Module, x: Value) -> tuple[Value, Pullback]:
-        return module.apply(x, self)[0], _no_pullback
+        return module.apply(x, self)[0], no_pullback
 
     def is_training(self, module: Module) -> bool:
         return False
@@ -118,17 +182,19 @@ class RecordingContext(Context):
         return y, recording
 
 
-def _no_pullback(g: Value) -> Value:
+def no_pullback(g: Value) -> Value:
     raise StateError("inference keeps nothing for a backward pass")
 
 
 def map_arrays(function: Callable[[Any], Any], value: Value) -> Value:
+    """`function` of each of `arrays_in(value)`, in the form of `value`."""
     if isinstance(value, dict):
         return {name: function(array) for name, array in value.items()}
     return tuple(map(function, value)) if isinstance(value, tuple) else function(value)
 
 
-def arrays_in(value: Value) -> list[Array]:
+def arrays_in(value: Value) -> list[Any]:
+    """The members of a tuple or a dict, or else just the value."""
     if isinstance(value, dict):
         return list(value.values())
     return list(value) if isinstance(value, tuple) else [value]

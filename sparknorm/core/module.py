@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, Self
+from itertools import repeat
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from sparknorm.arrays import FLOAT_TYPES, Array, as_float
+from sparknorm.arrays import FLOAT_TYPES, Array, Shape, as_float
 from sparknorm.collective import ALONE, Collective
-from sparknorm.core import checks, tensor_file, tree
+from sparknorm.core import checks, description, fields, tree, type_inference
+from sparknorm.core.constructor import constructor_for, is_generated
 from sparknorm.core.context import (
     Context,
     InferenceContext,
@@ -20,47 +20,107 @@ from sparknorm.core.context import (
     RecordingContext,
     Value,
     arrays_in,
-    map_arrays,
 )
-from sparknorm.core.fields import Kind, config, fields_of, mode, transient
-from sparknorm.core.records import encode
+from sparknorm.core.fields import Kind, arrays_of, config, field_values, fields_of, mode, transient
+from sparknorm.core.graph import Refs
+from sparknorm.core.inference import Predictor, as_inputs, require_sizes
+from sparknorm.core.model_file import to_bytes
+from sparknorm.core.signature import FLOAT, INTEGER, Signature, TensorType
 from sparknorm.core.snapshot import Snapshot
+from sparknorm.core.type_inference import InputTypes, Meaning
 from sparknorm.errors import ConfigError, ShapeError, StateError
 from sparknorm.files import PathLike, write_atomically
-from sparknorm.plan import Plan, PlanBuilder, Slot
+from sparknorm.plan import Instructions
+
+# What a layer says about its `apply`. A subclass with other maths must not inherit these.
+_CLAIMS_ABOUT_APPLY = (
+    "output_type",
+    "output_count",
+    "output_meaning",
+    "inference_instructions",
+    "keeps_shape",
+    "works_value_by_value",
+    "moves_values",
+    "only_wires_children",
+)
 
 
-class Module(tree.Node):
+@dataclass_transform(
+    eq_default=False,
+    field_specifiers=(
+        fields.config,
+        fields.size,
+        fields.id_count,
+        fields.initializer,
+        fields.parameter,
+        fields.buffer,
+        fields.child,
+        fields.children,
+        fields.transient,
+        fields.mode,
+    ),
+)
+class _Declarative(tree.Node):
+    """Gives each class a constructor from its fields, unless it has or inherits a written one."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        inherited: object = cls.__init__
+        if "__init__" not in vars(cls) and (
+            inherited is object.__init__ or is_generated(inherited)
+        ):
+            cls.__init__ = constructor_for(cls)  # type: ignore[method-assign]
+
+    def __post_init__(self) -> None:
+        """Runs in a constructor that comes from the fields, before arrays get their values."""
+
+
+class Module(_Declarative):
     """A layer, or a container of layers.
 
-    A subclass declares its fields and implements `apply`. Equality, hashing, repr, `describe`,
-    cloning, pickling and saving follow from the fields. Modules start in training mode.
+    A subclass declares its fields and implements `apply`. The constructor, equality, hashing,
+    repr, `describe`, cloning, pickling and saving follow from the fields. Modules start in
+    training mode.
 
     `==` compares class, name, config, parameters and buffers exactly. `hash` covers class and
     config only, so a module keeps its place in a dict while it trains.
     """
 
-    name: str | None = config(checks.optional(checks.text), None)
+    # True for a layer whose output has the shape of its input.
+    keeps_shape: ClassVar[bool] = False
+    # True for a layer whose inference makes each output from the input in that place alone.
+    works_value_by_value: ClassVar[bool] = False
+    # True for a layer that only selects or rearranges values, of whatever kind.
+    moves_values: ClassVar[bool] = False
+    # True for a container whose `apply` and pullback do nothing but pass values between children.
+    only_wires_children: ClassVar[bool] = False
+
+    name: str | None = config(checks.optional(checks.text), default=None, kw_only=True)
     multipliers: Mapping[str, tuple[float, float]] = config(
-        checks.mapping(checks.sequence(checks.number(0), 2)), {}
+        checks.mapping(checks.sequence(checks.number(0), 2)), default={}, init=False
     )
     is_training: bool = mode(True)
     frozen: bool = mode(False)
     output: Value = transient()
     grad_input: Value = transient()
     _last_call: tuple[Value, Value, Pullback] | None = transient()
-    _kept_plan: tuple[Snapshot, Callable[[Value], Value]] | None = transient()
+    _kept_plan: tuple[Snapshot, Predictor] | None = transient()
 
-    def __init__(self, *, name: str | None = None) -> None:
-        self.name = name
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        versions = [base for base in cls.__mro__ if "apply" in vars(base) and base is not Module]
+        for claim in _CLAIMS_ABOUT_APPLY if len(versions) > 1 else ():
+            nearest = next(base for base in cls.__mro__ if vars(base).keys() & {claim, "apply"})
+            if claim not in vars(nearest):
+                setattr(cls, claim, vars(Module)[claim])
 
-    # What a layer implements.
+    # What a layer implements. Only `apply` is required.
 
     def apply(self, x: Value, ctx: Context) -> tuple[Value, Pullback]:
         """The output, and a function from its gradient to the input's.
 
         Neither may write to the module or to its argument. Parameter gradients go to
-        `ctx.accumulate`, and changes of state to `ctx.defer`.
+        `ctx.accumulate_sum` or `ctx.accumulate`, and changes of state to `ctx.defer`.
         """
         raise NotImplementedError(f"{self.label} must implement apply(x, ctx)")
 
@@ -69,14 +129,75 @@ class Module(tree.Node):
         """Whether the input may be a tuple of arrays."""
         return False
 
-    def _lower(self, plan: PlanBuilder, x: Slot) -> Slot:
-        """Add this layer's inference to a plan. Layers that can be fused override this."""
-        return plan.add(lambda value: self.apply(value, InferenceContext())[0], x)
+    @property
+    def input_names(self) -> tuple[str, ...] | None:
+        """The names of the inputs, in the order of the tuple that the layer gets, if it has any."""
+        return None
 
-    def _lowered(self, plan: PlanBuilder, x: Slot) -> Slot:
-        # A subclass with its own `apply` must not inherit the shortcut for its parent's maths.
-        owner = next(c for c in type(self).__mro__ if vars(c).keys() & {"apply", "_lower"})
-        return self._lower(plan, x) if "_lower" in vars(owner) else Module._lower(self, plan, x)
+    @property
+    def input_type(self) -> TensorType | tuple[TensorType | None, ...] | None:
+        """What the layer takes, if not floats of one shape. For several inputs, a tuple."""
+        return None
+
+    @property
+    def output_count(self) -> int:
+        """The length of the tuple that the layer gives, or 1 for a single tensor."""
+        return 1
+
+    def check_shape(self, shape: Shape) -> None:
+        """For a layer that `keeps_shape`: raise ShapeError if such a batch does not suit it."""
+
+    def output_type(self, x: Value) -> Value:
+        """The `TensorType` of the output for that of the input, or a ShapeError.
+
+        A layer that neither `keeps_shape` nor overrides this is run on no rows to find out.
+        """
+        if not self.keeps_shape:
+            return type_inference.on_no_rows(self, x, InferenceContext())
+        if x.kind in (FLOAT, INTEGER):
+            self.check_shape(x.batch_shape)
+        return x
+
+    def output_meaning(self, given: Meaning) -> Meaning:
+        """Whether the output holds scores or probabilities, where the input holds `given`."""
+        if self.moves_values:
+            return given
+        return Meaning.SCORES if given is Meaning.SCORES or self.parameters() else Meaning.UNCLEAR
+
+    def inference_instructions(self) -> Instructions:
+        """The functions that do this layer's inference, one after the other, for a plan to fuse."""
+        return [lambda x: self.apply(x, InferenceContext())[0]]
+
+    # What the graph reads.
+
+    @property
+    def has_type_rule(self) -> bool:
+        return self.keeps_shape or type(self).output_type is not Module.output_type
+
+    def wanted_types(self, inputs: Refs) -> Iterator[tuple[int, TensorType]]:
+        """Each of the values `inputs` for which `input_type` asks a type, with that type."""
+        if (wanted := self.input_type) is not None:
+            if isinstance(inputs, dict) and inputs.keys() == set(self.input_names or ()):
+                inputs = tuple(inputs[name] for name in self.input_names or ())
+            pairs = zip(arrays_in(inputs), arrays_in(wanted), strict=False)
+            yield from ((value, kind) for value, kind in pairs if kind is not None)
+
+    def signature(self, input_shape: InputTypes | None = None) -> Signature:
+        """The names and types of the inputs and outputs.
+
+        `input_shape` is the shape or the `TensorType` of one row; for several inputs a list of
+        those, or a dict. Without it the result has the shapes that the layers themselves tell.
+        """
+        return type_inference.signature_of(self, input_shape)
+
+    def sized(self, input_shape: InputTypes, seed: int = 0) -> Self:
+        """A copy in which each size given as None suits such rows. A fit does this by itself.
+
+        The weights of those layers are drawn now, and follow from `seed`.
+        """
+        copy, inputs = self.clone(), type_inference.named_inputs(self, input_shape)
+        type_inference.sized(copy, type_inference.in_form_for(self, inputs.values()), seed)
+        return copy
 
     # Running.
 
@@ -85,7 +206,9 @@ class Module(tree.Node):
 
         With a `collective`, `x` is one shard of a batch and batch norm spans all of them.
         """
-        x = _as_value(x, self.takes_several)
+        for layer in self.modules().values():
+            require_sizes(layer)
+        x = as_inputs(self, x)
         ctx = RecordingContext(collective)
         y, pullback = ctx.call(self, x)
         ctx.commit()
@@ -97,7 +220,7 @@ class Module(tree.Node):
         if self._last_call is None:
             raise StateError(f"{self.label}: call forward before backward")
         seen, y, pullback = self._last_call
-        if not _same_values(seen, _as_value(x, self.takes_several)):
+        if not _same_values(seen, as_inputs(self, x)):
             raise StateError(f"{self.label}: backward needs the input of the last forward")
         return pullback(self._gradient_like(y, grad_output))
 
@@ -122,21 +245,13 @@ class Module(tree.Node):
         """
         kept = self._kept_plan
         if kept is None or not kept[0].still_holds():
-            kept = Snapshot(self.modules().values()), self._predictor()
+            kept = Snapshot(self.modules().values()), Predictor(self)
             self._kept_plan = kept if kept[0].is_small else None
         return kept[1](x)
 
     def compile(self) -> Callable[[Value], Value]:
         """`predict` for the weights as they are now, with the plan built once."""
-        return self.clone()._predictor()
-
-    def _plan(self) -> Plan:
-        builder = PlanBuilder()
-        return builder.build(self._lowered(builder, builder.INPUT))
-
-    def _predictor(self) -> Callable[[Value], Value]:
-        plan, several = self._plan(), self.takes_several
-        return lambda x: map_arrays(np.ascontiguousarray, plan(_as_value(x, several)))
+        return Predictor(self.clone())
 
     # Life cycle.
 
@@ -166,7 +281,7 @@ class Module(tree.Node):
     def clear_state(self) -> Self:
         """Let go of cached inputs and outputs. The arrays themselves and the gradients stay."""
         for module in self.modules().values():
-            vars(module).update(dict.fromkeys(module._values(Kind.TRANSIENT)))
+            vars(module).update(dict.fromkeys(field_values(module, Kind.TRANSIENT)))
         return self
 
     clearState = clear_state  # noqa: N815
@@ -180,24 +295,25 @@ class Module(tree.Node):
         def visit(path: str, module: Module) -> None:
             if id(module) not in found:
                 found[id(module)] = (path, module)
-                for key, member in module._children():
+                for key, member in tree.children_of(module):
                     visit(tree.join(path, key), member)
 
         visit("", self)
         return dict(found.values())
 
-    def _parameter_slots(self) -> Iterator[tuple[str, Module, str]]:
+    def parameter_slots(self) -> Iterator[tuple[str, Module, str]]:
+        """For each parameter: its path, the layer that owns it, and its field there."""
         for path, module in self.modules().items():
-            for name in module._arrays(Kind.PARAMETER):
+            for name in arrays_of(module, Kind.PARAMETER):
                 yield tree.join(path, name), module, name
 
     def parameters(self) -> dict[str, Array]:
         """The writable parameters by path, such as "0.weight"."""
-        return {path: getattr(module, name) for path, module, name in self._parameter_slots()}
+        return {path: getattr(module, name) for path, module, name in self.parameter_slots()}
 
     def gradients(self) -> dict[str, Array]:
         """The accumulated gradients, under the keys of `parameters`."""
-        return {path: module.gradient(name) for path, module, name in self._parameter_slots()}
+        return {path: module.gradient(name) for path, module, name in self.parameter_slots()}
 
     def gradient(self, name: str) -> Array:
         """The accumulated gradient of one of this layer's own parameters: `grad_<name>`."""
@@ -205,6 +321,11 @@ class Module(tree.Node):
         if f"grad_{name}" not in own:
             own[f"grad_{name}"] = np.zeros_like(own[name])
         return np.asarray(own[f"grad_{name}"])
+
+    def move_parameter(self, name: str, values: Array, gradient: Array) -> None:
+        """Keep a parameter and its gradient in these arrays, which the caller owns, from now on."""
+        values[...] = vars(self)[name]
+        vars(self).update({name: values, f"grad_{name}": gradient})
 
     def _parameter_of(self, attribute: str) -> str | None:
         name = attribute.removeprefix("grad_")
@@ -227,7 +348,7 @@ class Module(tree.Node):
 
         A name is a path, such as "0.weight", or a field, such as "bias" for every bias.
         """
-        slots = list(self._parameter_slots())
+        slots = list(self.parameter_slots())
         known = [key for path, _, name in slots for key in (path, name)]
         for name in set(names).difference(known):
             raise ConfigError(
@@ -251,7 +372,7 @@ class Module(tree.Node):
         if np.dtype(dtype) not in FLOAT_TYPES:
             raise ConfigError(f"parameters are float32 or float64, not {np.dtype(dtype)}")
         copy = self.clone()
-        for _, module, name in copy._parameter_slots():
+        for _, module, name in copy.parameter_slots():
             vars(module)[name] = vars(module)[name].astype(dtype, copy=False)
         return copy
 
@@ -266,36 +387,18 @@ class Module(tree.Node):
 
     def describe(self) -> dict[str, Any]:
         """A JSON-ready account of the type, name, input, config and arrays of every layer."""
-        return self._describe("input")
+        return description.describe(self, "input")
 
-    def _describe(self, source: str) -> dict[str, Any]:
-        account: dict[str, Any] = {"type": type(self).__name__, "name": self.name, "input": source}
-        account |= encode(self._shown_config())
-        if arrays := self._arrays(Kind.PARAMETER, Kind.BUFFER):
-            account["arrays"] = {name: list(array.shape) for name, array in arrays.items()}
-        if members := self._describe_children(source):
-            account["layers"] = members
-        return account
+    def sources_of_children(self, source: str) -> Iterator[str]:
+        """What each child reads, for `describe`, where this module reads `source`."""
+        return repeat(source)
 
-    def _describe_children(self, source: str) -> list[dict[str, Any]]:
-        return [member._describe(source) for _, member in self._children()]
-
-    def _shown_config(self) -> dict[str, Any]:
-        values = self._values(Kind.CONFIG)
-        common = {key: values.pop(key) for key in ("multipliers", "name")}
-        return values | {key: value for key, value in common.items() if value}
+    def further_description(self) -> dict[str, Any]:
+        """Entries that `describe` adds to those that follow from the fields."""
+        return {}
 
     def __repr__(self) -> str:
-        fields = fields_of(type(self))
-        parts = [repr(member) for _, member in self._children()]
-        nested = bool(parts)
-        for name, value in self._shown_config().items():
-            if fields[name].required or value != fields[name].default:
-                parts.append(f"{name}={value!r}")
-        if not nested:
-            return f"{type(self).__name__}({', '.join(parts)})"
-        body = "".join(f"\n{part}," for part in parts).replace("\n", "\n    ")
-        return f"{type(self).__name__}({body}\n)"
+        return description.text_of(self)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Module):
@@ -303,6 +406,7 @@ class Module(tree.Node):
         mine, theirs = tree.flatten(self, modes=False), tree.flatten(other, modes=False)
         return (
             tree.canonical(mine.spec) == tree.canonical(theirs.spec)
+            and mine.classes == theirs.classes
             and mine.arrays.keys() == theirs.arrays.keys()
             and all(array.dtype == theirs.arrays[key].dtype for key, array in mine.arrays.items())
             and _same_values(mine.arrays, theirs.arrays)
@@ -315,49 +419,16 @@ class Module(tree.Node):
         return tree.unflatten, tuple(tree.flatten(self))
 
 
-def to_bytes(module: Module, **notes: object) -> bytes:
-    """A model file. `notes` are further JSON entries of its header."""
-    spec, arrays, _ = tree.flatten(module)
-    return tensor_file.dump("model", {"module": spec, **notes}, arrays)
-
-
-@contextmanager
-def opened(
-    content: bytes, source: object, classes: Mapping[str, type[tree.Node]] | None = None
-) -> Iterator[tuple[Module, dict[str, Any]]]:
-    """The module and the header of a model file. Trouble with either is a FormatError."""
-    with tensor_file.parsed("model", content, source) as (header, arrays):
-        yield tree.unflatten(header["module"], arrays, classes), header
-
-
-def from_bytes(
-    content: bytes, source: object, classes: Mapping[str, type[tree.Node]] | None = None
-) -> Module:
-    with opened(content, source, classes) as (module, _):
-        return module
-
-
-def load(path: PathLike) -> Module:
-    """Read a file written by `Module.save`. It imports nothing and runs no code from the file."""
-    return from_bytes(Path(path).read_bytes(), path)
-
-
-def _as_value(x: Value, several: bool) -> Value:
-    if several and isinstance(x, list | tuple | dict):
-        return map_arrays(
-            lambda part: _as_value(part, False), x if isinstance(x, dict) else tuple(x)
-        )
-    array = as_float(x)
-    if array.ndim == 0:
-        raise ShapeError("expected an array with at least one axis, got a single number")
-    return array
-
-
 def _same_values(first: Value, second: Value) -> bool:
     if isinstance(first, dict) and isinstance(second, dict):
         second = {key: second.get(key) for key in first}
     left, right = arrays_in(first), arrays_in(second)
     return len(left) == len(right) and all(
-        a is b or (b is not None and np.array_equal(a, b, equal_nan=True))
-        for a, b in zip(left, right, strict=True)
+        a is b or (b is not None and _same_array(a, b)) for a, b in zip(left, right, strict=True)
     )
+
+
+def _same_array(first: Array, second: Array) -> bool:
+    if object in (first.dtype, second.dtype):
+        return len(first) == len(second) and all(map(np.array_equal, first, second))
+    return np.array_equal(first, second, equal_nan=True)

@@ -3,10 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from sparknorm.core import checks
+from sparknorm.core.class_names import is_built_in, type_name, variant_of
 from sparknorm.errors import ConfigError
+
+R = TypeVar("R")
 
 _FLOAT_TAG = "$float"
 
@@ -30,7 +33,25 @@ class Record:
 
     def to_json(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {"type": type(self).__name__, **encode(values)}
+        return {"type": self._json_name(), **encode(values)}
+
+    @classmethod
+    def _json_name(cls) -> str:
+        """The class's name, which for a user's class with a namesake says which one it is."""
+        if is_built_in(cls):
+            return cls.__name__
+        family: type[Record] = next(base for base in cls.__mro__ if Record in base.__bases__)
+        namesakes = [
+            k for k in _descendants(family) if k.__name__.casefold() == cls.__name__.casefold()
+        ]
+        if len(namesakes) <= 1:
+            return cls.__name__
+        if [kind for kind in namesakes if _full_name(kind) == _full_name(cls)][-1] is not cls:
+            raise ConfigError(
+                f"the class {type_name(cls)} was defined again after this object was made from it; "
+                "make the object again, or give each class its own name"
+            )
+        return _full_name(cls)
 
     @classmethod
     def parse(cls, value: object) -> Self:
@@ -43,18 +64,24 @@ class Record:
             raise checks.ExpectedError(f"a {cls.__name__}, or a table with its type")
         options = decode(dict(value))
         name = str(options.pop("type"))
-        kinds = [kind for kind in cls._kinds() if not kind.__name__.startswith("_")]
-        known = {kind.__name__: kind for kind in kinds or [cls]}
-        for known_name, kind in known.items():
-            if known_name.casefold() == name.casefold():
-                return checks.call_with_options(kind, options, known_name)
-        raise ConfigError(f"unknown {cls.__name__} {name!r}; {checks.suggestion(name, known)}")
+        kinds = [kind for kind in _descendants(cls) if not kind.__name__.startswith("_")] or [cls]
+        # The later entries win: a bare name means ours, or else the user's newest class.
+        known = {kind.__name__: kind for kind in sorted(kinds, key=is_built_in)}
+        found = {key.casefold(): kind for key, kind in known.items()}.get(name.casefold())
+        found = found or {_full_name(kind): kind for kind in kinds}.get(name)
+        if found is None:
+            raise ConfigError(f"unknown {cls.__name__} {name!r}; {checks.suggestion(name, known)}")
+        return checks.call_with_options(found, options, found.__name__)
 
-    @classmethod
-    def _kinds(cls) -> Iterator[type[Self]]:
-        for subclass in cls.__subclasses__():
-            yield subclass
-            yield from subclass._kinds()
+
+def _descendants(cls: type[R]) -> Iterator[type[R]]:
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from _descendants(subclass)
+
+
+def _full_name(cls: type) -> str:
+    return type_name(cls) + (f"({variant})" if (variant := variant_of(cls)) else "")
 
 
 def encode(value: Any) -> Any:

@@ -16,12 +16,13 @@ from sparknorm.arrays import Array
 from sparknorm.core.tree import canonical, digest
 from sparknorm.errors import FormatError, SparknormError
 
-FORMAT = 1
+# The format that each kind of file is written in. Every earlier one is still read.
+FORMATS = {"model": 1, "checkpoint": 2}
 MAX_HEADER_BYTES = 32 << 20
 
 
 def dump(kind: str, header: Mapping[str, Any], arrays: dict[str, Array]) -> bytes:
-    text = canonical({"kind": kind, "format": FORMAT, **header})
+    text = canonical({"kind": kind, "format": FORMATS[kind], **header})
     return safetensors.numpy.save(arrays, {"sparknorm": text, "sha256": digest(text, arrays)})
 
 
@@ -54,10 +55,12 @@ def _parse(kind: str, content: bytes) -> tuple[dict[str, Any], dict[str, Array]]
     if "sparknorm" not in metadata:
         raise FormatError(f"this safetensors file holds plain weights, not a sparknorm {kind}")
     header = json.loads(metadata["sparknorm"])
-    if header["format"] > FORMAT:
-        raise FormatError(f"format {header['format']} is newer than {FORMAT}; upgrade sparknorm")
     if header["kind"] != kind:
         raise FormatError(f"this is a {header['kind']}, not a {kind}")
+    if header["format"] > FORMATS[kind]:
+        raise FormatError(
+            f"format {header['format']} is newer than {FORMATS[kind]}; upgrade sparknorm"
+        )
     arrays = safetensors.numpy.load(content)
     if digest(metadata["sparknorm"], arrays) != metadata["sha256"]:
         raise FormatError("the checksum does not match, so the file is damaged or was altered")

@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from sparknorm.arrays import Array, as_float
 from sparknorm.core import checks
-from sparknorm.core.fields import Field, Kind, fields_of
+from sparknorm.core.class_names import type_name, variant_of
+from sparknorm.core.fields import (
+    ARRAYS,
+    Field,
+    Kind,
+    arrays_of,
+    config_of,
+    expected_shape,
+    field_values,
+    fields_of,
+)
 from sparknorm.core.records import decode, encode
 from sparknorm.errors import ConfigError, FormatError, ShapeError
 
@@ -19,8 +30,11 @@ MAX_DEPTH = 64
 
 Spec = dict[str, Any]
 
-_ARRAYS = (Kind.PARAMETER, Kind.BUFFER)
-_classes: dict[str, type[Node]] = {}
+# The class of each node of a tree, by its path.
+Classes: TypeAlias = Mapping[str, "type[Node]"]
+
+# Every class of each name, the newest last.
+_defined: dict[str, list[type[Node]]] = {}
 
 
 class Flat(NamedTuple):
@@ -35,11 +49,11 @@ class Node:
     name: str | None
 
     def __init_subclass__(cls) -> None:
-        _classes[type_name(cls)] = cls
+        _defined.setdefault(type_name(cls), []).append(cls)
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         node = super().__new__(cls)
-        vars(node).update({name: field.default for name, field in fields_of(cls).items()})
+        vars(node).update({name: f.starting_value for name, f in fields_of(cls).items()})
         return node
 
     @property
@@ -65,7 +79,7 @@ class Node:
     def _converted(self, name: str, field: Field, value: Any) -> Any:
         if field.kind is Kind.TRANSIENT:
             return value
-        if field.kind in _ARRAYS:
+        if field.kind in ARRAYS:
             return self._converted_array(name, field, value)
         if field.kind in (Kind.CONFIG, Kind.MODE):
             return checks.checked(self.label, name, field.check, value)
@@ -78,37 +92,27 @@ class Node:
     def _converted_array(self, name: str, field: Field, value: Any) -> Array | None:
         """A copy, in the float type that the field already has."""
         shape = None if value is None else np.shape(value)
-        if field.shape is not None and (expected := field.shape(self)) != shape:
+        if field.shape is not None and (expected := expected_shape(self, field)) != shape:
             wanted = "be absent" if expected is None else f"have shape {expected}"
             raise ShapeError(f"{self.label}: {name} must {wanted}, got {shape}")
         if value is None:
             return None
         array, before = as_float(value), vars(self)[name]
+        if array is before:  # As after `layer.weight *= 2`. Others may hold views of it.
+            return np.asarray(array)
         dtype = (
             np.float64 if field.kind is Kind.BUFFER else (array if before is None else before).dtype
         )
         return np.array(array, dtype, order="C")
 
-    def _values(self, *kinds: Kind) -> dict[str, Any]:
-        own = vars(self)
-        return {name: own[name] for name, f in fields_of(type(self)).items() if f.kind in kinds}
 
-    def _arrays(self, *kinds: Kind) -> dict[str, Array]:
-        return {name: array for name, array in self._values(*kinds).items() if array is not None}
-
-    def _children(self) -> Iterator[tuple[str, Any]]:
-        for name, value in self._values(Kind.CHILD, Kind.CHILDREN).items():
-            if isinstance(value, tuple):
-                yield from ((_member_key(name, i), member) for i, member in enumerate(value))
-            elif value is not None:
-                yield name, value
-
-
-def type_name(cls: type) -> str:
-    """sparknorm's classes go by their bare names, so that they can move between its files."""
-    if cls.__module__.startswith("sparknorm."):
-        return cls.__name__
-    return f"{cls.__module__}.{cls.__name__}"
+def children_of(node: Node) -> Iterator[tuple[str, Any]]:
+    """The nodes directly within one, each with its part of the path."""
+    for name, value in field_values(node, Kind.CHILD, Kind.CHILDREN).items():
+        if isinstance(value, tuple):
+            yield from ((_member_key(name, i), member) for i, member in enumerate(value))
+        elif value is not None:
+            yield name, value
 
 
 def join(path: str, key: str) -> str:
@@ -134,15 +138,17 @@ def flatten(root: Node, *, modes: bool = True, content: bool = True) -> Flat:
         if depth > MAX_DEPTH:
             raise ConfigError(f"modules are nested more than {MAX_DEPTH} deep")
         paths[id(node)] = path
-        flat.classes[type_name(type(node))] = type(node)
-        spec: Spec = {"type": type_name(type(node)), "config": encode(node._values(Kind.CONFIG))}
+        flat.classes[path] = type(node)
+        spec: Spec = {"type": type_name(type(node)), "config": encode(config_of(node))}
+        if variant := variant_of(type(node)):
+            spec["variant"] = variant
         if modes:
-            spec["mode"] = node._values(Kind.MODE)
+            spec["mode"] = field_values(node, Kind.MODE)
         if content:
-            flat.arrays.update({join(path, k): v for k, v in node._arrays(*_ARRAYS).items()})
+            flat.arrays.update({join(path, k): v for k, v in arrays_of(node, *ARRAYS).items()})
         else:
             del spec["config"]["name"]
-        for name, value in node._values(Kind.CHILD, Kind.CHILDREN).items():
+        for name, value in field_values(node, Kind.CHILD, Kind.CHILDREN).items():
             if isinstance(value, tuple):
                 spec.setdefault("children", {})[name] = [
                     visit(member, join(path, _member_key(name, i)), depth + 1)
@@ -156,9 +162,7 @@ def flatten(root: Node, *, modes: bool = True, content: bool = True) -> Flat:
     return flat
 
 
-def unflatten(
-    spec: Spec, arrays: Mapping[str, Array], classes: Mapping[str, type[Node]] | None = None
-) -> Any:
+def unflatten(spec: Spec, arrays: Mapping[str, Array], classes: Classes | None = None) -> Any:
     """Rebuild a tree with copies of the arrays. Only classes already defined can be named."""
     built: dict[str, Node] = {}
     unused = set(arrays)
@@ -168,12 +172,7 @@ def unflatten(
             return built[spec["same_as"]]
         if depth > MAX_DEPTH:
             raise FormatError(f"modules are nested more than {MAX_DEPTH} deep")
-        cls = (classes or _classes).get(spec["type"])
-        if cls is None:
-            raise FormatError(
-                f"unknown module class {spec['type']!r}: define or import it first if it is "
-                "your own, or else upgrade sparknorm"
-            )
+        cls = _class_for(spec, (classes or {}).get(path))
         node, fields = cls.__new__(cls), fields_of(cls)
         values = {**decode(spec["config"]), **spec.get("mode", {})}
         for name, value in spec.get("children", {}).items():
@@ -187,13 +186,13 @@ def unflatten(
         for name in values.keys() - {k for k, f in fields.items() if f.kind is not Kind.TRANSIENT}:
             raise FormatError(f"{cls.__name__} has no field {name!r}")
         # The shapes of arrays follow from the config, so they come last.
-        for name, field in sorted(fields.items(), key=lambda item: item[1].kind in _ARRAYS):
-            if field.kind in _ARRAYS:
+        for name, field in sorted(fields.items(), key=lambda item: item[1].kind in ARRAYS):
+            if field.kind in ARRAYS:
                 setattr(node, name, arrays.get(join(path, name)))
                 unused.discard(join(path, name))
             elif name in values:
                 setattr(node, name, values[name])
-            elif field.required:
+            elif field.required and field.kind is Kind.CONFIG:
                 raise FormatError(f"{cls.__name__} lacks its field {name!r}")
         node.validate()
         built[path] = node
@@ -203,6 +202,31 @@ def unflatten(
     if unused:
         raise FormatError(f"no module owns the array {min(unused)!r}")
     return root
+
+
+def _class_for(spec: Spec, known: type[Node] | None) -> type[Node]:
+    """`known` if it has the spec's name, or else the newest class that fits the spec."""
+    name, variant = spec["type"], spec.get("variant")
+    if known is not None and type_name(known) == name:
+        return known
+    for cls in reversed(_defined.get(name, ())):
+        if variant in (None, variant_of(cls)):
+            return cls
+    raise FormatError(
+        f"unknown module class {name!r}{f' with {variant}' if variant else ''}: define or import "
+        "it first if it is your own, or else upgrade sparknorm"
+    )
+
+
+def check_distinct_names(classes: Classes) -> None:
+    """Refuse a tree whose file could not tell two of its classes apart."""
+    names = Counter((type_name(cls), variant_of(cls)) for cls in set(classes.values()))
+    for (name, _), count in names.items():
+        if count > 1:
+            raise ConfigError(
+                f"{count} different classes are named {name!r}, so a saved net would load as "
+                "another; give each its own name"
+            )
 
 
 def canonical(spec: Spec) -> str:

@@ -11,7 +11,8 @@ from typing import Any
 
 from sparknorm.arrays import Shape
 from sparknorm.core import checks
-from sparknorm.core.module import Module, opened, to_bytes
+from sparknorm.core.model_file import opened, to_bytes
+from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.files import write_atomically
 from sparknorm.loading import load

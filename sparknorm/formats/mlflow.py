@@ -12,15 +12,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from sparknorm.arrays import Shape
-from sparknorm.core import module as modules
-from sparknorm.core.context import Value, arrays_in
+from sparknorm.core import model_file
+from sparknorm.core.context import Value
 from sparknorm.core.module import Module
+from sparknorm.core.signature import BYTES, INTEGER, TEXT, TensorType
+from sparknorm.core.type_inference import named_outputs
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.files import PathLike
-from sparknorm.formats.signature import InputShape, empty_output, input_rows, output_names
+from sparknorm.formats.signature import InputShape, exported_signature
 
 try:
     import mlflow
@@ -77,7 +76,7 @@ def load(model_uri: PathLike) -> Module:
         file = Path(folder, "data", _FILE)
         if not file.is_file():
             raise FormatError(f"{model_uri} is not an MLflow model of a sparknorm module")
-        return modules.from_bytes(file.read_bytes(), model_uri)
+        return model_file.from_bytes(file.read_bytes(), model_uri)
 
 
 def log_run(
@@ -127,9 +126,7 @@ def _flattened(params: Mapping[str, Any], prefix: str = "") -> Iterator[Any]:
 
 @contextmanager
 def _pyfunc_options(module: Module, input_shape: InputShape) -> Iterator[dict[str, Any]]:
-    inputs = input_rows(module, input_shape)
-    outputs = _named(empty_output(module, inputs))
-    rows = {name: y.shape[1:] for name, y in outputs.items()}
+    inputs, outputs = exported_signature(module, input_shape)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         # MLflow wants an example to check the signature with, but ours comes from the module.
         warnings.filterwarnings("ignore", ".*An input example was not provided")
@@ -137,41 +134,42 @@ def _pyfunc_options(module: Module, input_shape: InputShape) -> Iterator[dict[st
         yield {
             "loader_module": __name__,
             "data_path": str(Path(folder, _FILE)),
-            "signature": ModelSignature(_input_schema(inputs), _output_schema(rows)),
-            "metadata": {"output_shapes": {name: list(row) for name, row in rows.items()}},
+            "signature": ModelSignature(_input_schema(inputs), _output_schema(outputs)),
+            "metadata": {
+                "output_shapes": {name: list(kind.shape or ()) for name, kind in outputs.items()}
+            },
             "pip_requirements": [f"sparknorm=={version('sparknorm')}"],
         }
 
 
-def _input_schema(rows: Mapping[str, Shape]) -> Any:
+def _input_schema(types: Mapping[str, TensorType]) -> Any:
     """A lone tensor has no name, so that callers pass and get a plain array."""
     return Schema(
         [
-            TensorSpec(np.dtype(np.float32), (-1, *row), name if len(rows) > 1 else None)
-            for name, row in rows.items()
+            TensorSpec(
+                kind.with_length(1).no_rows().dtype,
+                (-1, *(-1 if size is None else size for size in kind.shape or ())),
+                name if len(types) > 1 else None,
+            )
+            for name, kind in types.items()
         ]
     )
 
 
-def _output_schema(rows: Mapping[str, Shape]) -> Any:
+def _output_schema(types: Mapping[str, TensorType]) -> Any:
     """Declare each output as a column of nested arrays, one level for each axis of a row.
 
     `mlflow.pyfunc.spark_udf` takes its result type from this. Given a tensor, it would count the
     batch axis as one more level of nesting.
     """
     columns = []
-    for name, row in rows.items():
-        kind = DataType.float
-        for _ in row:
+    elements = {INTEGER: DataType.long, TEXT: DataType.string, BYTES: DataType.binary}
+    for name, output in types.items():
+        kind = elements.get(output.kind, DataType.float)
+        for _ in output.shape or ():
             kind = ArrayType(kind)
-        columns.append(ColSpec(kind, name if len(rows) > 1 else None))
+        columns.append(ColSpec(kind, name if len(types) > 1 else None))
     return Schema(columns)
-
-
-def _named(y: Value) -> dict[str, Any]:
-    if isinstance(y, dict):
-        return y
-    return dict(zip(output_names(len(arrays_in(y))), arrays_in(y), strict=True))
 
 
 class _Pyfunc:
@@ -186,9 +184,9 @@ class _Pyfunc:
         # MLflow has checked the input against the signature, and put named tensors in its order.
         x = tuple(model_input.values()) if isinstance(model_input, dict) else model_input
         y = self._predict(x)
-        return _named(y) if isinstance(y, tuple) else y
+        return named_outputs(y) if isinstance(y, tuple) else y
 
 
 def _load_pyfunc(data_path: str) -> _Pyfunc:
     """The entry point that MLflow looks for in a loader module."""
-    return _Pyfunc(modules.load(data_path))
+    return _Pyfunc(model_file.load(data_path))

@@ -4,9 +4,10 @@ from pyspark.ml import Estimator, Model
 from pyspark.sql import DataFrame
 
 from sparknorm.core import checks
+from sparknorm.core.type_inference import unsized_layers
 from sparknorm.ml.bases import ModuleEstimator, ModuleModel
 from sparknorm.ml.params import NAME, NAMES, TensorParams, param
-from sparknorm.spark.columns import Source
+from sparknorm.spark.inputs import source_for
 from sparknorm.spark.statistics import fit_statistics
 from sparknorm.spark.transform import transform
 from sparknorm.spark.writer import OUTPUT_TYPE
@@ -36,11 +37,18 @@ class ModuleTransformer(_ColumnParams, ModuleModel, Model):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         self._check_dataset(dataset)
         invalid = self._value("handleInvalid")
-        columns = self._one_of("inputCol", "inputCols")
+        columns = self._input_columns("inputCol", "inputCols")
         return transform(
             dataset,
             self.module,
-            Source.of(dataset, columns, self._value("inputShape"), self._value("image"), invalid),
+            source_for(
+                self.module,
+                dataset,
+                columns,
+                self._value("inputShape"),
+                self._value("image"),
+                invalid,
+            ),
             self._one_of("outputCol", "outputCols"),
             output_type=self._value("outputType"),
             skip=invalid == "skip",
@@ -59,11 +67,12 @@ class BatchNormEstimator(_ColumnParams, ModuleEstimator, Estimator[ModuleTransfo
     def _fit(self, dataset: DataFrame) -> ModuleTransformer:
         self._check_dataset(dataset)
         model = self._with_own_params(ModuleTransformer())
-        model.setModule(self._module()).transform(dataset)  # Schema errors come before any job.
+        if not unsized_layers(self._module()):
+            model.setModule(self._module()).transform(dataset)  # Schema errors come before any job.
         fitted = fit_statistics(
             self._module(),
             dataset,
-            self._one_of("inputCol", "inputCols"),
+            self._input_columns("inputCol", "inputCols"),
             ddof=self._value("ddof"),
             input_shape=self._value("inputShape"),
             image=self._value("image"),

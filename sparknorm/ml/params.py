@@ -1,6 +1,7 @@
 """Declaring a stage's params once: the check, default, getter and setter follow."""
 
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeVar
 
 from pyspark.ml.param import Param, Params
 
@@ -8,9 +9,12 @@ from sparknorm.core import checks
 from sparknorm.core.records import Record, encode
 from sparknorm.errors import ConfigError
 from sparknorm.spark.columns import HANDLE_INVALID, IMAGE
+from sparknorm.spark.inputs import Columns, input_map
 from sparknorm.spark.internals import unowned_params
 from sparknorm.spark.routes import ROUTE
 from sparknorm.spark.scoring import ENGINE
+
+C = TypeVar("C", bound=type)
 
 NAME = checks.optional(checks.text)
 NAMES = checks.optional(checks.sequence(checks.text))
@@ -93,6 +97,18 @@ def _hint(unknown: str, names: list[str]) -> str:
     return checks.suggestion(meant[0] if meant else unknown, names)
 
 
+def with_params(declared: Mapping[str, Param[Any]]) -> Callable[[C], C]:
+    """A class decorator that adds these params, except those that the class already has."""
+
+    def add(cls: C) -> C:
+        for name in [name for name in declared if not hasattr(cls, name)]:
+            setattr(cls, name, declared[name])
+            _add_accessors(cls, name)
+        return cls
+
+    return add
+
+
 def _add_accessors(cls: type, name: str) -> None:
     suffix = name[0].upper() + name[1:]
     accessors = {
@@ -107,6 +123,11 @@ def _add_accessors(cls: type, name: str) -> None:
 class TensorParams(KeywordParams):
     """The params of every stage that reads a tensor from each row."""
 
+    inputMap = param(
+        "inputMap",
+        input_map,
+        "for a net with several inputs: the column, or the list of scalar columns, of each",
+    )
     inputShape = param("inputShape", checks.row_shape, "the shape of one row, such as [3, 32, 32]")
     image = param("image", IMAGE, "ImageOptions, for a binary column of image files")
     handleInvalid = param(
@@ -122,3 +143,12 @@ class TensorParams(KeywordParams):
     engine = param(
         "engine", ENGINE, "what runs a transform: auto, numba, numpy or onnxruntime (float32)"
     )
+
+    def _input_columns(self, single: str, several: str) -> Columns:
+        """`inputMap`, or else whichever of these two params is set."""
+        if not self.isSet("inputMap"):
+            columns: Columns = self._one_of(single, several)
+            return columns
+        if self.isSet(single) or self.isSet(several):
+            raise ConfigError(f"{type(self).__name__}: set inputMap without {single} or {several}")
+        return dict(self._value("inputMap"))

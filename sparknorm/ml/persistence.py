@@ -17,7 +17,8 @@ from pyspark.ml.util import (
 )
 from pyspark.sql import functions as sf
 
-from sparknorm.core.module import Module, from_bytes, to_bytes
+from sparknorm.core.model_file import from_bytes, to_bytes
+from sparknorm.core.module import Module
 from sparknorm.errors import FormatError
 from sparknorm.loading import STAGE_MODULE_FOLDER
 from sparknorm.ml.params import KeywordParams

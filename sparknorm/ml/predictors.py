@@ -16,9 +16,12 @@ from sparknorm.core.module import Module
 from sparknorm.errors import ShapeError
 from sparknorm.ml.bases import ModuleModel
 from sparknorm.ml.params import NAME, NAMES, TensorParams, param
-from sparknorm.nn import MSE, BinaryCrossEntropy, Criterion, CrossEntropy
+from sparknorm.nn import MSE, BinaryCrossEntropy, Criterion, Meaning, ProbabilityCrossEntropy
+from sparknorm.nn.classification import criterion_for, output_meaning, warn_of_misreading
+from sparknorm.nn.sums import sum_over
 from sparknorm.optim.settings import History
 from sparknorm.spark.columns import Source
+from sparknorm.spark.inputs import float_type_of, source_for
 from sparknorm.spark.scoring import Head
 from sparknorm.spark.transform import add_columns
 from sparknorm.spark.writer import TENSOR_TYPES, VECTOR, Output
@@ -30,18 +33,19 @@ class PredictorParams(TensorParams):
     labelCol = param("labelCol", NAME, "the label; classes start at 0", "label")
     predictionCol = param("predictionCol", NAME, "the column of predictions", "prediction")
     criterion = param(
-        "criterion", Criterion.parse, "the loss; by default it suits the net's last layer"
+        "criterion", Criterion.parse, "the loss; by default it suits what the net gives"
     )
 
     def _features(self, dataset: DataFrame, module: Module) -> Source:
         """The features, read in the float type of the net's parameters, as in training."""
-        return Source.of(
+        return source_for(
+            module,
             dataset,
-            self._one_of("featuresCol", "featuresCols"),
+            self._input_columns("featuresCol", "featuresCols"),
             self._value("inputShape"),
             self._value("image"),
             self._value("handleInvalid"),
-            np.result_type(np.float32, *{p.dtype for p in module.parameters().values()}).type,
+            float_type_of(module),
         )
 
 
@@ -61,16 +65,17 @@ class NNModel(PredictorParams, ModuleModel, Model):
         super().__init__(**params)
         self.history: History = []
 
-    def _outputs(self) -> tuple[list[Output], Head]:
+    def _outputs(self, features: Source) -> tuple[list[Output], Head]:
         raise NotImplementedError
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         self._check_dataset(dataset)
+        features = self._features(dataset, self.module)
         return add_columns(
             dataset,
             self.module,
-            self._features(dataset, self.module),
-            *self._outputs(),
+            features,
+            *self._outputs(features),
             skip=self._value("handleInvalid") == "skip",
             route=self._value("route"),
             engine=self._value("engine"),
@@ -87,18 +92,24 @@ class NNModel(PredictorParams, ModuleModel, Model):
 
 @dataclass(frozen=True)
 class _Classes:
-    criterion: Criterion
+    """Reads an output as `criterion` does, or without one as its `meaning` says."""
+
+    criterion: Criterion | None
+    meaning: Meaning
     wanted: Sequence[bool] = (True, True, True)
 
     def __call__(self, output: Value) -> Sequence[Array]:
-        raw = self.criterion.main_output(output).astype(np.float64)
+        criterion = self.criterion or criterion_for(self.meaning, output)
+        raw = criterion.main_output(output).astype(np.float64)
         raw = raw.reshape(len(raw), math.prod(raw.shape[1:]))
-        probabilities = self.criterion.probabilities(output)
+        probabilities = criterion.probabilities(output)
         if probabilities is None or math.prod(probabilities.shape[2:]) != 1:
-            raise ShapeError(f"{self.criterion} does not give one class a row for this net")
+            raise ShapeError(f"{criterion} does not give one class a row for this net")
         probabilities = probabilities.reshape(*probabilities.shape[:2]).astype(np.float64)
-        probabilities /= probabilities.sum(axis=1, keepdims=True)
-        if isinstance(self.criterion, BinaryCrossEntropy) and not self.criterion.from_logits:
+        probabilities /= sum_over(probabilities, [1])
+        if isinstance(criterion, ProbabilityCrossEntropy) or (
+            isinstance(criterion, BinaryCrossEntropy) and not criterion.from_logits
+        ):
             raw = probabilities
         elif probabilities.shape[1] == 2:
             # BinaryClassificationEvaluator ranks rows by the second score alone, so that must be
@@ -117,13 +128,14 @@ class NNClassificationModel(ClassifierParams, NNModel):
 
     __module__ = "sparknorm.ml"
 
-    def _outputs(self) -> tuple[list[Output], Head]:
+    def _outputs(self, features: Source) -> tuple[list[Output], Head]:
         kinds = {"rawPredictionCol": VECTOR, "probabilityCol": VECTOR, "predictionCol": "double"}
         outputs = [Output(self._value(name), kind) for name, kind in kinds.items()]
-        criterion = Criterion.parse(self._value("criterion") or CrossEntropy())
-        return [out for out in outputs if out.name], _Classes(
-            criterion, [bool(out.name) for out in outputs]
-        )
+        criterion = checks.optional(Criterion.parse)(self._value("criterion"))
+        meaning = output_meaning(self.module, features.input_types)
+        warn_of_misreading(self.module, meaning, criterion)
+        head = _Classes(criterion, meaning, [bool(out.name) for out in outputs])
+        return [out for out in outputs if out.name], head
 
 
 @dataclass(frozen=True)
@@ -150,7 +162,7 @@ class NNRegressionModel(NNModel):
         "double",
     )
 
-    def _outputs(self) -> tuple[list[Output], Head]:
+    def _outputs(self, features: Source) -> tuple[list[Output], Head]:
         kind = self._value("predictionType")
         criterion = Criterion.parse(self._value("criterion") or MSE())
         return [Output(self._value("predictionCol"), kind)], _Estimates(criterion, kind == "double")

@@ -1,7 +1,6 @@
 """Estimators that train a net with synchronized batch norm."""
 
 import dataclasses
-import os
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -12,7 +11,7 @@ from sparknorm import nn
 from sparknorm.core import checks
 from sparknorm.errors import ConfigError, SchemaError
 from sparknorm.ml.bases import ModuleEstimator
-from sparknorm.ml.params import NAME, param
+from sparknorm.ml.params import NAME, param, with_params
 from sparknorm.ml.predictors import (
     ClassifierParams,
     NNClassificationModel,
@@ -20,32 +19,38 @@ from sparknorm.ml.predictors import (
     NNRegressionModel,
     PredictorParams,
 )
+from sparknorm.nn.classification import (
+    check_default_is_trainable,
+    criterion_for,
+    output_meaning,
+    warn_of_misreading,
+)
 from sparknorm.optim import Adam, Optimizer
+from sparknorm.optim.inputs import training_dtype, trial_net
 from sparknorm.optim.loop import ProgressCallback
-from sparknorm.optim.settings import FitSettings
-from sparknorm.optim.trainer import training_dtype
+from sparknorm.optim.settings import FitSettings, Resources, options_of, param_name
 from sparknorm.spark.columns import Source
-from sparknorm.spark.training.driver import Resources, train
+from sparknorm.spark.training.driver import FitColumns, train
+from sparknorm.spark.training.worker import FitTask
 
 M = TypeVar("M", bound=NNModel)
 
-_COUNT = checks.integer(1)
-
-
-def _path(value: Any) -> str:
-    return checks.text(os.fspath(value) if isinstance(value, os.PathLike) else value)
-
-
-class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
-    optimizer = param(
-        "optimizer", Optimizer.parse, "an optimizer from sparknorm.optim; Adam() by default"
+_OPTION_PARAMS = {
+    param_name(name): param(
+        param_name(name),
+        option.check,
+        option.doc,
+        None if option.default is dataclasses.MISSING else option.default,
     )
+    for name, option in options_of(FitSettings, Resources).items()
+}
+
+
+@with_params(_OPTION_PARAMS)
+class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
+    """Besides these params, it has one for each field of `FitSettings` and of `Resources`."""
+
     learningRate = param("learningRate", checks.number(0), "replaces the optimizer's lr, for grids")
-    batchSize = param("batchSize", _COUNT, "rows in a batch, over all workers together", 128)
-    maxEpochs = param("maxEpochs", _COUNT, "passes over the data", 10)
-    maxSteps = param("maxSteps", _COUNT, "stop after this many batches, if that comes first")
-    seed = param("seed", checks.integer(), "decides the batches and the dropout masks", 0)
-    numWorkers = param("numWorkers", _COUNT, "tasks that train together; the model ignores it", 1)
     weightCol = param("weightCol", NAME, "each row's weight in the loss; batch norm ignores it")
     validationIndicatorCol = param(
         "validationIndicatorCol", NAME, "a boolean column, true for the rows to validate on"
@@ -57,32 +62,15 @@ class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
         "keep the best weights; 0 runs every epoch and keeps the last",
         5,
     )
-    preciseStatistics = param(
-        "preciseStatistics",
-        checks.flag,
-        "end with the exact statistics of the training rows in place of the moving averages",
-        False,
-    )
-    checkpointDir = param(
-        "checkpointDir", _path, "a folder that all executors mount; a fit resumes from it"
-    )
-    checkpointInterval = param(
-        "checkpointInterval", _COUNT, "steps between checkpoints, besides each epoch's"
-    )
-    maxRestarts = param(
-        "maxRestarts", checks.integer(0), "times to resume after losing a worker", 2
-    )
-    memoryBudgetMB = param(
-        "memoryBudgetMB",
-        checks.number(0),
-        "MiB of rows that a worker holds; the rest go to disk",
-        1024.0,
-    )
-    timeout = param(
-        "timeout", checks.number(0, 2e6, above=True), "seconds to wait for another worker", 300.0
-    )
 
     _on_progress: ProgressCallback | None = None
+    _is_copy = False
+
+    def copy(self, extra: Any = None) -> Self:
+        """A copy, as a CrossValidator fits many. Each keeps its checkpoint in its own subfolder."""
+        copied = super().copy(extra)
+        copied._is_copy = True
+        return copied
 
     def setProgressCallback(self, callback: ProgressCallback | None) -> Self:
         """Have `fit` call `callback` a few times a second, with the current epoch's record so far.
@@ -95,67 +83,52 @@ class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
     def _new_model(self, target: Source) -> M:
         raise NotImplementedError
 
-    def _default_criterion(self) -> nn.Criterion:
+    def _criterion(self, features: Source) -> nn.Criterion | None:
+        """The loss, or None where it depends on a width that only the rows can tell."""
         raise NotImplementedError
 
     def _fit(self, dataset: DataFrame) -> M:
         self._check_dataset(dataset)
         module, invalid = self._module(), self._value("handleInvalid")
         training_dtype(module)
-        settings = self._settings()
 
         def doubles(name: str) -> Source:
             return Source.of(dataset, self._value(name), handle_invalid=invalid, dtype=np.float64)
 
         features, target = self._features(dataset, module), doubles("labelCol")
+        criterion = self._criterion(features)
         model = self._with_own_params(self._new_model(target))
         # Whatever transform would refuse is refused now, before any job.
-        model.setParams(module=module, criterion=settings.criterion).transform(dataset)
-        result = train(
-            dataset,
-            module,
-            settings,
-            features,
-            target,
-            doubles("weightCol") if self._value("weightCol") else None,
-            self._value("validationIndicatorCol") or None,
-            Resources(
-                self._value("numWorkers"),
-                int(self._value("memoryBudgetMB") * 2**20),
-                self._value("timeout"),
-                self._value("maxRestarts"),
-            ),
-            self._on_progress,
+        if (trial := trial_net(module, features.input_types)) is not None:
+            model.setParams(module=trial, criterion=criterion).transform(dataset)
+        weight = doubles("weightCol") if self._value("weightCol") else None
+        resources = {name: self._value(param_name(name)) for name in options_of(Resources)}
+        task = FitTask(module, self._settings(criterion), criterion is None, self._is_copy)
+        columns = FitColumns(
+            features, target, weight, self._value("validationIndicatorCol") or None
         )
+        result, criterion = train(dataset, task, columns, Resources(**resources), self._on_progress)
         model.history = result.history
-        return model.setModule(result.module)
+        return model.setParams(module=result.module, criterion=criterion)
 
-    def _settings(self) -> FitSettings:
-        optimizer = Optimizer.parse(self._value("optimizer") or Adam())
+    def _settings(self, criterion: nn.Criterion | None) -> FitSettings:
+        options = {name: self._value(param_name(name)) for name in options_of(FitSettings)}
+        optimizer = Optimizer.parse(options["optimizer"] or Adam())
         if self.isSet("learningRate"):
             optimizer = dataclasses.replace(optimizer, lr=self._value("learningRate"))
         validates = bool(self._value("validationIndicatorCol"))
-        if self.isSet("patience") and self._value("patience") and not validates:
+        if self.isSet("patience") and options["patience"] and not validates:
             raise ConfigError(f"{type(self).__name__}: patience needs validationIndicatorCol")
-        return FitSettings(
-            optimizer,
-            self._value("criterion") or self._default_criterion(),
-            self._value("batchSize"),
-            self._value("maxEpochs"),
-            self._value("maxSteps"),
-            self._value("seed"),
-            self._value("preciseStatistics"),
-            (self._value("patience") or None) if validates else None,
-            self._value("checkpointDir"),
-            self._value("checkpointInterval"),
-        )
+        options["patience"] = (options["patience"] or None) if validates else None
+        options |= {"optimizer": optimizer, "criterion": criterion or nn.CrossEntropy()}
+        return FitSettings(**options)
 
 
 class NNClassifier(ClassifierParams, _NNEstimator[NNClassificationModel]):
     """Trains `module` to give a score for each class, with the same result on any `numWorkers`.
 
-    The criterion defaults to CrossEntropy; to NegativeLogLikelihood after a LogSoftmax; and to
-    BinaryCrossEntropy for a net with one output.
+    The default criterion follows from what the net gives: CrossEntropy for raw scores,
+    NegativeLogLikelihood for log-probabilities, and BinaryCrossEntropy for one value a row.
     """
 
     __module__ = "sparknorm.ml"
@@ -165,19 +138,16 @@ class NNClassifier(ClassifierParams, _NNEstimator[NNClassificationModel]):
             raise SchemaError(f"{target.spec.label} must hold one class number a row")
         return NNClassificationModel()
 
-    def _default_criterion(self) -> nn.Criterion:
-        layers = list(self._module().modules().values())
-        if isinstance(layers[-1], nn.LogSoftmax):
-            return nn.NegativeLogLikelihood()
-        if isinstance(layers[-1], nn.Softmax):
-            raise ConfigError(
-                "the net ends in Softmax, which the loss would apply again: "
-                "remove it, or use LogSoftmax"
-            )
-        widths = [layer.out_features for layer in layers if isinstance(layer, nn.Linear)]
-        if widths[-1:] == [1]:
-            return nn.BinaryCrossEntropy(from_logits=not isinstance(layers[-1], nn.Sigmoid))
-        return nn.CrossEntropy()
+    def _criterion(self, features: Source) -> nn.Criterion | None:
+        if self.isSet("criterion"):
+            return nn.Criterion.parse(self._value("criterion"))
+        module, types = self._module(), features.input_types
+        check_default_is_trainable(module, types)
+        meaning = output_meaning(module, types)
+        warn_of_misreading(module, meaning, None)
+        trial = trial_net(module, types)
+        output = None if trial is None else features.probe(trial)
+        return None if output is None else criterion_for(meaning, output)
 
 
 class NNRegressor(_NNEstimator[NNRegressionModel]):
@@ -190,5 +160,5 @@ class NNRegressor(_NNEstimator[NNRegressionModel]):
             predictionType="double" if target.is_scalar else target.output_kind
         )
 
-    def _default_criterion(self) -> nn.Criterion:
-        return nn.MSE()
+    def _criterion(self, features: Source) -> nn.Criterion:
+        return nn.Criterion.parse(self._value("criterion") or nn.MSE())

@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from sparknorm.arrays import Array
+from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback
-from sparknorm.core.fields import config
+from sparknorm.core.fields import (
+    config,
+)
 from sparknorm.core.module import Module
 from sparknorm.kernels.norms import Norm
 from sparknorm.nn.shapes import checked_axis
@@ -17,17 +19,14 @@ class ClampedNormalize(Module):
     `Normalize` adds its eps inside the root instead, so the two differ near zero.
     """
 
-    p: float = config(checks.number(0, above=True, finite=False), 2.0)
-    eps: float = config(checks.number(0), 1e-12)
-    axis: int = config(checks.integer(), 1)
+    keeps_shape = True
 
-    def __init__(
-        self, p: float = 2.0, eps: float = 1e-12, axis: int = 1, *, name: str | None = None
-    ) -> None:
-        super().__init__(name=name)
-        self.p = p
-        self.eps = eps
-        self.axis = axis
+    p: float = config(checks.number(0, above=True, finite=False), default=2.0)
+    eps: float = config(checks.number(0), default=1e-12)
+    axis: int = config(checks.integer(), default=1)
+
+    def check_shape(self, shape: Shape) -> None:
+        checked_axis(self, self.axis, shape)
 
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
         axis = checked_axis(self, self.axis, x.shape)
@@ -42,7 +41,7 @@ class ClampedNormalize(Module):
             return np.moveaxis(rows.reshape(moved_shape), -1, axis).astype(x.dtype, copy=False)
 
         exact, rows = Norm(self.p, 0.0, False, np.ones(1)), as_rows(x)
-        norm = exact._norm(rows) * rows.any(axis=1, keepdims=True)  # `_norm` gives 1 for 0
+        norm = exact.lengths(rows)
         divisor = np.maximum(norm, self.eps)
         divisor[divisor == 0] = 1
 

@@ -1,7 +1,6 @@
 """Two-dimensional convolution and its transpose."""
 
 import math
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -10,61 +9,59 @@ import numpy as np
 from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback, Value, unread_gradient
-from sparknorm.core.fields import config, parameter
+from sparknorm.core.fields import (
+    InitialValues,
+    Size,
+    config,
+    initializer,
+    parameter,
+    size,
+)
+from sparknorm.core.initializers import Initializer, fan_in_uniform
+from sparknorm.core.module import Module
+from sparknorm.core.signature import TensorType
 from sparknorm.errors import ConfigError, ShapeError
 from sparknorm.kernels.affine import Affine
 from sparknorm.kernels.convolution import Filters
 from sparknorm.kernels.layout import to_channels_first, to_channels_last
 from sparknorm.kernels.window import Window
-from sparknorm.nn.init import fan_in_uniform, initial_values
-from sparknorm.nn.sliding import Sliding
-from sparknorm.plan import PlanBuilder, Pointwise, Slot, Stage
+from sparknorm.nn.sliding import Padding, Sizes, Sliding, as_padding, as_sizes
+from sparknorm.plan import ChannelMap, Instructions, Pointwise
 
 
-class _Filtering(Sliding):
-    """Subclasses work on channels-last arrays."""
+def _by_fan_in(layer: "_Filtering") -> Initializer:
+    return fan_in_uniform(math.prod(layer.weight_shape()[1:]))
 
-    in_channels: int = config(checks.integer(1))
+
+class _Filtering(Module, Sliding):
+    """What a convolution and its transpose share. Subclasses work on channels-last arrays."""
+
+    in_channels: Size = size(1)
     out_channels: int = config(checks.integer(1))
-    groups: int = config(checks.integer(1), 1)
-    use_bias: bool = config(checks.flag, True)
-    weight: Array = parameter(lambda m: m._weight_shape())
-    bias: Array | None = parameter(lambda m: (m.out_channels,) if m.use_bias else None)
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: int | Sequence[int],
-        stride: int | Sequence[int] = 1,
-        padding: int | Sequence[int] | str = 0,
-        dilation: int | Sequence[int] = 1,
-        groups: int = 1,
-        bias: bool = True,
-        *,
-        weight_init: Any = None,
-        bias_init: Any = None,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(name=name)
-        self._set_geometry(kernel_size, stride, padding, dilation)
-        self.in_channels = in_channels
-        self.out_channels = out_channels
-        self.groups = groups
-        self.use_bias = bias
-        self.validate()
-        default = fan_in_uniform(math.prod(self._weight_shape()[1:]))
-        self.weight = initial_values(weight_init, self._weight_shape(), default)
-        self.bias = initial_values(bias_init, (out_channels,), default) if bias else None
+    kernel_size: Sizes = config(as_sizes)
+    stride: Sizes = config(as_sizes, default=1)
+    padding: Padding = config(as_padding, default=0)
+    dilation: Sizes = config(as_sizes, default=1)
+    groups: int = config(checks.integer(1), default=1)
+    use_bias: bool = config(checks.flag, default=True, alias="bias")
+    weight_init: InitialValues = initializer(default=None)
+    bias_init: InitialValues = initializer(default=None)
+    weight: Array = parameter(lambda m: m.weight_shape(), initial=_by_fan_in)
+    bias: Array | None = parameter(
+        lambda m: (m.out_channels,) if m.use_bias else None, initial=_by_fan_in
+    )
 
     def validate(self) -> None:
-        if self.in_channels % self.groups or self.out_channels % self.groups:
+        if (self.in_channels or 0) % self.groups or self.out_channels % self.groups:
             raise ConfigError(
                 f"{self.label}: {self.groups} groups do not divide {self.in_channels} input "
                 f"and {self.out_channels} output channels"
             )
 
-    def _weight_shape(self) -> Shape:
+    def weight_shape(self) -> Shape:
+        raise NotImplementedError
+
+    def _output_size(self, height: int, width: int) -> Shape:
         raise NotImplementedError
 
     def _filter(self, filters: Filters, x: Array) -> Array:
@@ -73,7 +70,7 @@ class _Filtering(Sliding):
     def _input_gradient(self, filters: Filters, x: Array, g: Array) -> Array:
         raise NotImplementedError
 
-    def _weight_gradient(self, filters: Filters, x: Array, g: Array) -> Array:
+    def _weight_gradient(self, filters: Filters, x: Array, g: Array, edges: Array | None) -> Array:
         raise NotImplementedError
 
     def _filters(self, dtype: np.dtype[Any]) -> Filters:
@@ -89,27 +86,30 @@ class _Filtering(Sliding):
         def pullback(g: Array) -> Value:
             g = to_channels_last(g)
             if not self.frozen:
-                ctx.accumulate(self, "weight", self._weight_gradient(filters, images, g))
+                gradient = self._weight_gradient(filters, images, g, ctx.shard_edges(len(g)))
+                ctx.accumulate(self, "weight", gradient)
                 if self.use_bias:
-                    by_pixel = g.reshape(-1, self.out_channels)
-                    ctx.accumulate(self, "bias", np.ones(len(by_pixel), g.dtype) @ by_pixel)
+                    ctx.accumulate_sum(self, "bias", g.reshape(-1, self.out_channels))
             if not ctx.wants_gradient(x):
                 return unread_gradient(x)
             return to_channels_first(self._input_gradient(filters, images, g))
 
         return to_channels_first(y), pullback
 
-    def _lower(self, plan: PlanBuilder, x: Slot) -> Slot:
+    def inference_instructions(self) -> Instructions:
         prepared = cache(self._filters)
 
         def run(x: Array) -> Array:
             self._check_images(x.shape, self.in_channels)
             return to_channels_first(self._filter(prepared(x.dtype), to_channels_last(x)))
 
-        y = plan.add(run, x)
         if self.bias is None:
-            return y
-        return plan.add(Pointwise([Stage(Affine.of(shift=self.bias), 1)]), y)
+            return [run]
+        return [run, Pointwise([ChannelMap(Affine.of(shift=self.bias), 1)])]
+
+    def output_type(self, x: TensorType) -> TensorType:
+        self._check_images(shape := x.batch_shape, self.in_channels)
+        return x.reshaped((shape[0], self.out_channels, *self._output_size(*shape[2:])))
 
 
 class Convolution(_Filtering):
@@ -119,8 +119,12 @@ class Convolution(_Filtering):
     "same". One group for each channel runs a depthwise kernel.
     """
 
-    def _weight_shape(self) -> Shape:
+    def weight_shape(self) -> Shape:
         return (self.out_channels, self.in_channels // self.groups, *self.kernel_size)
+
+    def _output_size(self, height: int, width: int) -> Shape:
+        window = self._window(height, width)
+        return window.out_h, window.out_w
 
     def _filter(self, filters: Filters, x: Array) -> Array:
         return filters.convolve(x, self._window(*x.shape[1:3]))
@@ -128,8 +132,8 @@ class Convolution(_Filtering):
     def _input_gradient(self, filters: Filters, x: Array, g: Array) -> Array:
         return filters.transposed(g, self._window(*x.shape[1:3]), x.shape)
 
-    def _weight_gradient(self, filters: Filters, x: Array, g: Array) -> Array:
-        return filters.weight_gradient(x, g, self._window(*x.shape[1:3]))
+    def _weight_gradient(self, filters: Filters, x: Array, g: Array, edges: Array | None) -> Array:
+        return filters.weight_gradient(x, g, self._window(*x.shape[1:3]), edges)
 
 
 class Deconvolution(_Filtering):
@@ -143,18 +147,22 @@ class Deconvolution(_Filtering):
         if isinstance(self.padding, str):
             raise ConfigError(f"{self.label}: give the padding as numbers")
 
-    def _weight_shape(self) -> Shape:
+    def weight_shape(self) -> Shape:
         return (self.in_channels, self.out_channels // self.groups, *self.kernel_size)
 
-    def _enlarged(self, x: Array) -> tuple[Window, Shape]:
-        height, width = (
-            (size - 1) * self.stride[axis] + self._extent(axis) - sum(self._pads(axis, size))
-            for axis, size in enumerate(x.shape[1:3])
+    def _output_size(self, height: int, width: int) -> Shape:
+        enlarged = tuple(
+            (length - 1) * self.stride[axis] + self.extent(axis) - sum(self.pads(axis, length))
+            for axis, length in enumerate((height, width))
         )
-        if min(height, width) < 1:
+        if min(enlarged) < 1:
             raise ShapeError(
-                f"{self.label}: the padding leaves nothing of an image of {x.shape[1:3]}"
+                f"{self.label}: the padding leaves nothing of an image of {(height, width)}"
             )
+        return enlarged
+
+    def _enlarged(self, x: Array) -> tuple[Window, Shape]:
+        height, width = self._output_size(*x.shape[1:3])
         return self._window(height, width), (len(x), height, width, self.out_channels)
 
     def _filter(self, filters: Filters, x: Array) -> Array:
@@ -163,5 +171,5 @@ class Deconvolution(_Filtering):
     def _input_gradient(self, filters: Filters, x: Array, g: Array) -> Array:
         return filters.convolve(g, self._enlarged(x)[0])
 
-    def _weight_gradient(self, filters: Filters, x: Array, g: Array) -> Array:
-        return filters.weight_gradient(g, x, self._enlarged(x)[0])
+    def _weight_gradient(self, filters: Filters, x: Array, g: Array, edges: Array | None) -> Array:
+        return filters.weight_gradient(g, x, self._enlarged(x)[0], edges)

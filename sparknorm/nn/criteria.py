@@ -7,12 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from sparknorm import kernels
 from sparknorm.arrays import Array, Shape, as_float
 from sparknorm.core import checks
 from sparknorm.core.context import Value, map_arrays
 from sparknorm.core.records import Record, setting
 from sparknorm.errors import DataError, ShapeError
-from sparknorm.nn.activations import log_softmax, sigmoid
+from sparknorm.nn.activations import log_softmax, sigmoid, softmax
+from sparknorm.nn.sums import sum_over
+
+# Keeps a logarithm and its slope finite in float32.
+_LEAST_PROBABILITY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -38,12 +43,18 @@ class Criterion(Record):
 
     def weighted(self, output: Value, target: Array, weights: Array | None) -> tuple[float, Value]:
         """The weighted sum of the rows' losses, and its gradient."""
+        losses, gradient = self.weighted_rows(output, target, weights)
+        return float(losses.sum(dtype=np.float64)), gradient
+
+    def weighted_rows(
+        self, output: Value, target: Array, weights: Array | None
+    ) -> tuple[Array, Value]:
+        """Each row's loss times its weight, and the gradient of their sum."""
         self.main_output(output)
         losses, gradient = self.apply(output, target)
         if weights is None:
-            return float(losses.sum(dtype=np.float64)), gradient
-        gradient = map_arrays(lambda g: (g.T * weights.astype(g.dtype)).T, gradient)
-        return float(losses @ weights), gradient
+            return losses, gradient
+        return losses * weights, map_arrays(lambda g: (g.T * weights.astype(g.dtype)).T, gradient)
 
     def forward(self, output: Value, target: ArrayLike, weights: ArrayLike | None = None) -> float:
         """The mean loss, with optional weights for the rows."""
@@ -91,7 +102,7 @@ class _OverClasses(Criterion):
         losses = -log_probabilities[index]
         if not pixels:
             return losses, slope
-        return losses.mean(axis=tuple(range(1, losses.ndim))), slope / math.prod(pixels)
+        return _row_totals(losses) / math.prod(pixels), slope / math.prod(pixels)
 
 
 @dataclass(frozen=True)
@@ -100,10 +111,10 @@ class CrossEntropy(_OverClasses):
 
     def apply(self, output: Array, target: Array) -> tuple[Array, Array]:
         log_probabilities = log_softmax(output, 1)
-        return self._picked(log_probabilities, target, np.exp(log_probabilities, order="C"))
+        return self._picked(log_probabilities, target, kernels.active().exp(log_probabilities))
 
     def probabilities(self, output: Array) -> Array:
-        return np.exp(log_softmax(output, 1))
+        return softmax(output, 1)
 
 
 @dataclass(frozen=True)
@@ -114,7 +125,26 @@ class NegativeLogLikelihood(_OverClasses):
         return self._picked(output, target, np.zeros(output.shape, output.dtype))
 
     def probabilities(self, output: Array) -> Array:
-        return np.exp(output)
+        return kernels.active().exp(output)
+
+
+@dataclass(frozen=True)
+class ProbabilityCrossEntropy(_OverClasses):
+    """-log(output[label] / sum(output)), for a net that gives a probability for each class.
+
+    It suits an average of softmaxes, or a sigmoid for each class. After a single Softmax, train
+    the net without that layer on `CrossEntropy`, which does not underflow.
+    """
+
+    def apply(self, output: Array, target: Array) -> tuple[Array, Array]:
+        floored = np.maximum(output, _LEAST_PROBABILITY)
+        shares = floored / sum_over(floored, [1])
+        losses, slope = self._picked(kernels.active().log(shares), target, shares)
+        return losses, slope / floored
+
+    def probabilities(self, output: Array) -> Array:
+        floored = np.maximum(output, _LEAST_PROBABILITY)
+        return np.asarray(floored / sum_over(floored, [1]))
 
 
 @dataclass(frozen=True)
@@ -126,7 +156,7 @@ class _Elementwise(Criterion):
     def apply(self, output: Array, target: Array) -> tuple[Array, Array]:
         losses, gradient = self._each(output, target.reshape(output.shape).astype(output.dtype))
         count = math.prod(output.shape[1:]) if self.reduction == "mean" else 1
-        return losses.sum(axis=tuple(range(1, output.ndim))) / count, gradient / count
+        return _row_totals(losses) / count, gradient / count
 
     def check_targets(self, output: Value, target: Array) -> None:
         _check_width(self, target, self.main_output(output).shape[1:])
@@ -171,13 +201,16 @@ class BinaryCrossEntropy(_Elementwise):
             raise DataError(f"label {target[wrong][0]:g} is out of range: it must be from 0 to 1")
 
     def _each(self, output: Array, target: Array) -> tuple[Array, Array]:
+        engine = kernels.active()
         if self.from_logits:
-            return np.logaddexp(0, output) - output * target, sigmoid(output) - target
+            softplus = np.maximum(output, 0) + engine.log1p(engine.exp(-np.abs(output)))
+            return softplus - output * target, sigmoid(output) - target
         if ((output < 0) | (output > 1)).any():
             raise DataError("BinaryCrossEntropy(from_logits=False) needs outputs from 0 to 1")
         # The floors are PyTorch's.
         with np.errstate(divide="ignore"):
-            log_p, log_rest = np.maximum(np.log(output), -100), np.maximum(np.log1p(-output), -100)
+            log_p = np.maximum(engine.log(output), -100)
+            log_rest = np.maximum(engine.log1p(-output), -100)
         slope = (output - target) / np.maximum(output * (1 - output), 1e-12)
         return -(target * log_p + (1 - target) * log_rest), slope
 
@@ -230,6 +263,10 @@ class MultiCriterion(Criterion):
             total += self._weight(name) * losses
             gradients[name] = self._weight(name) * gradient
         return total, gradients if isinstance(output, dict) else gradients[self._main()]
+
+
+def _row_totals(values: Array) -> Array:
+    return sum_over(values, range(1, values.ndim)).reshape(len(values))
 
 
 def _check_width(criterion: Criterion, target: Array, shape: Shape) -> None:

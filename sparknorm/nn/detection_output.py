@@ -4,11 +4,15 @@ import math
 
 import numpy as np
 
-from sparknorm.arrays import Array
+from sparknorm import kernels
+from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
-from sparknorm.core.context import Context, Pullback
-from sparknorm.core.fields import config
+from sparknorm.core.context import Context, Pullback, arrays_in
+from sparknorm.core.fields import (
+    config,
+)
 from sparknorm.core.module import Module
+from sparknorm.core.signature import TensorType
 from sparknorm.errors import ShapeError, StateError
 
 
@@ -33,60 +37,46 @@ class DetectionOutput(Module):
     """
 
     num_classes: int = config(checks.integer(1))
-    keep_top_k: int = config(checks.integer(1), 200)
-    confidence_threshold: float | None = config(checks.optional(checks.number()), 0.01)
-    nms_threshold: float = config(checks.number(0), 0.45)
-    top_k: int | None = config(checks.optional(checks.integer(1)), None)
-    eta: float = config(checks.number(0, 1, above=True), 1.0)
-    background_label: int | None = config(checks.optional(checks.integer(0)), 0)
-    share_location: bool = config(checks.flag, True)
-    code_type: str = config(checks.one_of("center_size", "corner", "corner_size"), "center_size")
-    variance_encoded_in_target: bool = config(checks.flag, False)
-    clip: bool = config(checks.flag, False)
-
-    def __init__(
-        self,
-        num_classes: int,
-        keep_top_k: int = 200,
-        *,
-        confidence_threshold: float | None = 0.01,
-        nms_threshold: float = 0.45,
-        top_k: int | None = None,
-        eta: float = 1.0,
-        background_label: int | None = 0,
-        share_location: bool = True,
-        code_type: str = "center_size",
-        variance_encoded_in_target: bool = False,
-        clip: bool = False,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(name=name)
-        self.num_classes = num_classes
-        self.keep_top_k = keep_top_k
-        self.confidence_threshold = confidence_threshold
-        self.nms_threshold = nms_threshold
-        self.top_k = top_k
-        self.eta = eta
-        self.background_label = background_label
-        self.share_location = share_location
-        self.code_type = code_type
-        self.variance_encoded_in_target = variance_encoded_in_target
-        self.clip = clip
+    keep_top_k: int = config(checks.integer(1), default=200)
+    confidence_threshold: float | None = config(
+        checks.optional(checks.number()), default=0.01, kw_only=True
+    )
+    nms_threshold: float = config(checks.number(0), default=0.45, kw_only=True)
+    top_k: int | None = config(checks.optional(checks.integer(1)), default=None, kw_only=True)
+    eta: float = config(checks.number(0, 1, above=True), default=1.0, kw_only=True)
+    background_label: int | None = config(
+        checks.optional(checks.integer(0)), default=0, kw_only=True
+    )
+    share_location: bool = config(checks.flag, default=True, kw_only=True)
+    code_type: str = config(
+        checks.one_of("center_size", "corner", "corner_size"), default="center_size", kw_only=True
+    )
+    variance_encoded_in_target: bool = config(checks.flag, default=False, kw_only=True)
+    clip: bool = config(checks.flag, default=False, kw_only=True)
 
     @property
     def takes_several(self) -> bool:
         return True
 
-    def apply(self, x: tuple[Array, ...], ctx: Context) -> tuple[Array, Pullback]:
-        if not isinstance(x, tuple) or len(x) != 3:
+    def output_type(self, x: tuple[TensorType, ...]) -> TensorType:
+        self._counts([part.batch_shape for part in arrays_in(x)])
+        return x[0].reshaped((x[0].first_axis, self.keep_top_k, 7))
+
+    def _counts(self, shapes: list[Shape]) -> tuple[int, int]:
+        """The number of priors, and of the sets of offsets that each has."""
+        if len(shapes) != 3:
             raise ShapeError(f"{self.label}: expected (offsets, scores, priors)")
-        widths = [math.prod(part.shape[1:]) for part in x]
+        widths = [math.prod(shape[1:]) for shape in shapes]
         count, sets = widths[2] // 8, 1 if self.share_location else self.num_classes
         if widths != (wanted := [count * sets * 4, count * self.num_classes, count * 8]):
             raise ShapeError(
                 f"{self.label}: {count} priors and {self.num_classes} classes need rows of "
                 f"{wanted} offsets, scores and prior values, got {widths}"
             )
+        return count, sets
+
+    def apply(self, x: tuple[Array, ...], ctx: Context) -> tuple[Array, Pullback]:
+        count, sets = self._counts([part.shape for part in arrays_in(x)])
         y = np.full((len(x[0]), self.keep_top_k, 7), -1, x[0].dtype)
         for row, offsets, scores, priors in zip(y, *x, strict=True):
             boxes = self._detect(
@@ -124,7 +114,7 @@ class DetectionOutput(Module):
         size = corners[:, 2:] - corners[:, :2]
         if self.code_type == "center_size":
             centre = (corners[:, :2] + corners[:, 2:]) / 2 + moves[:, :2] * size
-            half = np.exp(moves[:, 2:]) * size / 2
+            half = kernels.active().exp(moves[:, 2:]) * size / 2
             boxes = np.hstack([centre - half, centre + half])
         else:
             boxes = corners + (moves if self.code_type == "corner" else moves * np.tile(size, 2))

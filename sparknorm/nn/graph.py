@@ -1,20 +1,19 @@
 """Layers wired by named values, for residual and multi-output nets."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from operator import itemgetter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-import numpy as np
-
-from sparknorm.arrays import Array
 from sparknorm.core import checks
-from sparknorm.core.context import Context, HaltedError, Pullback, Value
-from sparknorm.core.fields import config
+from sparknorm.core.context import Context, Pullback, Value, arrays_in
+from sparknorm.core.fields import (
+    Converted,
+    config,
+)
+from sparknorm.core.graph import Operation, OperationGraph
 from sparknorm.core.module import Module
+from sparknorm.core.signature import TensorType, as_type
 from sparknorm.errors import ConfigError, ShapeError
 from sparknorm.nn.sequential import Container
-from sparknorm.plan import PlanBuilder, Slot
 
 Names = tuple[str, ...]
 
@@ -31,25 +30,24 @@ class Graph(Container):
 
         block = nn.Graph("x")
         block.add(nn.Linear(8, 8), outputs="h").add(nn.Add(), ["x", "h"]).add(nn.ReLU())
+
+    Args:
+        input_types: A `TensorType`, a kind or a row's shape for some inputs, by name. Without it
+            an input has the type that its layers ask for, such as integers for an `Embedding`.
     """
 
-    inputs: Names = config(_names, ("input",))
-    outputs: Names | None = config(checks.optional(_names), None)
-    wiring: tuple[tuple[Names, Names], ...] = config(
-        checks.sequence(checks.sequence(_names, 2)), ()
-    )
+    only_wires_children = True
 
-    def __init__(
-        self,
-        inputs: str | Sequence[str] = "input",
-        outputs: str | Sequence[str] | None = None,
-        *,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(name=name)
-        self.inputs = inputs  # type: ignore[assignment]
-        self.outputs = outputs  # type: ignore[assignment]
-        self.validate()
+    inputs: Converted[Names, str | Sequence[str]] = config(_names, default="input")
+    outputs: Converted[Names | None, str | Sequence[str] | None] = config(
+        checks.optional(_names), default=None
+    )
+    input_types: Converted[Mapping[str, TensorType] | None, Mapping[str, Any] | None] = config(
+        checks.optional(checks.mapping(as_type)), default=None, kw_only=True, omit_default=True
+    )
+    wiring: tuple[tuple[Names, Names], ...] = config(
+        checks.sequence(checks.sequence(_names, 2)), default=(), init=False
+    )
 
     def add(
         self,
@@ -62,10 +60,10 @@ class Graph(Container):
             inputs = self.wiring[-1][1] if self.wiring else self.inputs
         if outputs is None:
             outputs = getattr(module, "name", None) or f"{type(module).__name__}_{len(self)}"
-        return self._extend([(module, inputs, outputs)])
+        return self.extend([(module, inputs, outputs)])
 
-    def _extend(self, nodes: Iterable[tuple[Module, Sequence[str], Sequence[str]]]) -> Self:
-        """`add` many layers in linear time, or on an error none."""
+    def extend(self, nodes: Iterable[tuple[Module, Sequence[str], Sequence[str]]]) -> Self:
+        """`add` each (layer, inputs, outputs), in linear time. After an error none is added."""
         known, layers, wiring = self._known(), [], []
         for module, inputs, outputs in nodes:
             reads = checks.checked(self.label, "inputs", _names, inputs)
@@ -98,9 +96,21 @@ class Graph(Container):
     def takes_several(self) -> bool:
         return len(self.inputs) > 1
 
+    @property
+    def input_names(self) -> Names:
+        return self.inputs
+
+    @property
+    def input_type(self) -> tuple[TensorType | None, ...] | None:
+        declared = self.input_types
+        return tuple(map(declared.get, self.inputs)) if declared else None
+
     def validate(self) -> None:
         if not self.inputs or len(set(self.inputs)) != len(self.inputs) or self.outputs == ():
             raise ConfigError(f"{self.label}: it needs distinct inputs and at least one output")
+        for name in (self.input_types or {}).keys() - set(self.inputs):
+            hint = checks.suggestion(name, self.inputs)
+            raise ConfigError(f"{self.label}: input_types names no input {name!r}; {hint}")
         if len(self.layers) != len(self.wiring):
             raise ConfigError(f"{self.label}: {len(self.layers)} layers, {len(self.wiring)} wired")
         known = set(self.inputs)
@@ -121,92 +131,18 @@ class Graph(Container):
             raise ConfigError(f"{layer.label} cannot take {len(reads)} inputs")
 
     def apply(self, x: Value, ctx: Context) -> tuple[Value, Pullback]:
-        values = dict(zip(self.inputs, self._in_order(x), strict=True))
-        outputs = self.output_names
-        last_reader = {name: i for i, (reads, _) in enumerate(self.wiring) for name in reads}
-        zeros = {name: partial(np.zeros, v.shape, v.dtype) for name, v in values.items()}
-        tape = []
-        for index, (layer, reads, writes) in enumerate(self.nodes()):
-            if not values.keys() >= set(reads):
-                continue
-            given = tuple(values[name] for name in reads)
-            for name in set(reads).difference(outputs):
-                if last_reader[name] == index:
-                    del values[name]
-            try:
-                y, backward = ctx.call(layer, given if layer.takes_several else given[0])
-            except HaltedError:
-                continue
-            for name, value in zip(writes, _results(layer, len(writes), y), strict=True):
-                values[name], zeros[name] = value, partial(np.zeros, value.shape, value.dtype)
-            tape.append((reads, writes, backward, _packer(y)))
-        if not values.keys() >= set(outputs):
-            raise HaltedError
-
-        def pullback(g: Value) -> Value:
-            gradients = dict(g) if len(outputs) > 1 else {outputs[0]: g}
-
-            def take(name: str) -> Array:
-                return np.asarray(gradients.pop(name) if name in gradients else zeros[name]())
-
-            for reads, writes, backward, pack in reversed(tape):
-                if gradients.keys().isdisjoint(writes):
-                    continue
-                dx = backward(pack([take(name) for name in writes]))
-                for name, part in zip(reads, dx if isinstance(dx, tuple) else (dx,), strict=True):
-                    gradients[name] = gradients[name] + part if name in gradients else part
-            return _packer(x, self.inputs)([take(name) for name in self.inputs])
-
-        return _named(outputs, *(values[name] for name in outputs)), pullback
-
-    def _lower(self, plan: PlanBuilder, x: Slot) -> Slot:
-        def spread(names: Names, packed: Slot) -> dict[str, Slot]:
-            return {name: plan.add(itemgetter(i), packed) for i, name in enumerate(names)}
-
-        several = self.takes_several
-        slots = spread(self.inputs, plan.add(self._in_order, x)) if several else {self.inputs[0]: x}
-        for layer, reads, writes in self.nodes():
-            given = [slots[name] for name in reads]
-            y = layer._lowered(plan, plan.add(_tuple, *given) if layer.takes_several else given[0])
-            if len(writes) == 1:
-                slots[writes[0]] = y
-            else:
-                slots |= spread(writes, plan.add(partial(_results, layer, len(writes)), y))
-        outputs = self.output_names
-        if len(outputs) == 1:
-            return slots[outputs[0]]
-        return plan.add(partial(_named, outputs), *(slots[name] for name in outputs))
-
-    def _in_order(self, x: Value) -> tuple[Array, ...]:
-        if isinstance(x, dict) and x.keys() == set(self.inputs):
-            return tuple(x[name] for name in self.inputs)
-        given = x if isinstance(x, tuple) else (x,)
-        if isinstance(x, dict) or len(given) != len(self.inputs):
+        given = list(x) if isinstance(x, dict) else self.inputs
+        if set(given) != set(self.inputs) or len(arrays_in(x)) != len(self.inputs):
             raise ShapeError(f"{self.label}: expected the inputs {', '.join(self.inputs)}")
-        return given
+        numbers = {name: number for number, name in enumerate(given)}
+        inputs, operations = tuple(numbers.values()), []
+        for layer, reads, writes in self.nodes():
+            read = tuple(numbers[name] for name in reads)
+            written = tuple(numbers.setdefault(name, len(numbers)) for name in writes)
+            operations.append(Operation(layer, read if layer.takes_several else read[0], written))
+        outputs = {name: numbers[name] for name in self.output_names}
+        results = outputs if len(outputs) > 1 else numbers[self.output_names[0]]
+        return OperationGraph(inputs, operations, results).apply(x, ctx)
 
-    def _describe_children(self, source: str) -> list[dict[str, Any]]:
-        return [layer._describe(", ".join(reads)) for layer, reads, _ in self.nodes()]
-
-
-def _tuple(*values: Array) -> tuple[Array, ...]:
-    return values
-
-
-def _named(names: Names, *values: Array) -> Value:
-    return dict(zip(names, values, strict=True)) if len(names) > 1 else values[0]
-
-
-def _results(layer: Module, expected: int, y: Value) -> tuple[Array, ...]:
-    results = tuple(y.values()) if isinstance(y, dict) else y if isinstance(y, tuple) else (y,)
-    if len(results) != expected:
-        raise ShapeError(f"{layer.label} gives {len(results)} outputs, but {expected} are named")
-    return results
-
-
-def _packer(like: Value, names: Names | None = None) -> Any:
-    """A function that puts a list of arrays into the form that `like` has."""
-    if isinstance(like, dict):
-        keys = names or tuple(like)
-        return lambda arrays: dict(zip(keys, arrays, strict=True))
-    return tuple if isinstance(like, tuple) else itemgetter(0)
+    def sources_of_children(self, source: str) -> Iterator[str]:
+        return (", ".join(reads) for reads, _ in self.wiring)

@@ -1,6 +1,8 @@
 """Layers that take a tuple of tensors and give one."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -8,10 +10,16 @@ import numpy as np
 from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback
-from sparknorm.core.fields import config
+from sparknorm.core.fields import (
+    Converted,
+    config,
+)
 from sparknorm.core.module import Module
+from sparknorm.core.signature import TensorType
+from sparknorm.core.type_inference import Meaning
 from sparknorm.errors import ShapeError
 from sparknorm.nn.shapes import checked_axis
+from sparknorm.nn.sums import sum_over
 
 Tensors = tuple[Array, ...]
 
@@ -28,39 +36,60 @@ class _Join(Module):
         dtype = np.result_type(*x)
         return tuple(part.astype(dtype, copy=False) for part in x)
 
+    def output_type(self, x: tuple[TensorType, ...]) -> TensorType:
+        if not isinstance(x, tuple) or not x:
+            raise ShapeError(f"{self.label}: expected a tuple of tensors")
+        joined = x[0].reshaped(self._output_shape([part.batch_shape for part in x]))
+        if len({part.kind for part in x}) > 1:
+            raise ShapeError(f"{self.label}: its inputs hold different kinds of values: {x}")
+        counts = [part.id_count for part in x if part.id_count is not None]
+        return replace(joined, id_count=max(counts) if len(counts) == len(x) else None)
+
     def _broadcastable(self, x: Tensors) -> Tensors:
-        """Sizes of 1 stretch, but the numbers of axes must agree, so that rows stay rows."""
         x = self._tensors(x)
-        shapes = [part.shape for part in x]
+        self._output_shape([part.shape for part in x])
+        return x
+
+    def _output_shape(self, shapes: list[Shape]) -> Shape:
+        """Sizes of 1 stretch, but the numbers of axes must agree, so that rows stay rows."""
         ranks_agree = len({len(shape) for shape in shapes}) == 1
         if not ranks_agree or any(len(set(sizes) - {1}) > 1 for sizes in zip(*shapes, strict=True)):
             raise ShapeError(f"{self.label}: the shapes {shapes} do not match")
-        return x
+        return tuple(max(set(sizes) - {1}, default=1) for sizes in zip(*shapes, strict=True))
 
 
 class Add(_Join):
     """The sum of the inputs, each times its coefficient if there are any."""
 
-    coefficients: tuple[float, ...] | None = config(
-        checks.optional(checks.sequence(checks.number())), None
+    coefficients: Converted[tuple[float, ...] | None, Sequence[float] | None] = config(
+        checks.optional(checks.sequence(checks.number())), default=None
     )
-
-    def __init__(
-        self, coefficients: Sequence[float] | None = None, *, name: str | None = None
-    ) -> None:
-        super().__init__(name=name)
-        self.coefficients = coefficients  # type: ignore[assignment]
 
     def apply(self, x: Tensors, ctx: Context) -> tuple[Array, Pullback]:
         terms = self._broadcastable(x)
         factors = self.coefficients or (1.0,) * len(terms)
-        if len(factors) != len(terms):
-            raise ShapeError(f"{self.label}: {len(factors)} coefficients for {len(terms)} inputs")
 
         def scaled(parts: Sequence[Array]) -> list[Array]:
             return [part if c == 1 else part * c for part, c in zip(parts, factors, strict=True)]
 
         return reduce(np.add, scaled(terms)), lambda g: _gradients(scaled([g] * len(x)), x)
+
+    def output_meaning(self, given: Meaning) -> Meaning:
+        shares = self.coefficients or ()
+        averages = math.isclose(sum(shares), 1, rel_tol=1e-6) and min(shares) >= 0
+        if given is Meaning.PROBABILITIES and averages:
+            return given
+        # A sum of log-probabilities is a valid score, though no longer normalized.
+        return (
+            Meaning.SCORES if given is Meaning.LOG_PROBABILITIES else super().output_meaning(given)
+        )
+
+    def _output_shape(self, shapes: list[Shape]) -> Shape:
+        if self.coefficients and len(self.coefficients) != len(shapes):
+            raise ShapeError(
+                f"{self.label}: {len(self.coefficients)} coefficients for {len(shapes)} inputs"
+            )
+        return super()._output_shape(shapes)
 
 
 class Multiply(_Join):
@@ -75,6 +104,9 @@ class Multiply(_Join):
 
         return reduce(np.multiply, terms), pullback
 
+    def output_meaning(self, given: Meaning) -> Meaning:
+        return given if given is Meaning.PROBABILITIES else super().output_meaning(given)
+
 
 class Maximum(_Join):
     """The largest of the inputs. The first maximum gets the gradient."""
@@ -88,24 +120,29 @@ class Maximum(_Join):
 
         return reduce(np.maximum, terms), pullback
 
+    def output_meaning(self, given: Meaning) -> Meaning:
+        return given
+
 
 class Concat(_Join):
     """The inputs end to end along `axis`."""
 
-    axis: int = config(checks.integer(), 1)
+    moves_values = True
 
-    def __init__(self, axis: int = 1, *, name: str | None = None) -> None:
-        super().__init__(name=name)
-        self.axis = axis
+    axis: int = config(checks.integer(), default=1)
 
     def apply(self, x: Tensors, ctx: Context) -> tuple[Array, Pullback]:
         parts = self._tensors(x)
         shapes = [part.shape for part in parts]
-        axis = checked_axis(self, self.axis, shapes[0])
-        if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
-            raise ShapeError(f"{self.label}: the shapes {shapes} differ outside axis {axis}")
+        axis = self.axis % len(self._output_shape(shapes))
         edges = np.cumsum([shape[axis] for shape in shapes[:-1]], dtype=int)
         return np.concatenate(parts, axis), lambda g: _gradients(np.split(g, edges, axis), x)
+
+    def _output_shape(self, shapes: list[Shape]) -> Shape:
+        axis = checked_axis(self, self.axis, first := shapes[0])
+        if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+            raise ShapeError(f"{self.label}: the shapes {shapes} differ outside axis {axis}")
+        return (*first[:axis], sum(shape[axis] for shape in shapes), *first[axis + 1 :])
 
 
 def _gradients(parts: Sequence[Array], x: Tensors) -> Tensors:
@@ -115,4 +152,4 @@ def _gradients(parts: Sequence[Array], x: Tensors) -> Tensors:
 
 def _unbroadcast(g: Array, shape: Shape) -> Array:
     stretched = tuple(axis for axis, size in enumerate(shape) if size != g.shape[axis])
-    return np.asarray(g.sum(stretched, keepdims=True)) if stretched else g
+    return sum_over(g, stretched)

@@ -2,10 +2,13 @@
 
 import numpy as np
 
-from sparknorm.arrays import Array
+from sparknorm import kernels
+from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback
-from sparknorm.core.fields import config
+from sparknorm.core.fields import (
+    config,
+)
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, ShapeError
 
@@ -17,40 +20,27 @@ class LRN(Module):
     axis. Places beyond the edge count as zeros.
     """
 
-    size: int = config(checks.integer(1), 5)
-    alpha: float = config(checks.number(0), 1e-4)
-    beta: float = config(checks.number(), 0.75)
-    k: float = config(checks.number(0, above=True), 1.0)
-    within_channel: bool = config(checks.flag, False)
+    keeps_shape = True
 
-    def __init__(
-        self,
-        size: int = 5,
-        alpha: float = 1e-4,
-        beta: float = 0.75,
-        k: float = 1.0,
-        *,
-        within_channel: bool = False,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(name=name)
-        self.size = size
-        self.alpha = alpha
-        self.beta = beta
-        self.k = k
-        self.within_channel = within_channel
-        self.validate()
+    size: int = config(checks.integer(1), default=5)
+    alpha: float = config(checks.number(0), default=1e-4)
+    beta: float = config(checks.number(), default=0.75)
+    k: float = config(checks.number(0, above=True), default=1.0)
+    within_channel: bool = config(checks.flag, default=False, kw_only=True)
 
     def validate(self) -> None:
         if self.size % 2 == 0:
             raise ConfigError(f"{self.label}: size must be odd, got {self.size}")
 
-    def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
-        if x.ndim < 2 + self.within_channel:
+    def check_shape(self, shape: Shape) -> None:
+        if len(shape) < 2 + self.within_channel:
             wanted = "(N, C) and some pixels" if self.within_channel else "at least (N, C)"
-            raise ShapeError(f"{self.label}: expected {wanted}, got shape {x.shape}")
+            raise ShapeError(f"{self.label}: expected {wanted}, got shape {shape}")
+
+    def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
+        self.check_shape(x.shape)
         base = self.k + self.alpha * self._window_mean(x * x)
-        factor = base**-self.beta
+        factor = kernels.active().power(base, -self.beta)
         y = x * factor
 
         def pullback(g: Array) -> Array:

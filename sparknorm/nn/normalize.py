@@ -6,15 +6,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sparknorm.arrays import Array, Shape, as_float
+from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback
-from sparknorm.core.fields import config, parameter
+from sparknorm.core.fields import (
+    Converted,
+    config,
+    parameter,
+)
 from sparknorm.core.module import Module
 from sparknorm.core.records import encode
 from sparknorm.errors import ShapeError
 from sparknorm.kernels.norms import Norm, channel_axis
-from sparknorm.plan import PlanBuilder, Pointwise, Slot
+from sparknorm.plan import Instructions, Pointwise
 
 
 class Normalize(Module):
@@ -25,27 +29,17 @@ class Normalize(Module):
     PyTorch divides by max(norm, eps) instead, so the two differ near zero.
     """
 
-    p: float = config(checks.number(0, above=True, finite=False), 2.0)
-    eps: float = config(checks.number(0), 1e-10)
-    across_spatial: bool = config(checks.flag, False)
-    weight: Array | None = parameter()
+    keeps_shape = True
 
-    def __init__(
-        self,
-        p: float = 2.0,
-        eps: float = 1e-10,
-        across_spatial: bool = False,
-        scale: ArrayLike | None = None,
-        *,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(name=name)
-        self.p = p
-        self.eps = eps
-        self.across_spatial = across_spatial
-        if scale is not None:
-            self.weight = np.atleast_1d(as_float(scale)).astype(np.float32)
-        self.validate()
+    p: float = config(checks.number(0, above=True, finite=False), default=2.0)
+    eps: float = config(checks.number(0), default=1e-10)
+    across_spatial: bool = config(checks.flag, default=False)
+    weight: Converted[Array | None, ArrayLike | None] = parameter(default=None, alias="scale")
+
+    def __post_init__(self) -> None:
+        if (scale := self.weight) is not None:
+            self.weight = None  # Or else the field would keep the float type of `scale`.
+            self.weight = np.atleast_1d(scale).astype(np.float32)
 
     @property
     def scale(self) -> Array | None:
@@ -60,25 +54,25 @@ class Normalize(Module):
             )
 
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
-        self._check(x.shape)
+        self.check_shape(x.shape)
         norm = self._norm()
 
         def pullback(g: Array) -> Array:
-            dx, by_weight = norm.gradients(x, g)
+            dx, by_weight = norm.gradients(x, g, ctx.shard_edges(len(x)))
             if self.weight is not None:
                 ctx.accumulate(self, "weight", by_weight)
             return dx
 
         return norm.apply(x), pullback
 
-    def _lower(self, plan: PlanBuilder, x: Slot) -> Slot:
-        return plan.add(Pointwise(norm=self._norm(), checks=[self._check]), x)
+    def inference_instructions(self) -> Instructions:
+        return [Pointwise(norm=self._norm(), checks=[self.check_shape])]
 
     def _norm(self) -> Norm:
         weight = np.ones(1) if self.weight is None else self.weight.astype(np.float64)
         return Norm(self.p, self.eps, self.across_spatial, weight)
 
-    def _check(self, shape: Shape) -> None:
+    def check_shape(self, shape: Shape) -> None:
         self.validate()
         channels = shape[channel_axis(len(shape))]
         if self.weight is not None and self.weight.size not in (1, channels):
@@ -87,8 +81,8 @@ class Normalize(Module):
                 f"{channels} channels; give 1 or {channels}"
             )
 
-    def _describe(self, source: str) -> dict[str, Any]:
-        return super()._describe(source) | {
+    def further_description(self) -> dict[str, Any]:
+        return {
             "p": self.p if math.isfinite(self.p) else "inf",
             "scale": None if self.weight is None else encode(self.weight.tolist()),
             "epsilon": self.eps,

@@ -6,35 +6,42 @@ from collections.abc import Sequence
 import numpy as np
 
 from sparknorm import kernels
-from sparknorm.arrays import Array
+from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback
-from sparknorm.core.fields import config
+from sparknorm.core.fields import (
+    Converted,
+    config,
+)
 from sparknorm.core.module import Module
+from sparknorm.core.signature import TensorType
+from sparknorm.core.type_inference import Meaning
 from sparknorm.errors import ShapeError
 from sparknorm.kernels.layout import to_channels_first, to_channels_last
 from sparknorm.kernels.window import Window
-from sparknorm.nn.sliding import Sliding
+from sparknorm.nn.sliding import Padding, Pair, Sizes, Sliding, as_padding, as_sizes
+from sparknorm.nn.sums import sums_by_channel
 
 
-class _Pool(Sliding):
-    rounding: str = config(checks.one_of("floor", "ceil", "caffe"), "floor")
+class _Pool(Module, Sliding):
+    kernel_size: Sizes = config(as_sizes)
+    stride: Converted[Pair, int | Sequence[int] | None] = config(
+        checks.optional(as_sizes), default=None
+    )
+    padding: Padding = config(as_padding, default=0)
+    dilation: Sizes = config(as_sizes, default=1)
+    rounding: str = config(checks.one_of("floor", "ceil", "caffe"), default="floor", kw_only=True)
 
-    def __init__(
-        self,
-        kernel_size: int | Sequence[int],
-        stride: int | Sequence[int] | None = None,
-        padding: int | Sequence[int] | str = 0,
-        dilation: int | Sequence[int] = 1,
-        *,
-        rounding: str = "floor",
-        name: str | None = None,
-    ) -> None:
-        super().__init__(name=name)
-        self._set_geometry(
-            kernel_size, kernel_size if stride is None else stride, padding, dilation
-        )
-        self.rounding = rounding
+    def __post_init__(self) -> None:
+        self.stride = self.stride or self.kernel_size
+
+    def output_type(self, x: TensorType) -> TensorType:
+        self._check_images(shape := x.batch_shape)
+        window = self._window(*shape[2:])
+        return x.reshaped((*shape[:2], window.out_h, window.out_w))
+
+    def output_meaning(self, given: Meaning) -> Meaning:
+        return given
 
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
         self._check_images(x.shape)
@@ -50,8 +57,8 @@ class _Pool(Sliding):
     def _outputs(self, axis: int, size: int) -> int:
         if self.rounding == "floor":
             return super()._outputs(axis, size)
-        (before, after), stride = self._pads(axis, size), self.stride[axis]
-        outputs = -((self._extent(axis) - size - before - after) // stride) + 1
+        (before, after), stride = self.pads(axis, size), self.stride[axis]
+        outputs = -((self.extent(axis) - size - before - after) // stride) + 1
         starts_outside = (outputs - 1) * stride >= size + before
         return outputs - (starts_outside and (self.rounding == "ceil" or any(self.padding)))
 
@@ -59,7 +66,7 @@ class _Pool(Sliding):
         """(out_h, out_w): how many positions of each window lie on the image, or its padding."""
         per_axis = []
         for axis, size in enumerate(x.shape[1:3]):
-            before, after = self._pads(axis, size)
+            before, after = self.pads(axis, size)
             low, high = (-before, size + after) if with_padding else (0, size)
             starts = np.arange(self._outputs(axis, size)) * self.stride[axis] - before
             taps = starts[:, None] + np.arange(self.kernel_size[axis]) * self.dilation[axis]
@@ -89,21 +96,7 @@ class AvgPool(_Pool):
     and PyTorch; without, to the image itself, as in ONNX.
     """
 
-    count_include_pad: bool = config(checks.flag, True)
-
-    def __init__(
-        self,
-        kernel_size: int | Sequence[int],
-        stride: int | Sequence[int] | None = None,
-        padding: int | Sequence[int] | str = 0,
-        dilation: int | Sequence[int] = 1,
-        *,
-        rounding: str = "floor",
-        count_include_pad: bool = True,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(kernel_size, stride, padding, dilation, rounding=rounding, name=name)
-        self.count_include_pad = count_include_pad
+    count_include_pad: bool = config(checks.flag, default=True, kw_only=True)
 
     def _pool(self, x: Array, window: Window) -> tuple[Array, Pullback]:
         engine = kernels.active()
@@ -114,18 +107,23 @@ class AvgPool(_Pool):
 
 
 class _GlobalPool(Module):
-    keepdims: bool = config(checks.flag, True)
-
-    def __init__(self, keepdims: bool = True, *, name: str | None = None) -> None:
-        super().__init__(name=name)
-        self.keepdims = keepdims
+    keepdims: bool = config(checks.flag, default=True)
 
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
-        if x.ndim < 3 or 0 in x.shape[2:]:
-            raise ShapeError(f"{self.label}: expected (N, C) and some pixels, got shape {x.shape}")
+        shape = self._output_shape(x.shape)
         y, pullback = self._pool(x.reshape(*x.shape[:2], math.prod(x.shape[2:])))
-        shape = x.shape[:2] + (1,) * (x.ndim - 2) * self.keepdims
         return y.reshape(shape), lambda g: pullback(g.reshape(*y.shape, 1)).reshape(x.shape)
+
+    def output_type(self, x: TensorType) -> TensorType:
+        return x.reshaped(self._output_shape(x.batch_shape))
+
+    def output_meaning(self, given: Meaning) -> Meaning:
+        return given
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        if len(shape) < 3 or 0 in shape[2:]:
+            raise ShapeError(f"{self.label}: expected (N, C) and some pixels, got shape {shape}")
+        return shape[:2] + (1,) * (len(shape) - 2) * self.keepdims
 
     def _pool(self, x: Array) -> tuple[Array, Pullback]:
         raise NotImplementedError
@@ -135,7 +133,7 @@ class GlobalAvgPool(_GlobalPool):
     """The mean of each channel: (N, C, 1, 1), or (N, C) without `keepdims`."""
 
     def _pool(self, x: Array) -> tuple[Array, Pullback]:
-        y = x.mean(axis=2, dtype=np.float64).astype(x.dtype)
+        y = (sums_by_channel(x, 1) / x.shape[2]).astype(x.dtype)
         return y, lambda g: np.divide(g, x.shape[2], out=np.empty_like(x))
 
 

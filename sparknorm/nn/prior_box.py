@@ -7,9 +7,13 @@ import numpy as np
 
 from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
-from sparknorm.core.context import Context, Pullback
-from sparknorm.core.fields import config
+from sparknorm.core.context import Context, Pullback, arrays_in
+from sparknorm.core.fields import (
+    Converted,
+    config,
+)
 from sparknorm.core.module import Module
+from sparknorm.core.signature import TensorType
 from sparknorm.errors import ConfigError, ShapeError
 
 _POSITIVE = checks.number(0, above=True)
@@ -32,41 +36,25 @@ class PriorBox(Module):
         image_size: (height, width) to use instead of the second input's.
     """
 
-    min_sizes: Shape = config(checks.sequence(checks.integer(1)))
-    max_sizes: Shape = config(checks.sequence(checks.integer(1)), ())
-    aspect_ratios: tuple[float, ...] = config(checks.sequence(_POSITIVE), ())
-    flip: bool = config(checks.flag, True)
-    clip: bool = config(checks.flag, False)
-    variances: tuple[float, ...] = config(checks.sequence(_POSITIVE), (0.1,))
-    step: tuple[float, float] | None = config(checks.optional(checks.pair(_POSITIVE)), None)
-    offset: float = config(checks.number(), 0.5)
-    image_size: Shape | None = config(checks.optional(checks.pair(checks.integer(1))), None)
-
-    def __init__(
-        self,
-        min_sizes: Sequence[int],
-        max_sizes: Sequence[int] = (),
-        aspect_ratios: Sequence[float] = (),
-        *,
-        flip: bool = True,
-        clip: bool = False,
-        variances: Sequence[float] = (0.1,),
-        step: float | Sequence[float] | None = None,
-        offset: float = 0.5,
-        image_size: int | Sequence[int] | None = None,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(name=name)
-        self.min_sizes = min_sizes  # type: ignore[assignment]
-        self.max_sizes = max_sizes  # type: ignore[assignment]
-        self.aspect_ratios = aspect_ratios  # type: ignore[assignment]
-        self.flip = flip
-        self.clip = clip
-        self.variances = variances  # type: ignore[assignment]
-        self.step = step  # type: ignore[assignment]
-        self.offset = offset
-        self.image_size = image_size  # type: ignore[assignment]
-        self.validate()
+    min_sizes: Converted[Shape, Sequence[int]] = config(checks.sequence(checks.integer(1)))
+    max_sizes: Converted[Shape, Sequence[int]] = config(
+        checks.sequence(checks.integer(1)), default=()
+    )
+    aspect_ratios: Converted[tuple[float, ...], Sequence[float]] = config(
+        checks.sequence(_POSITIVE), default=()
+    )
+    flip: bool = config(checks.flag, default=True, kw_only=True)
+    clip: bool = config(checks.flag, default=False, kw_only=True)
+    variances: Converted[tuple[float, ...], Sequence[float]] = config(
+        checks.sequence(_POSITIVE), default=(0.1,), kw_only=True
+    )
+    step: Converted[tuple[float, float] | None, float | Sequence[float] | None] = config(
+        checks.optional(checks.pair(_POSITIVE)), default=None, kw_only=True
+    )
+    offset: float = config(checks.number(), default=0.5, kw_only=True)
+    image_size: Converted[Shape | None, int | Sequence[int] | None] = config(
+        checks.optional(checks.pair(checks.integer(1))), default=None, kw_only=True
+    )
 
     @property
     def takes_several(self) -> bool:
@@ -79,16 +67,23 @@ class PriorBox(Module):
             raise ConfigError(f"{self.label}: give 1 or 4 variances, got {len(self.variances)}")
 
     def apply(self, x: tuple[Array, Array], ctx: Context) -> tuple[Array, Pullback]:
-        if not isinstance(x, tuple) or [part.ndim for part in x] != [4, 4]:
-            raise ShapeError(f"{self.label}: expected (features, image), each (N, C, H, W)")
+        count = self._box_count([part.shape for part in arrays_in(x)])
         features, image = x
-        per_pixel = len(self.min_sizes) * (1 + len(self._ratios())) + len(self.max_sizes)
-        count = per_pixel * math.prod(features.shape[2:])
         y = np.empty((len(features), 2, count, 4), features.dtype)
         if y.size:
             y[:, 0] = self._corners(features.shape[2:], self.image_size or image.shape[2:])
             y[:, 1] = self.variances
         return y.reshape(len(y), 2, 4 * count), lambda g: tuple(map(np.zeros_like, x))
+
+    def output_type(self, x: tuple[TensorType, TensorType]) -> TensorType:
+        shapes = [part.batch_shape for part in arrays_in(x)]
+        return x[0].reshaped((shapes[0][0], 2, 4 * self._box_count(shapes)))
+
+    def _box_count(self, shapes: list[Shape]) -> int:
+        if [len(shape) for shape in shapes] != [4, 4]:
+            raise ShapeError(f"{self.label}: expected (features, image), each (N, C, H, W)")
+        per_pixel = len(self.min_sizes) * (1 + len(self._ratios())) + len(self.max_sizes)
+        return per_pixel * math.prod(shapes[0][2:])
 
     def _ratios(self) -> list[float]:
         """Those other than 1, each once."""

@@ -1,19 +1,27 @@
 """Layers that multiply and add, by constants or by learned values for each channel."""
 
-from typing import Any
-
 import numpy as np
 
+from sparknorm import kernels
 from sparknorm.arrays import FLOAT_TYPES, Array, Shape
 from sparknorm.collective import ALONE, Collective
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback, Value
-from sparknorm.core.fields import config, parameter, transient
+from sparknorm.core.fields import (
+    InitialValues,
+    Size,
+    config,
+    initializer,
+    parameter,
+    size,
+    transient,
+)
 from sparknorm.core.module import Module
+from sparknorm.core.type_inference import Meaning
 from sparknorm.errors import ShapeError
 from sparknorm.kernels.affine import Affine
-from sparknorm.nn.init import Constant, initial_values
-from sparknorm.plan import PlanBuilder, Pointwise, Slot, Stage
+from sparknorm.nn.sums import sums_by_channel
+from sparknorm.plan import ChannelMap, Instructions, Pointwise
 
 
 class MulConstant(Module):
@@ -24,20 +32,20 @@ class MulConstant(Module):
     container and in `predict` the layer never writes to its input, which others may still need.
     """
 
-    constant: float = config(checks.number())
-    inplace: bool = config(checks.flag, False)
-    _overwritten: tuple[Array, Array | None] | None = transient()
+    keeps_shape = works_value_by_value = True
 
-    def __init__(self, constant: float, inplace: bool = False, *, name: str | None = None) -> None:
-        super().__init__(name=name)
-        self.constant = constant
-        self.inplace = inplace
+    constant: float = config(checks.number())
+    inplace: bool = config(checks.flag, default=False)
+    _overwritten: tuple[Array, Array | None] | None = transient()
 
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
         return x * self.constant, lambda g: g * self.constant
 
-    def _lower(self, plan: PlanBuilder, x: Slot) -> Slot:
-        return plan.add(Pointwise([Stage(Affine.of(scale=self.constant))]), x)
+    def inference_instructions(self) -> Instructions:
+        return [Pointwise([ChannelMap(Affine.of(scale=self.constant))])]
+
+    def output_meaning(self, given: Meaning) -> Meaning:
+        return given if self.constant == 1 else super().output_meaning(given)
 
     def forward(self, x: Value, collective: Collective = ALONE) -> Value:
         self._overwritten = None
@@ -78,79 +86,60 @@ class MulConstant(Module):
 class Power(Module):
     """y = (scale * x + shift) ** power."""
 
-    power: float = config(checks.number(), 1.0)
-    scale: float = config(checks.number(), 1.0)
-    shift: float = config(checks.number(), 0.0)
+    keeps_shape = works_value_by_value = True
 
-    def __init__(
-        self, power: float = 1.0, scale: float = 1.0, shift: float = 0.0, *, name: str | None = None
-    ) -> None:
-        super().__init__(name=name)
-        self.power = power
-        self.scale = scale
-        self.shift = shift
+    power: float = config(checks.number(), default=1.0)
+    scale: float = config(checks.number(), default=1.0)
+    shift: float = config(checks.number(), default=0.0)
 
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
-        base = x * self.scale + self.shift
+        base, engine = x * self.scale + self.shift, kernels.active()
 
         def pullback(g: Array) -> Array:
-            slope = base ** (self.power - 1) if self.power else 0
+            slope = engine.power(base, self.power - 1) if self.power else 0
             return np.asarray(g * (self.power * self.scale) * slope)
 
-        return base**self.power, pullback
+        return engine.power(base, self.power), pullback
 
-    def _lower(self, plan: PlanBuilder, x: Slot) -> Slot:
+    def inference_instructions(self) -> Instructions:
         if self.power != 1:
-            return super()._lower(plan, x)
-        return plan.add(Pointwise([Stage(Affine.of(scale=self.scale, shift=self.shift))]), x)
+            return super().inference_instructions()
+        return [Pointwise([ChannelMap(Affine.of(scale=self.scale, shift=self.shift))])]
 
 
 class Scale(Module):
     """y = weight * x + bias, with one learned value of each for every channel on `axis`."""
 
-    num_features: int = config(checks.integer(1))
-    use_bias: bool = config(checks.flag, True)
-    axis: int = config(checks.integer(), 1)
-    weight: Array = parameter(lambda m: (m.num_features,))
-    bias: Array | None = parameter(lambda m: (m.num_features,) if m.use_bias else None)
+    keeps_shape = works_value_by_value = True
 
-    def __init__(
-        self,
-        num_features: int,
-        bias: bool = True,
-        axis: int = 1,
-        *,
-        weight_init: Any = None,
-        bias_init: Any = None,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(name=name)
-        self.num_features = num_features
-        self.use_bias = bias
-        self.axis = axis
-        self.weight = initial_values(weight_init, (num_features,), Constant(1))
-        self.bias = initial_values(bias_init, (num_features,), Constant(0)) if bias else None
+    num_features: Size = size(lambda m: m.axis)
+    use_bias: bool = config(checks.flag, default=True, alias="bias")
+    axis: int = config(checks.integer(), default=1)
+    weight_init: InitialValues = initializer(default=None)
+    bias_init: InitialValues = initializer(default=None)
+    weight: Array = parameter(lambda m: (m.num_features,), initial=1)
+    bias: Array | None = parameter(lambda m: (m.num_features,) if m.use_bias else None, initial=0)
 
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
-        y = self._step()(x)
+        y = self._as_pointwise()(x)
         others = tuple(axis for axis in range(x.ndim) if axis != self.axis % x.ndim)
 
         def pullback(g: Array) -> Array:
-            ctx.accumulate(self, "weight", (g * x).sum(others, dtype=np.float64))
+            ctx.accumulate_sum(self, "weight", sums_by_channel(g * x, self.axis))
             if self.use_bias:
-                ctx.accumulate(self, "bias", g.sum(others, dtype=np.float64))
+                ctx.accumulate_sum(self, "bias", sums_by_channel(g, self.axis))
             return np.asarray(g * np.expand_dims(self.weight.astype(g.dtype), others))
 
         return y, pullback
 
-    def _lower(self, plan: PlanBuilder, x: Slot) -> Slot:
-        return plan.add(self._step(), x)
+    def inference_instructions(self) -> Instructions:
+        return [self._as_pointwise()]
 
-    def _step(self) -> Pointwise:
-        line = Affine.of(scale=self.weight, shift=0.0 if self.bias is None else self.bias)
-        return Pointwise([Stage(line, self.axis)], checks=[self._check])
+    def _as_pointwise(self) -> Pointwise:
+        affine = Affine.of(scale=self.weight, shift=0.0 if self.bias is None else self.bias)
+        return Pointwise([ChannelMap(affine, self.axis)], checks=[self.check_shape])
 
-    def _check(self, shape: Shape) -> None:
+    def check_shape(self, shape: Shape) -> None:
         if not -len(shape) <= self.axis < len(shape) or shape[self.axis] != self.num_features:
             raise ShapeError(
                 f"{self.label}: expected {self.num_features} channels on axis {self.axis}, "

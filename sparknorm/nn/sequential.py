@@ -1,20 +1,19 @@
 """Layers one after another."""
 
 from collections.abc import Iterator
-from typing import Any, Self, overload
+from typing import Self, overload
 
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback, Value
 from sparknorm.core.fields import children
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError
-from sparknorm.plan import PlanBuilder, Slot
 
 
 class Container(Module):
     """A module with a list of `layers`, found by position or, at any depth, by name."""
 
-    layers: tuple[Module, ...] = children()
+    layers: tuple[Module, ...] = children(init=False)
 
     def _admitted(self, module: Module) -> Module:
         if not isinstance(module, Module):
@@ -43,6 +42,8 @@ class Container(Module):
 class Sequential(Container):
     """Feeds each layer's output to the next. A slice is a Sequential that shares the layers."""
 
+    only_wires_children = True
+
     def __init__(self, *layers: Module, name: str | None = None) -> None:
         super().__init__(name=name)
         self.layers = layers
@@ -62,6 +63,10 @@ class Sequential(Container):
     def takes_several(self) -> bool:
         return bool(self.layers) and self.layers[0].takes_several
 
+    @property
+    def input_names(self) -> tuple[str, ...] | None:
+        return self.layers[0].input_names if self.takes_several else None
+
     def apply(self, x: Value, ctx: Context) -> tuple[Value, Pullback]:
         pullbacks = []
         for layer in self.layers:
@@ -75,13 +80,5 @@ class Sequential(Container):
 
         return x, pullback
 
-    def _lower(self, plan: PlanBuilder, x: Slot) -> Slot:
-        for layer in self.layers:
-            x = layer._lowered(plan, x)
-        return x
-
-    def _describe_children(self, source: str) -> list[dict[str, Any]]:
-        sources = [source, *(layer.name or type(layer).__name__ for layer in self.layers)]
-        return [
-            layer._describe(fed_by) for layer, fed_by in zip(self.layers, sources, strict=False)
-        ]
+    def sources_of_children(self, source: str) -> Iterator[str]:
+        return iter([source, *(layer.name or type(layer).__name__ for layer in self.layers)])

@@ -8,10 +8,14 @@ import numpy as np
 from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback
-from sparknorm.core.fields import config
+from sparknorm.core.fields import (
+    Converted,
+    config,
+)
 from sparknorm.core.module import Module
+from sparknorm.core.signature import TensorType
 from sparknorm.errors import ConfigError, ShapeError
-from sparknorm.plan import PlanBuilder, Slot
+from sparknorm.plan import Instructions
 
 
 def checked_axis(module: Module, axis: int, shape: Shape) -> int:
@@ -24,70 +28,81 @@ def checked_axis(module: Module, axis: int, shape: Shape) -> int:
 class Identity(Module):
     """y = x."""
 
+    keeps_shape = works_value_by_value = moves_values = True
+
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
         return x, lambda g: g
 
-    def _lower(self, plan: PlanBuilder, x: Slot) -> Slot:
-        return x
+    def inference_instructions(self) -> Instructions:
+        return []
 
 
-class Flatten(Module):
-    """Merge the axes from `start_axis` to `end_axis` into one."""
-
-    start_axis: int = config(checks.integer(), 1)
-    end_axis: int = config(checks.integer(), -1)
-
-    def __init__(self, start_axis: int = 1, end_axis: int = -1, *, name: str | None = None) -> None:
-        super().__init__(name=name)
-        self.start_axis = start_axis
-        self.end_axis = end_axis
+class _Reshaping(Module):
+    moves_values = True
 
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
-        start = checked_axis(self, self.start_axis, x.shape)
-        stop = checked_axis(self, self.end_axis, x.shape) + 1
+        return x.reshape(self._output_shape(x.shape)), lambda g: g.reshape(x.shape)
+
+    def output_type(self, x: TensorType) -> TensorType:
+        return x.reshaped(self._output_shape(x.batch_shape))
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        raise NotImplementedError
+
+
+class Flatten(_Reshaping):
+    """Merge the axes from `start_axis` to `end_axis` into one."""
+
+    start_axis: int = config(checks.integer(), default=1)
+    end_axis: int = config(checks.integer(), default=-1)
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        start = checked_axis(self, self.start_axis, shape)
+        stop = checked_axis(self, self.end_axis, shape) + 1
         if start >= stop:
-            raise ShapeError(f"{self.label}: start_axis is after end_axis in shape {x.shape}")
-        y = x.reshape(*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
-        return y, lambda g: g.reshape(x.shape)
+            raise ShapeError(f"{self.label}: start_axis is after end_axis in shape {shape}")
+        return (*shape[:start], math.prod(shape[start:stop]), *shape[stop:])
 
 
-class Reshape(Module):
+class Reshape(_Reshaping):
     """Give each row the shape `shape`, in which -1 takes what is left and 0 keeps an input size."""
 
-    shape: Shape = config(checks.sequence(checks.integer(-1)))
-
-    def __init__(self, shape: Sequence[int], *, name: str | None = None) -> None:
-        super().__init__(name=name)
-        self.shape = shape  # type: ignore[assignment]
-        self.validate()
+    shape: Converted[Shape, Sequence[int]] = config(checks.sequence(checks.integer(-1)))
 
     def validate(self) -> None:
         if self.shape.count(-1) > 1:
             raise ConfigError(f"{self.label}: only one size may be -1, got {self.shape}")
 
-    def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
-        row = x.shape[1:]
+    def _output_shape(self, shape: Shape) -> Shape:
+        row = shape[1:]
         sizes = [
-            row[i] if size == 0 and i < len(row) else size for i, size in enumerate(self.shape)
+            row[i] if length == 0 and i < len(row) else length
+            for i, length in enumerate(self.shape)
         ]
         if -1 in sizes:
             sizes[sizes.index(-1)] = math.prod(row) // max(-math.prod(sizes), 1)
         if math.prod(sizes) != math.prod(row):
             raise ShapeError(f"{self.label}: rows of shape {row} do not fit {self.shape}")
-        return x.reshape(len(x), *sizes), lambda g: g.reshape(x.shape)
+        return (shape[0], *sizes)
 
 
 class Permute(Module):
     """Reorder the axes, the batch axis included. Those left out of `order` follow it."""
 
-    order: Shape = config(checks.sequence(checks.integer(0)))
+    moves_values = True
 
-    def __init__(self, order: Sequence[int], *, name: str | None = None) -> None:
-        super().__init__(name=name)
-        self.order = order  # type: ignore[assignment]
+    order: Converted[Shape, Sequence[int]] = config(checks.sequence(checks.integer(0)))
 
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
-        order = (*self.order, *(axis for axis in range(x.ndim) if axis not in self.order))
-        if len(order) != x.ndim:
-            raise ShapeError(f"{self.label}: order {self.order} does not fit shape {x.shape}")
+        order = self._full_order(x.shape)
         return x.transpose(order), lambda g: g.transpose(np.argsort(order))
+
+    def output_type(self, x: TensorType) -> TensorType:
+        shape = x.batch_shape
+        return x.reshaped(tuple(shape[axis] for axis in self._full_order(shape)))
+
+    def _full_order(self, shape: Shape) -> Shape:
+        order = (*self.order, *(axis for axis in range(len(shape)) if axis not in self.order))
+        if len(order) != len(shape):
+            raise ShapeError(f"{self.label}: order {self.order} does not fit shape {shape}")
+        return order

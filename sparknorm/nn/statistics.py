@@ -3,20 +3,27 @@
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from sparknorm import kernels
 from sparknorm.arrays import Array
 from sparknorm.core import checks
-from sparknorm.core.context import HaltedError, InferenceContext
+from sparknorm.core.context import HaltedError, InferenceContext, Value, arrays_in, map_arrays
+from sparknorm.core.fields import Kind, arrays_of
 from sparknorm.core.module import Module
 from sparknorm.errors import DataError, SparknormWarning
+from sparknorm.kernels.layout import ChannelLayout
 from sparknorm.moments import Moments
 from sparknorm.nn.batch_norm import BatchNorm
 
 # Of float64 input. Wider activations than the input's then still fit the cache, or at least memory.
 _TILE_BYTES = 1 << 20
+
+# Below this many times eps, a variance is scaled to a deviation under 0.95.
+_LEAST_VARIANCE_IN_EPS = 10
 
 T = TypeVar("T")
 LayerMoments = dict[str, Moments]
@@ -38,7 +45,8 @@ class _Observer(InferenceContext):
 
     def observe(self, module: Module, x: Array) -> None:
         if isinstance(module, BatchNorm) and (path := self._pending.get(id(module))) is not None:
-            merge_into(self.found, {path: module._moments(x)})
+            grouped = ChannelLayout.of(x, module.channel_axis).view(x)
+            merge_into(self.found, {path: kernels.active().moments(grouped)})
             raise HaltedError
 
 
@@ -56,7 +64,7 @@ def fitted_layers(net: Module) -> dict[str, BatchNorm]:
     }
 
 
-def observe(net: Module, pending: Collection[str], batches: Iterable[Array]) -> LayerMoments:
+def observe(net: Module, pending: Collection[str], batches: Iterable[Value]) -> LayerMoments:
     """Moments of the inputs of the `pending` layers that no other pending layer feeds.
 
     It computes in float64: BLAS rounds float32 differently for each batch size, and multiplying
@@ -66,11 +74,17 @@ def observe(net: Module, pending: Collection[str], batches: Iterable[Array]) -> 
     modules = net.modules()
     observer = _Observer({id(modules[path]): path for path in pending})
     for batch in batches:
-        rows = max(_TILE_BYTES // max(batch[:1].size * 8, 1), 1)
-        for start in range(0, len(batch), rows):
+        parts = arrays_in(batch)
+        rows = max(_TILE_BYTES // max(sum(part[:1].size for part in parts) * 8, 1), 1)
+        for start in range(0, len(parts[0]), rows):
+            tile = map_arrays(itemgetter(slice(start, start + rows)), batch)
             with suppress(HaltedError):
-                observer.call(net, batch[start : start + rows].astype(np.float64, copy=False))
+                observer.call(net, map_arrays(_widened, tile))
     return observer.found
+
+
+def _widened(values: Array) -> Array:
+    return values.astype(np.float64, copy=False) if values.dtype.kind == "f" else values
 
 
 def fit_by_depth(
@@ -87,6 +101,7 @@ def fit_by_depth(
             SparknormWarning,
             stacklevel=3,
         )
+    scaling_inputs = _before_any_weights(fitted)
     while pending:
         found = scan(fitted, list(pending))
         if not found:
@@ -96,7 +111,36 @@ def fit_by_depth(
             if not np.isfinite(moments.pack()).all():
                 raise DataError(f"the input of {layer.label} overflows or is NaN")
             layer.running_mean, layer.running_var = moments.mean, moments.variance(ddof)
+            if path in scaling_inputs:
+                _warn_if_eps_swamps(layer)
             if layer.average_weight is not None:
                 # Caffe's files hold statistics times this weight, so it must not stay 0.
                 layer.average_weight[0] = max(layer.average_weight[0], 1)
     return fitted
+
+
+def _before_any_weights(net: Module) -> set[str]:
+    """The layers that see the data in its own unit. Deeper down, a small variance is usual."""
+    found = set()
+    for path, layer in net.modules().items():
+        if isinstance(layer, BatchNorm):
+            found.add(path)
+        elif arrays_of(layer, Kind.PARAMETER):
+            break
+    return found
+
+
+def _warn_if_eps_swamps(layer: BatchNorm) -> None:
+    """A constant channel is left out: it gives its bias whatever eps is."""
+    variance = layer.running_var
+    swamped = np.flatnonzero((variance > 0) & (variance < _LEAST_VARIANCE_IN_EPS * layer.eps))
+    if len(swamped):
+        worst = swamped[variance[swamped].argmin()]
+        warnings.warn(
+            f"{layer.label}: eps {layer.eps:g} swamps the variance of {len(swamped)} of "
+            f"{len(variance)} channels, so channel {worst} is scaled to a deviation of "
+            f"{np.sqrt(variance[worst] / (variance[worst] + layer.eps)):.2g} instead of 1; "
+            "give eps=0, or change the unit",
+            SparknormWarning,
+            stacklevel=4,
+        )

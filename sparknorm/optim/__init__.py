@@ -2,7 +2,7 @@
 
 from sparknorm.optim.local import fit
 from sparknorm.optim.loop import FitResult
-from sparknorm.optim.optimizers import SGD, Adam, AdamW, Optimizer
+from sparknorm.optim.optimizers import SGD, Adam, AdamW, Optimizer, Update
 from sparknorm.optim.schedules import (
     Constant,
     Cosine,
@@ -28,5 +28,6 @@ __all__ = [
     "Schedule",
     "Step",
     "Trainer",
+    "Update",
     "fit",
 ]

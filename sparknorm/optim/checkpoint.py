@@ -1,6 +1,7 @@
 """A fit's weights, optimizer state and position in one file, tied to the fit's configuration."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,28 +22,34 @@ _DEFINING_SETTINGS = ("optimizer", "criterion", "batch_size", "seed", "patience"
 
 
 class Checkpoint:
-    """Rank 0 reads and writes the file, and hands what it read to the others."""
+    """Rank 0 reads and writes the file, and hands what it read to the others.
+
+    In a `shared` folder, as under a CrossValidator, each fit has a subfolder that is named after
+    its configuration and its data.
+    """
 
     def __init__(
         self,
         initial: Module,
         settings: FitSettings,
         data: list[int],
-        total_steps: int,
         collective: Collective,
+        shared: bool = False,
     ) -> None:
-        self._path = Path(settings.checkpoint_dir or "") / FILE_NAME
         self._settings = settings
         self._collective = collective
         self._initial = initial
+        self._shared = shared
         spec, arrays, self._classes = tree.flatten(initial)
         self._header: dict[str, Any] = {
             "module": spec,
             "initial_weights": tree.digest("", arrays),
             "settings": dataclasses.replace(settings, checkpoint_dir=None).to_json(),
             "data": data,
-            "total_steps": total_steps,
         }
+        folder = Path(settings.checkpoint_dir or "")
+        self._path = folder / FILE_NAME
+        self._own_path = folder / tree.digest(tree.canonical(self._header), {})[:16] / FILE_NAME
 
     def save(self, position: Position, arrays: dict[str, Array]) -> None:
         if self._collective.rank:
@@ -55,32 +62,52 @@ class Checkpoint:
                 f"cannot write the checkpoint {self._path}: {error.strerror}"
             ) from error
 
-    def restore(self, arrays: dict[str, Array]) -> Position:
-        """Fill `arrays` from the checkpoint, if there is one, and return its position."""
-        content = b""
-        if self._collective.rank == 0:
-            try:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                content = self._path.read_bytes() if self._path.exists() else b""
-            except OSError as error:
-                raise TrainingError(f"cannot use {self._path}: {error.strerror}") from error
-        content = self._collective.all_gather(np.frombuffer(content, np.uint8))[0].tobytes()
-        if not content:
-            return Position()
-        with tensor_file.parsed("checkpoint", content, self._path) as (header, stored):
-            position = Position(**header["position"])
-            differences = self._differences(header, stored, position)
-            for name, array in () if differences else arrays.items():
-                array[...] = stored[name]
+    def restore(self, arrays: dict[str, Array], total_steps: Callable[[bool], int]) -> Position:
+        """Fill `arrays` from the checkpoint, if there is one, and return its position.
+
+        `total_steps` gives the length of this fit, for either value of `Position.short_rest`.
+        """
+        position, differences = self._load(arrays, total_steps)
+        if self._shared and (position is None or differences):
+            self._path = self._own_path
+            position, differences = self._load(arrays, total_steps)
         if differences:
             raise ConfigError(
                 f"the checkpoint {self._path} is from another configuration: it differs in "
                 f"{', '.join(differences)}. Delete it, or choose another folder"
             )
+        position = position or Position()
+        self._header["total_steps"] = total_steps(position.short_rest)
         return position
 
+    def _load(
+        self, arrays: dict[str, Array], total_steps: Callable[[bool], int]
+    ) -> tuple[Position | None, list[str]]:
+        """The file's position and how its fit differs. If it does not, `arrays` are filled."""
+        if (content := self._content()) is None:
+            return None, []
+        with tensor_file.parsed("checkpoint", content, self._path) as (header, stored):
+            position = Position(**{"short_rest": header["format"] == 1} | header["position"])
+            total = total_steps(position.short_rest)
+            differences = self._differences(header, stored, position, total)
+            for name, array in () if differences else arrays.items():
+                array[...] = stored[name]
+        return position, differences
+
+    def _content(self) -> bytes | None:
+        message = b""
+        if self._collective.rank == 0:
+            try:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                # A first byte tells an empty file from none.
+                message = b"+" + self._path.read_bytes() if self._path.exists() else b""
+            except OSError as error:
+                raise TrainingError(f"cannot use {self._path}: {error.strerror}") from error
+        received = self._collective.all_gather(np.frombuffer(message, np.uint8))[0]
+        return received[1:].tobytes() if len(received) else None
+
     def _differences(
-        self, header: dict[str, Any], stored: dict[str, Array], position: Position
+        self, header: dict[str, Any], stored: dict[str, Array], position: Position, total: int
     ) -> list[str]:
         # Compared as objects, so that fields added since the file was written take their defaults.
         theirs, mine = FitSettings.parse(header["settings"]), self._settings
@@ -94,7 +121,7 @@ class Checkpoint:
             header["initial_weights"] == self._header["initial_weights"]
         )
         same["the data"] = header["data"] == self._header["data"]
-        schedule, total = mine.optimizer.schedule, self._header["total_steps"]
+        schedule = mine.optimizer.schedule
         same["the number of steps"] = (
             header["total_steps"] == total
             if schedule and schedule.spans_the_fit

@@ -1,7 +1,9 @@
 """Fitting on plain arrays."""
 
-import os
+import dataclasses
+import inspect
 import sys
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,86 +11,92 @@ from numpy.typing import ArrayLike
 from sparknorm.arrays import Array
 from sparknorm.collective import ALONE, Collective, run_on_threads
 from sparknorm.core import checks
+from sparknorm.core.context import Value, arrays_in
 from sparknorm.core.module import Module
 from sparknorm.errors import DataError, ShapeError
-from sparknorm.files import PathLike
-from sparknorm.nn.criteria import Criterion
+from sparknorm.optim.inputs import training_dtype, training_inputs
 from sparknorm.optim.loop import Fit, FitResult, ProgressCallback
-from sparknorm.optim.optimizers import Optimizer
-from sparknorm.optim.order import buckets_of, row_hashes
-from sparknorm.optim.settings import FitSettings
-from sparknorm.optim.shard import Rows, RowShapes, Shard
-from sparknorm.optim.trainer import training_dtype
+from sparknorm.optim.row_hash import row_hashes
+from sparknorm.optim.settings import FitSettings, options_of
+from sparknorm.optim.shard import Rows, RowTypes, Shard
+from sparknorm.optim.virtual_shards import owners, shard_count, shards_of
 
 
 def fit(
     module: Module,
-    x: ArrayLike,
+    x: Value,
     target: ArrayLike,
     *,
-    optimizer: Optimizer,
-    criterion: Criterion,
     weights: ArrayLike | None = None,
     is_validation: ArrayLike | None = None,
-    batch_size: int = 128,
-    max_epochs: int = 10,
-    max_steps: int | None = None,
-    seed: int = 0,
-    precise_statistics: bool = False,
-    patience: int | None = None,
-    checkpoint_dir: PathLike | None = None,
-    checkpoint_interval: int | None = None,
     num_workers: int = 1,
     on_progress: ProgressCallback | None = None,
+    **options: Any,
 ) -> FitResult:
-    """Train a copy of `module` without Spark, to the weights that `NNClassifier` would reach.
+    """Train a copy of `module` without Spark, to the bits that `NNClassifier` would reach.
 
-    The arguments are those of `sparknorm.ml.NNClassifier`. Workers are threads, which serve to
-    test a layer's synchronization rather than for speed.
+    `x` has the rows, or for a net with several inputs a tuple or a dict of them. The other
+    arguments are those of `sparknorm.ml.NNClassifier`. Workers are threads, which serve to test a
+    layer's synchronization rather than for speed.
     """
-    settings = FitSettings(
-        optimizer,
-        criterion,
-        batch_size,
-        max_epochs,
-        max_steps,
-        seed,
-        precise_statistics,
-        patience,
-        None if checkpoint_dir is None else os.fspath(checkpoint_dir),
-        checkpoint_interval,
-    )
+    settings = FitSettings(**options)
+    shards = shard_count(settings.batch_size)
     num_workers = checks.checked("fit", "num_workers", checks.integer(1), num_workers)
-    x = np.asarray(x, training_dtype(module))
+    num_workers = min(num_workers, shards)
+    dtype = training_dtype(module)
+    x, input_types = training_inputs(module, x, dtype)
+    count = len(arrays_in(x)[0])
     rows = Rows(
         x,
         np.asarray(target, np.float64),
-        np.ones(len(x)) if weights is None else np.asarray(weights, np.float64),
+        np.ones(count) if weights is None else np.asarray(weights, np.float64),
     )
-    held_out = np.zeros(len(x), bool) if is_validation is None else np.asarray(is_validation, bool)
+    held_out = np.zeros(count, bool) if is_validation is None else np.asarray(is_validation, bool)
     _check_rows(rows, held_out)
-    settings.criterion.check_targets(module.predict(x[:0]), rows.target)
-    hashes = row_hashes(rows.x, rows.target)
+    hashes = row_hashes(*arrays_in(x), rows.target)
     ordered = np.lexsort((rows.weights, hashes))
-    shapes = RowShapes(x.dtype, x.shape[1:], rows.target.shape[1:])
+    ranks = np.take(owners(num_workers, shards), shards_of(hashes[ordered], shards))
+    types = RowTypes(dtype, input_types, rows.target.shape[1:])
 
     def work(collective: Collective) -> FitResult:
-        mine = ordered[buckets_of(hashes[ordered]) % collective.size == collective.rank]
-        shards = Shard(shapes, sys.maxsize), Shard(shapes, sys.maxsize)
-        for shard, chosen in zip(
-            shards, (mine[~held_out[mine]], mine[held_out[mine]]), strict=True
-        ):
-            shard.append(Rows(*(array[chosen] for array in rows)), hashes[chosen])
-        return Fit(module, settings, *shards, collective, on_progress).run()
+        mine = ordered[ranks == collective.rank]
+        stores = Shard(types, shards, sys.maxsize), Shard(types, shards, sys.maxsize)
+        parts = mine[~held_out[mine]], mine[held_out[mine]]
+        for store, chosen in zip(stores, parts, strict=True):
+            store.append(rows.select(chosen), hashes[chosen])
+        return Fit(module, settings, *stores, collective, on_progress).run()
 
     return work(ALONE) if num_workers == 1 else run_on_threads(num_workers, work)[0]
 
 
 def _check_rows(rows: Rows, held_out: Array) -> None:
-    for name, array in {**rows._asdict(), "is_validation": held_out}.items():
-        if array.shape[:1] != (len(rows.x),):
-            raise ShapeError(f"{name} has shape {array.shape}, but there are {len(rows.x)} rows")
-        if not np.isfinite(array).all():
+    inputs = arrays_in(rows.x)
+    named = [("x", part) for part in inputs]
+    named += [("target", rows.target), ("weights", rows.weights), ("is_validation", held_out)]
+    for name, array in named:
+        if array.shape[:1] != (len(inputs[0]),):
+            raise ShapeError(f"{name} has shape {array.shape}, but there are {len(inputs[0])} rows")
+        numbers = array if array.dtype == object else [array]
+        if not all(isinstance(part, str | bytes) or np.isfinite(part).all() for part in numbers):
             raise DataError(f"{name} holds NaN or infinity")
     if (rows.weights < 0).any():
         raise DataError("weights must not be negative")
+
+
+def _with_every_option(signature: inspect.Signature) -> inspect.Signature:
+    """The signature with the fields of `FitSettings` in place of `**options`."""
+    parameter = inspect.Parameter
+    options = [
+        parameter(
+            name,
+            parameter.KEYWORD_ONLY,
+            default=parameter.empty if option.default is dataclasses.MISSING else option.default,
+            annotation=option.annotation,
+        )
+        for name, option in options_of(FitSettings).items()
+    ]
+    *own, _ = signature.parameters.values()
+    return signature.replace(parameters=[*own[:3], *options, *own[3:]])
+
+
+vars(fit)["__signature__"] = _with_every_option(inspect.signature(fit))

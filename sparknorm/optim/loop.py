@@ -6,22 +6,29 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparknorm import kernels
 from sparknorm.arrays import Array
 from sparknorm.collective import Collective
-from sparknorm.core import tree
+from sparknorm.core import tree, type_inference
 from sparknorm.core.module import Module
 from sparknorm.errors import DataError, TrainingError
 from sparknorm.moments import Moments
 from sparknorm.nn import statistics
 from sparknorm.optim.checkpoint import Checkpoint
-from sparknorm.optim.order import RowOrder
+from sparknorm.optim.inputs import empty_output, with_id_counts
+from sparknorm.optim.order import RowOrder, batch_count
 from sparknorm.optim.settings import FitSettings, History, Position
 from sparknorm.optim.shard import Shard
+from sparknorm.optim.step import StepInput
 from sparknorm.optim.trainer import Trainer
 
 ProgressCallback = Callable[[Mapping[str, float]], None]
 
 _SECONDS_BETWEEN_REPORTS = 0.25
+
+
+class TargetError(DataError):
+    """A target does not suit the criterion. A caller that knows its column adds the name."""
 
 
 class FitResult(NamedTuple):
@@ -42,48 +49,77 @@ class Fit:
         validation: Shard,
         collective: Collective,
         on_progress: ProgressCallback | None = None,
+        shares_checkpoint_dir: bool = False,
     ) -> None:
         self._settings = settings
         self._training = training
         self._validation = validation
         self._collective = collective
         self._on_progress = on_progress if collective.rank == 0 else None
-        self._order = RowOrder(training.bucket_counts, collective)
-        if not self._order.rows:
-            raise DataError("there are no rows to train on")
         data = np.array(
             [len(training), training.checksum, len(validation), validation.checksum], np.uint64
         )
         collective.all_reduce(data)
-        self._validates = bool(data[2])
+        rows, self._validates = int(data[0]), bool(data[2])
+        if not rows:
+            raise DataError("there are no rows to train on")
         if settings.patience and not self._validates:
             raise DataError("early stopping (patience) needs validation rows, and there are none")
-        self._per_epoch = -(-self._order.rows // settings.batch_size)
-        self._total = settings.max_epochs * self._per_epoch
-        self._total = min(self._total, settings.max_steps or self._total)
-        self._trainer = Trainer(
-            module,
-            settings.optimizer,
-            settings.criterion,
-            collective,
-            total_steps=self._total,
-            steps_per_epoch=self._per_epoch,
-        )
+        module = self._sized(module)
+        self._check_targets(module)
+        self._trainer = Trainer(module, settings.optimizer, settings.criterion, collective)
+        buffers = self._trainer.prepare(training.types.inputs)
         self._current = tree.flatten(self._trainer.module).arrays
         self._best = {k: v.copy() for k, v in self._current.items()} if settings.patience else {}
-        self._state = self._trainer._arrays() | {f"best/{k}": v for k, v in self._best.items()}
+        self._state = buffers.arrays() | {f"best/{k}": v for k, v in self._best.items()}
+
+        def total_steps(short_rest: bool) -> int:
+            steps = settings.max_epochs * batch_count(rows, settings.batch_size, short_rest)
+            return min(steps, settings.max_steps or steps)
+
         self._checkpoint = None
         self._position = Position()
         if settings.checkpoint_dir is not None:
-            self._checkpoint = Checkpoint(module, settings, data.tolist(), self._total, collective)
-            self._position = self._checkpoint.restore(self._state)
-            self._trainer.steps = self._position.step
+            self._checkpoint = Checkpoint(
+                module, settings, data.tolist(), collective, shares_checkpoint_dir
+            )
+            self._position = self._checkpoint.restore(self._state, total_steps)
+        short_rest = self._position.short_rest
+        self._order = RowOrder(training.virtual_sizes, collective, settings.batch_size, short_rest)
+        self._total = total_steps(short_rest)
+        self._trainer.steps = self._position.step
+        self._trainer.lengths = (self._total, self._order.batch_count)
+
+    def _sized(self, module: Module) -> Module:
+        """`module`, or a copy in which the sizes given as None suit the data of all workers."""
+        if not type_inference.unsized_layers(module):
+            return module
+        counts = np.maximum(self._training.id_counts, self._validation.id_counts)
+        types = with_id_counts(
+            self._training.types.inputs, self._collective.combined(counts, np.maximum)
+        )
+        type_inference.sized(copy := module.clone(), types, self._settings.seed)
+        return copy
+
+    def _check_targets(self, module: Module) -> None:
+        output = empty_output(module, self._training.types.inputs)
+        for store in (self._training, self._validation):
+            for target in store.targets():
+                try:
+                    self._settings.criterion.check_targets(output, target)
+                except DataError as error:
+                    raise TargetError(str(error)) from None
 
     def run(self) -> FitResult:
         position, patience = self._position, self._settings.patience
         while position.step < self._total and not (patience and position.stale_epochs >= patience):
             self._run_epoch()
         self._check_finite()
+        epoch, done = divmod(position.step, self._order.batch_count)
+        if done:
+            # An epoch that max_steps cut short counts in the result but not in the checkpoint, so
+            # that a longer fit can go on from there as if it had never stopped.
+            self._report(self._close_epoch(epoch))
         if position.best_loss is not None:
             _copy(self._best, self._current)
         module = self._trainer.module.clone()
@@ -92,36 +128,42 @@ class Fit:
         return FitResult(module.evaluate(), position.history)
 
     def _run_epoch(self) -> None:
-        settings, position = self._settings, self._position
-        epoch, done = divmod(position.step, self._per_epoch)
-        # A fit that max_steps cut short, and that now goes on, has recorded part of this epoch.
-        del position.history[epoch:]
+        settings, position, order = self._settings, self._position, self._order
+        epoch, done = divmod(position.step, order.batch_count)
         if not done:
             position.epoch_loss = position.epoch_weight = position.epoch_seconds = 0.0
             position.epoch_rows = 0
         started = time.perf_counter() - position.epoch_seconds
         reported = 0.0
-        batches = self._order.batches(settings.seed, epoch, settings.batch_size, done)
-        for index, (rows, keys) in enumerate(batches, done + 1):
-            loss, weight = self._trainer._step(*self._training.take(rows), keys)
+        for index, batch in enumerate(order.batches(settings.seed, epoch, done), done + 1):
+            rows = self._training.take(batch.rows)
+            loss, weight = self._trainer.run_step(StepInput(*rows, batch.keys, batch.edges))
             position.step += 1
             position.epoch_loss += loss
             position.epoch_weight += weight
-            position.epoch_rows = min(index * settings.batch_size, self._order.rows)
+            position.epoch_rows = order.rows_before(index)
             position.epoch_seconds = time.perf_counter() - started
-            if index == self._per_epoch or position.step == self._total:
+            if index == order.batch_count:
                 break
+            if position.step == self._total:
+                self._save()
+                return
             if settings.checkpoint_interval and position.step % settings.checkpoint_interval == 0:
                 self._save()
             if position.epoch_seconds - reported > _SECONDS_BETWEEN_REPORTS:
                 reported = position.epoch_seconds
                 self._report(self._summary(epoch))
-        record = self._summary(epoch) | self._validate()
-        position.history.append(record)
-        if settings.patience:
-            self._track_best(record["validation_loss"])
+        record = self._close_epoch(epoch)
         self._save()
         self._report(record)
+
+    def _close_epoch(self, epoch: int) -> dict[str, float]:
+        """Validate, and record the epoch. A checkpoint of format 1 may hold part of it already."""
+        record = self._summary(epoch) | self._validate()
+        self._position.history[epoch:] = [record]
+        if self._settings.patience:
+            self._track_best(record["validation_loss"])
+        return record
 
     def _summary(self, epoch: int) -> dict[str, float]:
         position = self._position
@@ -141,16 +183,20 @@ class Fit:
         if not self._validates:
             return {}
         criterion, predict = self._settings.criterion, self._trainer.module.compile()
-        totals = np.zeros(4)  # loss, weight, weight classified, weight classified right
-        for x, target, weights in self._validation.scan(self._settings.batch_size):
+        shard_count = len(self._validation.virtual_sizes)
+        # For each virtual shard: the loss, and the weights of all, classified and right rows.
+        totals = np.zeros((shard_count, 4))
+        for shard, (x, target, weights) in self._validation.scan(self._settings.batch_size):
             output = predict(x)
-            totals[:2] += criterion.apply(output, target)[0] @ weights, weights.sum()
+            terms = np.zeros((len(weights), 4))
+            terms[:, 0], terms[:, 1] = criterion.apply(output, target)[0] * weights, weights
             probabilities = criterion.probabilities(output)
             if probabilities is not None and probabilities.ndim == 2:
                 right = probabilities.argmax(axis=1) == target.reshape(-1).round()
-                totals[2:] += weights.sum(), right @ weights
-        self._collective.all_reduce(totals)
-        loss, weight, classified, right_weight = totals.tolist()
+                terms[:, 2], terms[:, 3] = weights, right * weights
+            totals[shard] += kernels.active().sum_rows(terms, None)
+        self._collective.all_reduce(totals.reshape(-1))  # Only a shard's owner adds more than 0.
+        loss, weight, classified, right_weight = kernels.active().sum_rows(totals, None).tolist()
         if not np.isfinite(loss):
             raise TrainingError(f"the validation loss became {loss} at step {self._position.step}")
         accuracy = {"validation_accuracy": right_weight / classified} if classified else {}
@@ -176,7 +222,7 @@ class Fit:
                 raise TrainingError(f"{path} became NaN or infinite at step {self._position.step}")
 
     def _scan_moments(self, module: Module, pending: list[str]) -> statistics.LayerMoments:
-        batches = (rows.x for rows in self._training.scan(self._settings.batch_size))
+        batches = (rows.x for _, rows in self._training.scan(self._settings.batch_size))
         local = statistics.observe(module, pending, batches)
         total: statistics.LayerMoments = {}
         for path in pending:

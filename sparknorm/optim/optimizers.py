@@ -17,7 +17,12 @@ _LIMIT = checks.optional(checks.number(0, above=True))
 
 
 class Update(NamedTuple):
-    """One step's terms for a run of parameters that share their multipliers."""
+    """What `Optimizer.update` needs to know about one step.
+
+    `step` counts from 0. `rate` is the learning rate after the schedule and `lr_mult`, and
+    `decay_mult` multiplies the weight decay. The gradient is a sum over the batch: times
+    `gradient_scale` it is the clipped mean.
+    """
 
     step: int
     rate: float
@@ -31,6 +36,9 @@ class Optimizer(Record):
 
     `clip_value` bounds each entry of the global batch's gradient, and then `clip_norm` its
     L2 norm over all parameters. Weight decay is added after both.
+
+    A subclass is a frozen dataclass that implements `update`, and names in `state_names` the
+    arrays that it keeps from step to step.
     """
 
     state_names: ClassVar[tuple[str, ...]] = ()
@@ -42,8 +50,13 @@ class Optimizer(Record):
     clip_norm: float | None = setting(_LIMIT, None)
     clip_value: float | None = setting(_LIMIT, None)
 
-    def _update(self, weight: Array, gradient: Array, state: Sequence[Array], at: Update) -> None:
-        raise NotImplementedError
+    def __init_subclass__(cls) -> None:
+        if "_update" in vars(cls):  # The name that release 0.1.0 gave this method.
+            cls.update = vars(cls)["_update"]  # type: ignore[method-assign]
+
+    def update(self, weight: Array, gradient: Array, state: Sequence[Array], at: Update) -> None:
+        """Change `weight` and `state` in place. All are vectors, and the state starts as zeros."""
+        raise NotImplementedError(f"{type(self).__name__} must implement update")
 
 
 @dataclass(frozen=True)
@@ -66,7 +79,7 @@ class SGD(Optimizer):
         if self.nesterov and not self.momentum:
             raise ConfigError("SGD: nesterov needs a momentum above 0")
 
-    def _update(self, weight: Array, gradient: Array, state: Sequence[Array], at: Update) -> None:
+    def update(self, weight: Array, gradient: Array, state: Sequence[Array], at: Update) -> None:
         kernels.active().sgd_step(
             weight,
             gradient,
@@ -96,7 +109,7 @@ class Adam(Optimizer):
     eps: float = setting(checks.number(0, above=True), 1e-8)
     rule: str = setting(_RULE, "pytorch")
 
-    def _update(self, weight: Array, gradient: Array, state: Sequence[Array], at: Update) -> None:
+    def update(self, weight: Array, gradient: Array, state: Sequence[Array], at: Update) -> None:
         first, second = (1 - beta ** (at.step + 1) for beta in self.betas)
         decay = self.weight_decay * at.decay_mult
         kernels.active().adam_step(

@@ -1,11 +1,12 @@
 """Which rows make up each batch: a function of the data, the seed and the epoch alone.
 
 Rows are numbered in the order of a hash of their content, and an epoch visits the numbers in a
-keyed permutation. The top bits of the hash name a bucket, and a bucket lives on one worker, so
-the bucket counts are all that workers need to tell each other.
+keyed permutation. The top bits of the hash name a virtual shard, which lives on one worker, so
+the sizes of the shards are all that workers need to tell each other.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,47 +14,10 @@ from sparknorm.arrays import Array
 from sparknorm.collective import Collective
 from sparknorm.errors import TrainingError
 from sparknorm.hashing import derive_keys, mix
-
-BUCKET_SHIFT = 48
-BUCKETS = 1 << (64 - BUCKET_SHIFT)
+from sparknorm.optim.virtual_shards import owned_shards
 
 _POSITIONS_AT_ONCE = 1 << 14
 _SHUFFLE, _DROPOUT = 0, 1
-_P1, _P2, _P3, _P4, _P5 = np.array(
-    [
-        0x9E3779B185EBCA87,
-        0xC2B2AE3D27D4EB4F,
-        0x165667B19E3779F9,
-        0x85EBCA77C2B2AE63,
-        0x27D4EB2F165667C5,
-    ],
-    np.uint64,
-)
-
-
-def row_hashes(*tables: Array) -> Array:
-    """Spark SQL's `xxhash64` of rows of floats, so that a fit on arrays equals one on Spark."""
-    h = np.full(len(tables[0]), 42, np.uint64)
-    for table in tables:
-        for column in table.reshape(len(table), -1).T if len(table) else ():
-            bits = (column + 0.0).view(f"u{table.itemsize}").astype(np.uint64)  # -0.0 counts as 0.0
-            h += _P5 + np.uint64(table.itemsize)
-            if table.itemsize == 4:
-                h = _rotated(h ^ bits * _P1, 23) * _P2 + _P3
-            else:
-                h = _rotated(h ^ _rotated(bits * _P2, 31) * _P1, 27) * _P1 + _P4
-            h = (h ^ h >> np.uint64(33)) * _P2
-            h = (h ^ h >> np.uint64(29)) * _P3
-            h ^= h >> np.uint64(32)
-    return h.view(np.int64)
-
-
-def _rotated(values: Array, bits: int) -> Array:
-    return np.asarray(values << np.uint64(bits) | values >> np.uint64(64 - bits))
-
-
-def buckets_of(hashes: Array) -> Array:
-    return np.asarray((hashes >> BUCKET_SHIFT) + BUCKETS // 2)
 
 
 def permuted(positions: Array, count: int, key: Array) -> Array:
@@ -74,32 +38,67 @@ def permuted(positions: Array, count: int, key: Array) -> Array:
     return values.astype(np.int64)
 
 
+def batch_count(rows: int, batch_size: int, short_rest: bool) -> int:
+    """The batches of an epoch.
+
+    A rest of at most half a batch joins the batch before it, because a few rows would give batch
+    norm wild statistics and take a full step. With `short_rest` it stays a batch of its own.
+    """
+    full, rest = divmod(rows, batch_size)
+    return full + (rest > (0 if short_rest or not full else batch_size // 2))
+
+
+class Batch(NamedTuple):
+    """One worker's part of a batch, virtual shard after virtual shard.
+
+    `rows` are places in its store, `keys` seed their dropout masks, and `edges` has the index at
+    which each of its shards begins, and then the number of rows.
+    """
+
+    rows: Array
+    keys: Array
+    edges: Array
+
+
 class RowOrder:
     """One worker's view of the global numbering. Its own rows are stored in hash order."""
 
-    def __init__(self, bucket_counts: Array, collective: Collective) -> None:
-        everywhere = bucket_counts.copy()
-        collective.all_reduce(everywhere)
-        used = everywhere > 0
-        here, everywhere = bucket_counts[used], everywhere[used]
-        self._owned = here > 0
-        if (here != everywhere)[self._owned].any():
-            raise TrainingError("rows with one hash bucket reached several workers")
-        self.rows = int(everywhere.sum())
-        self._ends = np.cumsum(everywhere)
-        self._foreign_before = self._ends - np.cumsum(here)
+    def __init__(
+        self, shard_sizes: Array, collective: Collective, batch_size: int, short_rest: bool = False
+    ) -> None:
+        owned = owned_shards(collective.rank, collective.size, len(shard_sizes))
+        by_shard = shard_sizes.copy()
+        if by_shard[owned.start : owned.stop].sum() != by_shard.sum():
+            raise TrainingError("a worker was given rows that belong to another")
+        collective.all_reduce(by_shard)
+        self.rows = int(by_shard.sum())
+        # The number of the first row of each shard that this worker owns, and of the next.
+        self._firsts = np.cumsum([0, *by_shard])[owned.start : owned.stop + 1]
+        self._batch_size = batch_size
+        self.batch_count = batch_count(self.rows, batch_size, short_rest)
 
-    def batches(
-        self, seed: int, epoch: int, batch_size: int, skip: int = 0
-    ) -> Iterator[tuple[Array, Array]]:
-        """For each global batch after the first `skip`: the local rows in it, and their keys."""
-        key = derive_keys(np.zeros(1), _SHUFFLE, seed, epoch)
-        stride = batch_size * max(_POSITIONS_AT_ONCE // batch_size, 1)
-        for start in range(skip * batch_size, self.rows, stride):
-            numbers = permuted(np.arange(start, min(start + stride, self.rows)), self.rows, key)
-            buckets = np.searchsorted(self._ends, numbers, side="right")
-            mine = np.flatnonzero(self._owned[buckets])
-            local = numbers[mine] - self._foreign_before[buckets[mine]]
-            keys = derive_keys(numbers[mine], _DROPOUT, seed, epoch)
-            cuts = np.searchsorted(mine, np.arange(batch_size, len(numbers), batch_size))
-            yield from zip(np.split(local, cuts), np.split(keys, cuts), strict=True)
+    def rows_before(self, batch: int) -> int:
+        """How many rows an epoch has visited once so many batches are done."""
+        return batch * self._batch_size if batch < self.batch_count else self.rows
+
+    def batches(self, seed: int, epoch: int, skip: int = 0) -> Iterator[Batch]:
+        """This worker's part of each global batch after the first `skip`."""
+        key, shards = derive_keys(np.zeros(1), _SHUFFLE, seed, epoch), len(self._firsts) - 1
+        at_once = max(_POSITIONS_AT_ONCE // self._batch_size, 1)
+        for first in range(skip, self.batch_count, at_once):
+            count = min(at_once, self.batch_count - first)
+            positions = np.arange(self.rows_before(first), self.rows_before(first + count))
+            numbers = permuted(positions, self.rows, key)
+            mine = np.flatnonzero((numbers >= self._firsts[0]) & (numbers < self._firsts[-1]))
+            numbers = numbers[mine]
+            groups = np.minimum(mine // self._batch_size, count - 1) * shards
+            groups += np.searchsorted(self._firsts, numbers, side="right") - 1
+            # NumPy sorts short integers in linear time.
+            small = groups.astype(np.min_scalar_type(count * shards))
+            numbers = numbers[np.argsort(small, kind="stable")]
+            rows, keys = numbers - self._firsts[0], derive_keys(numbers, _DROPOUT, seed, epoch)
+            starts = np.concatenate([[0], np.cumsum(np.bincount(groups, minlength=count * shards))])
+            for batch in range(count):
+                edges = starts[batch * shards : (batch + 1) * shards + 1]
+                part = slice(edges[0], edges[-1])
+                yield Batch(rows[part], keys[part], edges - edges[0])

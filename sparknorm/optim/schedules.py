@@ -12,12 +12,17 @@ from sparknorm.errors import ConfigError
 class Schedule(Record):
     """Lengths count optimizer steps from 0, or epochs with `unit="epoch"`.
 
-    Over the first `warmup` units the factor is multiplied by a ramp that rises to 1.
+    Over the first `warmup` units the factor is multiplied by a ramp that rises to 1. A subclass is
+    a frozen dataclass that implements `decay`.
     """
 
     _: KW_ONLY
     warmup: float = setting(checks.number(0), 0.0)
     unit: str = setting(checks.one_of("step", "epoch"), "step")
+
+    def __init_subclass__(cls) -> None:
+        if "_decay" in vars(cls):  # The name that release 0.1.0 gave this method.
+            cls.decay = vars(cls)["_decay"]  # type: ignore[method-assign]
 
     @property
     def spans_the_fit(self) -> bool:
@@ -31,17 +36,18 @@ class Schedule(Record):
         if per_unit is None or (self.spans_the_fit and total_steps is None):
             raise ConfigError(f"{self} needs total_steps and steps_per_epoch")
         ramp = min((step + 1) / (self.warmup * per_unit), 1) if self.warmup else 1
-        return ramp * self._decay(step / per_unit, (total_steps or 0) / per_unit)
+        return ramp * self.decay(step / per_unit, (total_steps or 0) / per_unit)
 
-    def _decay(self, position: float, total: float) -> float:
-        raise NotImplementedError
+    def decay(self, position: float, total: float) -> float:
+        """The factor after `position` units of `total`. To read `total`, set `spans_the_fit`."""
+        raise NotImplementedError(f"{type(self).__name__} must implement decay(position, total)")
 
 
 @dataclass(frozen=True)
 class Constant(Schedule):
     """1, after any warm-up."""
 
-    def _decay(self, position: float, total: float) -> float:
+    def decay(self, position: float, total: float) -> float:
         return 1.0
 
 
@@ -52,7 +58,7 @@ class Step(Schedule):
     step_size: int = setting(checks.integer(1))
     gamma: float = setting(checks.number(0), 0.1)
 
-    def _decay(self, position: float, total: float) -> float:
+    def decay(self, position: float, total: float) -> float:
         return math.pow(self.gamma, position // self.step_size)
 
 
@@ -63,7 +69,7 @@ class MultiStep(Schedule):
     milestones: tuple[int, ...] = setting(checks.sequence(checks.integer(0)))
     gamma: float = setting(checks.number(0), 0.1)
 
-    def _decay(self, position: float, total: float) -> float:
+    def decay(self, position: float, total: float) -> float:
         return self.gamma ** sum(position >= milestone for milestone in self.milestones)
 
 
@@ -74,7 +80,7 @@ class Inverse(Schedule):
     gamma: float = setting(checks.number(0))
     power: float = setting(checks.number(0), 1.0)
 
-    def _decay(self, position: float, total: float) -> float:
+    def decay(self, position: float, total: float) -> float:
         return math.pow(1 + self.gamma * position, -self.power)
 
 
@@ -88,7 +94,7 @@ class _Annealing(Schedule):
     def spans_the_fit(self) -> bool:
         return self.length is None
 
-    def _decay(self, position: float, total: float) -> float:
+    def decay(self, position: float, total: float) -> float:
         span = (self.length or total) - self.warmup
         progress = min(max(position - self.warmup, 0) / span, 1) if span > 0 else 0
         return self.final + (1 - self.final) * self._curve(progress)

@@ -1,6 +1,6 @@
-"""Inference plans: a net as a flat list of steps, with its pointwise layers folded and fused."""
+"""Inference plans: a net as a list of instructions, with its pointwise layers folded and fused."""
 
-from sparknorm.plan.builder import Plan, PlanBuilder, Slot
-from sparknorm.plan.pointwise import Pointwise, Stage
+from sparknorm.plan.builder import Instructions, Plan, PlanBuilder, Slot
+from sparknorm.plan.pointwise import ChannelMap, Pointwise
 
-__all__ = ["Plan", "PlanBuilder", "Pointwise", "Slot", "Stage"]
+__all__ = ["ChannelMap", "Instructions", "Plan", "PlanBuilder", "Pointwise", "Slot"]

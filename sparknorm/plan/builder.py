@@ -1,34 +1,38 @@
-"""Collecting the steps of a net, fusing them and running them."""
+"""Collecting the instructions of a net, fusing them and running them."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from sparknorm.plan.pointwise import Pointwise
 
 Slot: TypeAlias = int
+# What a layer gives to a plan: functions of one value, to be run one after the other.
+Instructions: TypeAlias = Sequence[Callable[[Any], Any]]
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     run: Callable[..., Any]
     inputs: tuple[Slot, ...]
 
 
 class Plan:
-    """Steps in order, by the slot that each fills. It keeps no activations, so threads share it."""
+    """Instructions in order, by the slot that each fills. It keeps no activations."""
 
-    def __init__(self, steps: dict[Slot, Step], output: Slot) -> None:
-        self.steps = steps
+    def __init__(self, instructions: dict[Slot, Instruction], output: Slot) -> None:
+        self.instructions = instructions
         self._output = output
-        last_reader = {read: slot for slot, step in steps.items() for read in step.inputs}
-        self._released: dict[Slot, list[Slot]] = {slot: [] for slot in steps}
+        last_reader = {
+            read: slot for slot, instruction in instructions.items() for read in instruction.inputs
+        }
+        self._released: dict[Slot, list[Slot]] = {slot: [] for slot in instructions}
         for read, slot in last_reader.items():
             self._released[slot].append(read)
 
     def __call__(self, x: Any) -> Any:
         values = {PlanBuilder.INPUT: x}
-        for slot, step in self.steps.items():
-            values[slot] = step.run(*[values[read] for read in step.inputs])
+        for slot, instruction in self.instructions.items():
+            values[slot] = instruction.run(*[values[read] for read in instruction.inputs])
             for read in self._released[slot]:
                 del values[read]
         return values[self._output]
@@ -38,31 +42,34 @@ class PlanBuilder:
     INPUT: Slot = 0
 
     def __init__(self) -> None:
-        self._steps: dict[Slot, Step] = {}
+        self._instructions: dict[Slot, Instruction] = {}
 
     def add(self, run: Callable[..., Any], *inputs: Slot) -> Slot:
-        """Append a step, which must not write to its inputs, and return the slot of its result."""
-        slot = len(self._steps) + 1
-        self._steps[slot] = Step(run, inputs)
+        """Append a function that does not write to its inputs. Returns the slot of its result."""
+        slot = len(self._instructions) + 1
+        self._instructions[slot] = Instruction(run, inputs)
         return slot
 
     def build(self, output: Slot) -> Plan:
-        """Drop what `output` does not need, and fuse pointwise steps that feed only each other."""
+        """Drop what `output` does not need, and fuse each chain of pointwise instructions."""
         readers = Counter([output])
-        for slot, step in reversed(self._steps.items()):
+        for slot, instruction in reversed(self._instructions.items()):
             if slot in readers:
-                readers.update(step.inputs)
-        steps: dict[Slot, Step] = {}
-        for slot, step in self._steps.items():
+                readers.update(instruction.inputs)
+        instructions: dict[Slot, Instruction] = {}
+        for slot, instruction in self._instructions.items():
             if slot not in readers:
                 continue
-            if isinstance(step.run, Pointwise) and readers[source := step.inputs[0]] == 1:
-                before = steps.get(source)
+            if (
+                isinstance(instruction.run, Pointwise)
+                and readers[source := instruction.inputs[0]] == 1
+            ):
+                before = instructions.get(source)
                 if (
                     before
                     and isinstance(before.run, Pointwise)
-                    and (fused := before.run.then(step.run))
+                    and (fused := before.run.then(instruction.run))
                 ):
-                    step = Step(fused, steps.pop(source).inputs)
-            steps[slot] = step
-        return Plan(steps, output)
+                    instruction = Instruction(fused, instructions.pop(source).inputs)
+            instructions[slot] = instruction
+        return Plan(instructions, output)

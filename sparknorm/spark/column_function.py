@@ -6,14 +6,19 @@ from pyspark.sql import Column, SparkSession
 from pyspark.sql import functions as sf
 
 from sparknorm.core import checks
+from sparknorm.core.context import Value
+from sparknorm.core.inference import require_sizes
 from sparknorm.core.module import Module
+from sparknorm.core.signature import TensorType
+from sparknorm.core.type_inference import named_inputs
 from sparknorm.errors import ConfigError
 from sparknorm.spark import internals, udfs
-from sparknorm.spark.columns import as_one_column, column_spec
+from sparknorm.spark.columns import as_one_column, column_spec, joint_spec
 from sparknorm.spark.images import ImageOptions
-from sparknorm.spark.nets import checked_module, output_names, output_sizes
+from sparknorm.spark.nets import checked_module, output_kinds, output_sizes
+from sparknorm.spark.reader import ColumnSpec
 from sparknorm.spark.scoring import Scorer, chosen_engine, column_per_tensor
-from sparknorm.spark.writer import TENSOR_TYPES, VECTOR, Output, as_struct, with_size
+from sparknorm.spark.writer import TENSOR_TYPES, VECTOR, Output, as_struct, column_type, with_size
 
 
 def module_udf(
@@ -28,6 +33,8 @@ def module_udf(
 ) -> Callable[..., Column]:
     """A column function that runs `module.predict` on a tensor column, or on scalar columns.
 
+    A net with several inputs takes one column for each, in their order.
+
     A UDF must declare its type before it meets a schema, so it gives `array<double>`, which loses
     nothing, unless `output_type` is "array<float>" or "vector". A graph with several outputs
     gives a struct. The other arguments are those of `sparknorm.ml.ModuleTransformer`, but a
@@ -38,7 +45,8 @@ def module_udf(
     checks.checked("module_udf", "route", checks.one_of("auto", "arrow", "pandas"), route)
     column_spec(["input"], input_shape, image, handle_invalid)
     snapshot, engine_now = checked_module(module).clone(), chosen_engine(engine)
-    outputs = [Output(name, kind) for name in output_names(module)]
+    for layer in snapshot.modules().values():
+        require_sizes(layer)
 
     def call(*columns: Column | str) -> Column:
         if not columns:
@@ -51,17 +59,43 @@ def module_udf(
             c if isinstance(c, str) else str(c).removeprefix("Column<'").removesuffix("'>")
             for c in columns
         ]
-        spec = column_spec(names, input_shape, image, handle_invalid)
+        spec, types = _spec_and_types(snapshot, names, input_shape, image, handle_invalid)
+        kinds = output_kinds(snapshot, [types])
+        outputs = [Output(name, column_type(given, kind)) for name, given in kinds.items()]
         scorer = Scorer(snapshot, spec, outputs, column_per_tensor, engine_now)
-        given = as_one_column([sf.col(c) if isinstance(c, str) else c for c in columns])
+        listed = [sf.col(c) if isinstance(c, str) else c for c in columns]
+        given = as_one_column(listed, as_struct=bool(spec.parts))
         result = udfs.udf_of(scorer, pandas=pandas)(internals.marked_as_fallible(given))
         parts = udfs.output_columns(internals.fed_by_rows(result), outputs, pandas=pandas)
-        shape = spec.shape or ((len(columns),) if len(columns) > 1 else None)
-        sizes = None
-        if kind == VECTOR and shape:
-            sizes = output_sizes(snapshot, column_per_tensor, [shape])
+        sizes = output_sizes(snapshot, column_per_tensor, [types]) if kind == VECTOR else None
         if len(parts) > 1:
             return as_struct(parts, outputs, sizes)
         return with_size(parts[0], outputs[0], sizes[0]) if sizes else parts[0]
 
     return call
+
+
+def _spec_and_types(
+    module: Module,
+    names: list[str],
+    shape: Sequence[int] | None,
+    image: ImageOptions | None,
+    handle_invalid: str,
+) -> tuple[ColumnSpec, Value]:
+    """How to read the columns, and as much of their types as is known without a schema."""
+    if not module.takes_several:
+        (wanted,) = named_inputs(module).values()
+        spec = column_spec(names, shape, image, handle_invalid, wanted=wanted)
+        return spec, TensorType(wanted.kind, spec.shape or (len(names),) * (len(names) > 1) or None)
+    if len(module.input_names or names) != len(names) or shape or image:
+        raise ConfigError(
+            f"{module.label} takes one column for each of its inputs, without input_shape or image"
+        )
+    kinds = tuple(
+        named_inputs(
+            module, dict.fromkeys(module.input_names or map(str, range(len(names))))
+        ).values()
+    )
+    pairs = zip(names, kinds, strict=True)
+    parts = [column_spec([name], None, None, handle_invalid, wanted=kind) for name, kind in pairs]
+    return joint_spec(parts), kinds

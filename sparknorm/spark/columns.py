@@ -15,8 +15,11 @@ from pyspark.sql import types as st
 
 from sparknorm.arrays import Shape
 from sparknorm.core import checks
-from sparknorm.core.context import Value
+from sparknorm.core.context import Value, arrays_in, map_arrays
 from sparknorm.core.module import Module
+from sparknorm.core.signature import BYTES, FLOAT, INTEGER, TEXT, TensorType
+from sparknorm.core.tracing import trace
+from sparknorm.core.type_inference import output_types
 from sparknorm.errors import ConfigError, SchemaError, ShapeError, SparknormWarning
 from sparknorm.spark import internals
 from sparknorm.spark.images import ImageOptions
@@ -26,9 +29,15 @@ from sparknorm.spark.writer import VECTOR
 
 HANDLE_INVALID = checks.one_of("error", "skip", "keep")
 IMAGE = checks.optional(ImageOptions.parse)
+ANY_FLOATS = TensorType()
 
 _NARROW = (st.FloatType, st.ShortType, st.ByteType, st.BooleanType)
 _LARGEST_SAFE_BATCH = 256 << 20
+
+
+def column_names(value: object) -> object:
+    """The check of one column's name, or of a list of names."""
+    return checks.sequence(checks.text)([value] if isinstance(value, str) else value)
 
 
 def quoted(name: str) -> Column:
@@ -91,6 +100,8 @@ class Source:
     columns: tuple[Column, ...]
     types: tuple[st.DataType, ...]
     locator: Column | None = None
+    # For a net with several inputs: the source of each.
+    parts: "tuple[Source, ...]" = ()
 
     @classmethod
     def of(
@@ -101,61 +112,93 @@ class Source:
         image: ImageOptions | None = None,
         handle_invalid: str = "error",
         dtype: type[np.floating] | None = None,
+        wanted: TensorType = ANY_FLOATS,
     ) -> "Source":
-        """Find the columns `names` in `df`, and check that their types make a tensor."""
-        names = checks.checked(
-            "input",
-            "columns",
-            checks.sequence(checks.text),
-            [names] if isinstance(names, str) else names,
-        )
+        """Find the columns `names` in `df`, and check that their types make what is `wanted`."""
+        names = checks.checked("input", "columns", column_names, names)
         if not names:
             raise ConfigError("name at least one input column")
         columns, types = zip(*(find(df, name) for name in names), strict=True)
         for name, kind in zip(names, types, strict=True):
-            _check_type(name, kind, alone=len(names) == 1, image=image is not None)
+            _check_type(name, kind, wanted, alone=len(names) == 1, image=image is not None)
         narrow = image is not None or all(isinstance(element_of(t)[0], _NARROW) for t in types)
-        spec = column_spec(
-            names, shape, image, handle_invalid, dtype or (np.float32 if narrow else np.float64)
+        dtype = dtype or (np.float32 if narrow else np.float64)
+        source = cls(
+            column_spec(names, shape, image, handle_invalid, dtype, wanted), columns, types
         )
-        source = cls(spec, columns, types)
         if source.is_scalar and math.prod(source.row_shape or ()) != len(names):
-            raise SchemaError(f"{len(names)} scalar columns do not fill the shape {spec.shape}")
+            raise SchemaError(
+                f"{len(names)} scalar columns do not fill the shape {source.spec.shape}"
+            )
         return source
+
+    @classmethod
+    def together(cls, parts: Sequence["Source"], dtype: type[np.floating]) -> "Source":
+        """The sources of a net's several inputs, as one that gives a tuple of batches."""
+        columns = tuple(column for part in parts for column in part.columns)
+        types = tuple(kind for part in parts for kind in part.types)
+        return cls(
+            joint_spec([part.spec for part in parts], dtype), columns, types, None, (*parts,)
+        )
 
     @property
     def is_scalar(self) -> bool:
-        return is_number(self.types[0])
+        """Whether this is one input, made of columns of single numbers."""
+        return not self.parts and is_number(self.types[0])
+
+    @property
+    def is_vector(self) -> bool:
+        return not self.parts and isinstance(self.types[0], VectorUDT)
 
     @property
     def row_shape(self) -> Shape | None:
         """The shape of one row, or None where only the data can tell."""
-        return self.spec.shape or ((len(self.columns),) if self.is_scalar else None)
+        if self.spec.shape or not self.is_scalar:
+            return self.spec.shape
+        return () if self.spec.kind == INTEGER and len(self.columns) == 1 else (len(self.columns),)
+
+    @property
+    def input_types(self) -> Value:
+        """The `TensorType` of the batches that the reader will give, or a tuple of them."""
+        if self.parts:
+            return tuple(part.input_types for part in self.parts)
+        if self.spec.varies and element_of(self.types[0])[1] == 1:
+            return TensorType(self.spec.kind, (None,))
+        return TensorType(self.spec.kind, self.row_shape)
 
     @property
     def number_type(self) -> str:
-        """Spark's name for the type that is computed in."""
+        """Spark's name for the float type that is computed in."""
         return "float" if self.spec.dtype is np.float32 else "double"
 
     @property
     def output_kind(self) -> str:
-        """The default type of the output: a Vector for a Vector, and otherwise an array."""
-        return VECTOR if isinstance(self.types[0], VectorUDT) else f"array<{self.number_type}>"
+        """The default type of the output: a Vector if an input is one, and otherwise an array."""
+        has_vector = any(isinstance(kind, VectorUDT) for kind in self.types)
+        return VECTOR if has_vector else f"array<{self.number_type}>"
 
-    def converted(self) -> list[Column]:
+    def converted(self, *, for_pandas: bool = False) -> list[Column]:
         """The columns with their numbers in the type that will be computed in."""
-        if self.output_kind == VECTOR:
+        if self.parts:
+            return [part.column(for_pandas=for_pandas) for part in self.parts]
+        if self.is_vector:
             return [_with_indices(self.columns[0])]
-        if self.spec.image is not None:
-            return list(self.columns)
-        depth = element_of(self.types[0])[1]
-        wanted = "array<" * depth + self.number_type + ">" * depth
         pairs = zip(self.columns, self.types, strict=True)
-        return [c if kind.simpleString() == wanted else c.cast(wanted) for c, kind in pairs]
+        if self.spec.kind == INTEGER and for_pandas:
+            # One null would make pandas round the others to floats.
+            return [
+                _with_elements(c, kind, "string") if element_of(kind)[0] == st.LongType() else c
+                for c, kind in pairs
+            ]
+        if self.spec.image is not None or self.spec.kind != FLOAT:
+            return list(self.columns)
+        return [_with_elements(column, kind, self.number_type) for column, kind in pairs]
 
-    def column(self) -> Column:
+    def column(self, *, for_pandas: bool = False) -> Column:
         """The one column that Spark sends to Python for this input."""
-        return as_one_column(self.converted()) if self.locator is None else self.locator
+        if self.locator is not None:
+            return self.locator
+        return as_one_column(self.converted(for_pandas=for_pandas), as_struct=bool(self.parts))
 
     def read_from_files(self, found: LocatedColumn) -> "Source":
         """This source on the Parquet route, where Spark sends only each row's place."""
@@ -164,18 +207,24 @@ class Source:
 
     def locate_in_files(self, df: DataFrame, *, at_any_cost: bool) -> LocatedColumn | str:
         """How workers can read this input from Parquet files, or the reason why they cannot."""
-        if self.is_scalar or self.spec.image is not None:
-            return "the input is not an array or Vector column"
+        is_plain = self.spec.kind == FLOAT and not (self.parts or self.spec.varies)
+        if self.is_scalar or self.spec.image is not None or not is_plain:
+            return "the input is not one array or Vector column of floats"
         return locate_column(df, self.columns[0], at_any_cost=at_any_cost)
 
     def probe(self, module: Module) -> Value | None:
-        """Run the module on no rows, to raise shape errors early. None if the shape is unknown."""
-        if self.row_shape is None:
-            return None
+        """The module's output for no rows, or None if only the data can tell its shape.
+
+        It follows from the types alone, and raises their errors before any job.
+        """
+        inputs = self.input_types
         try:
-            return module.predict(np.empty((0, *self.row_shape), self.spec.dtype))
+            outputs = output_types(trace(module, inputs), inputs)
         except ShapeError as error:
             raise SchemaError(f"{self.spec.label}: {error}") from None
+        if any(kind.shape is None for kind in arrays_in(outputs)):
+            return None
+        return map_arrays(TensorType.no_rows, outputs)
 
 
 def column_spec(
@@ -184,6 +233,7 @@ def column_spec(
     image: ImageOptions | None,
     handle_invalid: str,
     dtype: type[np.floating] | None = None,
+    wanted: TensorType = ANY_FLOATS,
 ) -> ColumnSpec:
     """Check the user's options for an input, and gather them for the reader."""
     image = checks.checked("input", "image", IMAGE, image)
@@ -191,12 +241,22 @@ def column_spec(
         image and image.shape
     )
     strict = checks.checked("input", "handleInvalid", HANDLE_INVALID, handle_invalid) == "error"
-    return ColumnSpec(tuple(names), checked_shape or None, image, strict, dtype)
+    if not checked_shape and wanted.shape and not wanted.varies:
+        checked_shape = wanted.batch_shape[1:]
+    varies = wanted.varies and not checked_shape
+    return ColumnSpec(
+        tuple(names), checked_shape or None, image, strict, dtype, kind=wanted.kind, varies=varies
+    )
 
 
-def as_one_column(columns: Sequence[Column]) -> Column:
+def joint_spec(parts: Sequence[ColumnSpec], dtype: type[np.floating] | None = None) -> ColumnSpec:
+    names = tuple(name for part in parts for name in part.names)
+    return ColumnSpec(names, strict=parts[0].strict, dtype=dtype, parts=tuple(parts))
+
+
+def as_one_column(columns: Sequence[Column], *, as_struct: bool = False) -> Column:
     """A single column as it is, or several as the fields of a struct."""
-    if len(columns) == 1:
+    if len(columns) == 1 and not as_struct:
         return columns[0]
     return sf.struct(*(column.alias(f"c{i}") for i, column in enumerate(columns)))
 
@@ -213,6 +273,13 @@ def warn_of_large_batches(df: DataFrame, source: Source) -> None:
         warnings.warn(message, SparknormWarning, stacklevel=2)
 
 
+def _with_elements(column: Column, kind: st.DataType, element: str) -> Column:
+    """`column`, with the values within any arrays cast to the type named `element`."""
+    depth = element_of(kind)[1]
+    wanted = "array<" * depth + element + ">" * depth
+    return column if kind.simpleString() == wanted else column.cast(wanted)
+
+
 def _with_indices(vector: Column) -> Column:
     """The struct behind a Vector, with no indices instead of null ones where it is dense.
 
@@ -222,8 +289,14 @@ def _with_indices(vector: Column) -> Column:
     return parts.withField("indices", sf.coalesce(parts["indices"], sf.array()))
 
 
-def _check_type(name: str, kind: st.DataType, *, alone: bool, image: bool) -> None:
-    if image:
+def _check_type(
+    name: str, kind: st.DataType, takes: TensorType, *, alone: bool, image: bool
+) -> None:
+    if takes.kind in (TEXT, BYTES):
+        expected = st.StringType if takes.kind == TEXT else st.BinaryType
+        usable = alone and isinstance(kind, expected)
+        wanted = f"one {expected.typeName()} column, as the net takes {takes.kind}"
+    elif image:
         usable, wanted = (
             alone and isinstance(kind, st.BinaryType),
             "one binary column of image files",

@@ -12,7 +12,10 @@ import numpy as np
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sf
 
+from sparknorm.core.inference import plan_of
 from sparknorm.core.module import Module
+from sparknorm.core.signature import FLOAT, TensorType
+from sparknorm.core.tracing import trace
 from sparknorm.kernels.affine import Affine
 from sparknorm.kernels.norms import Norm
 from sparknorm.plan import Pointwise
@@ -36,7 +39,11 @@ class Formula(NamedTuple):
 def formula_of(scorer: Scorer, source: Source) -> Formula | str:
     """The formula that does what the scorer does, or the reason why there is none."""
     width = len(source.columns)
-    if not source.is_scalar or source.row_shape != (width,) or width > MAX_COLUMNS:
+    if (
+        source.input_types != TensorType(FLOAT, (width,))
+        or not source.is_scalar
+        or width > MAX_COLUMNS
+    ):
         return "the input is not such a row"
     if not (scorer.head is column_per_tensor or isinstance(scorer.head, ColumnPerValue)):
         return "a prediction takes more than that"
@@ -53,7 +60,7 @@ def formula_of(scorer: Scorer, source: Source) -> Formula | str:
 
 def _fused(module: Module, width: int) -> Formula | None:
     """The module's formula, if its whole plan is one pointwise step."""
-    steps = [step.run for step in module._plan().steps.values()]
+    steps = [step.run for step in plan_of(trace(module)).instructions.values()]
     if len(steps) != 1 or not isinstance(step := steps[0], Pointwise):
         return None
     maps = [affine.rounded(width, np.float64) for affine, _ in step.folded((0, width))]

@@ -18,6 +18,8 @@ def to_arrow(column: Any) -> Any:
         if names == VECTOR_FIELDS:
             return _vectors(column)
         return pa.StructArray.from_arrays([to_arrow(column[name]) for name in names], names)
+    if isinstance(column.dtype, pd.StringDtype):
+        return pa.array(column.to_numpy(object, na_value=None), pa.large_string())
     if column.dtype != object:
         return pa.array(column.to_numpy())
     items = column.tolist()
@@ -32,9 +34,11 @@ def to_arrow(column: Any) -> Any:
 
 def to_series(array: Any) -> Any:
     """An Arrow column as a series. A column of numbers keeps NaN apart from null."""
+    nulls = array.is_null().to_numpy(zero_copy_only=False)
+    if pa.types.is_integer(array.type):
+        return pd.Series(pd.arrays.IntegerArray(array.fill_null(0).to_numpy(), nulls))
     if not pa.types.is_floating(array.type):
         return array.to_pandas()
-    nulls = array.is_null().to_numpy(zero_copy_only=False)
     return pd.Series(pd.arrays.FloatingArray(array.to_numpy(zero_copy_only=False), nulls))
 
 

@@ -10,6 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparknorm.arrays import Array, Shape
+from sparknorm.core.context import Value
+from sparknorm.core.signature import FLOAT
 from sparknorm.errors import DataError, SchemaError
 from sparknorm.spark import parquet
 from sparknorm.spark.images import ImageOptions
@@ -24,7 +26,7 @@ VECTOR_FIELDS = ["type", "size", "indices", "values"]
 class Tile(NamedTuple):
     """A run of rows: `x` holds the valid ones, and the mask `valid` says which they were."""
 
-    x: Array
+    x: Value
     valid: Array
 
 
@@ -41,17 +43,24 @@ class ColumnSpec:
     in_parquet: StoredColumn | None = None
     # If set, a row with an invalid value stays in its tile, with NaN or infinity in that cell.
     keeps_invalid_cells: bool = False
+    # The `TensorType.kind` that the net takes, and whether its rows may differ in length.
+    kind: str = FLOAT
+    varies: bool = False
+    # For a net with several inputs: the spec of each. They arrive as the fields of a struct.
+    parts: "tuple[ColumnSpec, ...]" = ()
 
     @property
     def label(self) -> str:
         """The input as messages name it."""
+        if self.parts:
+            return " and ".join(part.label for part in self.parts)
         if len(self.names) == 1:
             return f"column {self.names[0]!r}"
         return f"columns {self.names[0]!r} to {self.names[-1]!r}"
 
 
 class Reader:
-    """Reads the batches of one task, and holds all its rows to one shape."""
+    """Reads the batches of one task as floats, and holds all its rows to one shape."""
 
     def __init__(self, spec: ColumnSpec, *, from_pandas: bool = False) -> None:
         self._spec = spec
@@ -69,14 +78,14 @@ class Reader:
         """One Arrow column, cut into tiles of about `TILE_BYTES`."""
         start = 0
         while start < len(column):
-            width = self._width or self._first_width(column.slice(start))
+            width = self.row_width(column.slice(start))
             rows = max(TILE_BYTES // (4 * width), _FEWEST_ROWS) if width else len(column)
             yield self.read(column.slice(start, rows))
             start += rows
 
-    def _first_width(self, column: Any) -> int:
-        first = np.flatnonzero(_present(column))[:1]
-        if len(first):
+    def row_width(self, column: Any) -> int:
+        """How many values a row has once it is read, or 0 if no row has told that yet."""
+        if not self._width and len(first := np.flatnonzero(present_rows(column))[:1]):
             self.read(column.slice(first[0], 1))
         return self._width
 
@@ -85,7 +94,7 @@ class Reader:
 
         An invalid row is an error if the spec is `strict`. A row of the wrong length always is.
         """
-        valid = _present(column)
+        valid = present_rows(column)
         if not valid.all():
             self._reject("has a null row")
             column = column.filter(pa.array(valid))
@@ -122,7 +131,7 @@ class Reader:
                 return self._vectors(*column.flatten())
             columns = [self._numbers(part, place) for place, part in enumerate(column.flatten())]
             return np.stack(columns, axis=1)
-        return self._lists(column, 0) if _is_list(kind) else self._numbers(column)[:, None]
+        return self._lists(column, 0) if is_list(kind) else self._numbers(column)[:, None]
 
     def _numbers(self, values: Any, place: int = 0) -> Array:
         kind = values.type
@@ -143,11 +152,11 @@ class Reader:
         return np.asarray(cast.to_numpy(zero_copy_only=False))
 
     def _lists(self, lists: Any, depth: int) -> Array:
-        if not _is_list(lists.type):
+        if not is_list(lists.type):
             return self._numbers(lists)
         if lists.null_count:
             self._reject("has a null element")
-            present = _present(lists)
+            present = present_rows(lists)
             if not present.any():
                 return np.full((len(lists), *self._list_lengths[depth:]), np.nan)
             found = self._lists(lists.filter(pa.array(present)), depth)
@@ -155,7 +164,7 @@ class Reader:
             padded[present] = found
             return padded
         length = self._common_length(
-            pc.list_value_length(lists).to_numpy(), depth, _is_list(lists.type.value_type)
+            pc.list_value_length(lists).to_numpy(), depth, is_list(lists.type.value_type)
         )
         values = self._lists(lists.flatten(), depth + 1)
         return values.reshape(len(lists), length, *values.shape[1:])
@@ -224,11 +233,12 @@ def invalid_message(column: str, cause: str) -> str:
     )
 
 
-def _present(column: Any) -> Array:
+def present_rows(column: Any) -> Array:
+    """A writable mask of the rows that are not null."""
     if not column.null_count:
         return np.ones(len(column), bool)
     return np.array(column.is_valid().to_numpy(zero_copy_only=False))
 
 
-def _is_list(kind: Any) -> bool:
+def is_list(kind: Any) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from sparknorm import kernels
-from sparknorm.arrays import Array, Shape
+from sparknorm.arrays import Array
 from sparknorm.core import checks
-from sparknorm.core.context import Value
+from sparknorm.core.context import Value, arrays_in, map_arrays
+from sparknorm.core.inference import Predictor
 from sparknorm.core.module import Module
+from sparknorm.core.signature import TensorType
 from sparknorm.errors import ShapeError
-from sparknorm.spark.reader import ColumnSpec, Reader, Tile
+from sparknorm.spark.reader import ColumnSpec, Tile
+from sparknorm.spark.typed_readers import reader_for
 from sparknorm.spark.writer import Output
 
 ONNXRUNTIME = "onnxruntime"
@@ -40,7 +43,7 @@ def column_in_shape_errors(spec: ColumnSpec) -> Iterator[None]:
 
 def column_per_tensor(output: Value) -> Sequence[Array]:
     """A head that gives each of the module's outputs its own column."""
-    return list(output.values()) if isinstance(output, dict) else [output]
+    return arrays_in(output)
 
 
 @dataclass(frozen=True)
@@ -66,17 +69,17 @@ class Scorer:
     outputs: Sequence[Output]
     head: Head
     engine: str
-    _plans: dict[Shape | None, Callable[[Array], Value]] = field(default_factory=dict)
+    _plans: dict[object, Callable[[Value], Value]] = field(default_factory=dict)
 
     def stream(self, columns: Iterable[Any], *, from_pandas: bool = False) -> Iterator[list[Any]]:
         """The outputs for all the columns that Spark sends to a task, a tile at a time."""
-        return map(self.encoded, Reader(self.spec, from_pandas=from_pandas).stream(columns))
+        return map(self.encoded, reader_for(self.spec, from_pandas=from_pandas).stream(columns))
 
     def encoded(self, tile: Tile) -> list[Any]:
         """Score one tile, and give an Arrow array for each output."""
         if self.spec.keeps_invalid_cells and not (cells := np.isfinite(tile.x)).all():
             return self._encoded_by_cell(tile, cells)
-        arrays = self._score(tile.x) if len(tile.x) else [np.empty(0)] * len(self.outputs)
+        arrays = self._score(tile.x) if tile.valid.any() else [np.empty(0)] * len(self.outputs)
         return [out.encode(a, tile.valid) for out, a in zip(self.outputs, arrays, strict=True)]
 
     def _encoded_by_cell(self, tile: Tile, cells: Array) -> list[Any]:
@@ -90,21 +93,21 @@ class Scorer:
             encoded.append(out.encode(values[usable], valid))
         return encoded
 
-    def _score(self, x: Array) -> Sequence[Array]:
+    def _score(self, x: Value) -> Sequence[Array]:
         engine = "auto" if self.engine == ONNXRUNTIME else self.engine
         with kernels.engine(engine), column_in_shape_errors(self.spec):
-            arrays = self.head(self._plan(x.shape[1:])(x))
-            if any(len(array) != len(x) for array in arrays):
+            arrays = self.head(self._plan(x)(x))
+            if any(len(array) != len(arrays_in(x)[0]) for array in arrays):
                 raise ShapeError(f"{self.module.label} must give one row of output for each row")
             return arrays
 
-    def _plan(self, shape: Shape) -> Callable[[Array], Value]:
-        key = shape if self.engine == ONNXRUNTIME else None
+    def _plan(self, x: Value) -> Callable[[Value], Value]:
+        key = map_arrays(TensorType.of, x) if self.engine == ONNXRUNTIME else None
         if key not in self._plans:
             if key is None:
-                self._plans[key] = self.module._predictor()
+                self._plans[key] = Predictor(self.module)
             else:
                 from sparknorm.formats.runtime import compile_with_onnxruntime
 
-                self._plans[key] = compile_with_onnxruntime(self.module, shape)
+                self._plans[key] = compile_with_onnxruntime(self.module, key)
         return self._plans[key]

@@ -17,8 +17,9 @@ from sparknorm.core.module import Module
 from sparknorm.errors import DataError
 from sparknorm.moments import Moments, merge_in_order
 from sparknorm.nn import statistics
-from sparknorm.spark.columns import Source, warn_of_large_batches
+from sparknorm.spark.columns import warn_of_large_batches
 from sparknorm.spark.images import ImageOptions
+from sparknorm.spark.inputs import Columns, sized_by_table, source_for
 from sparknorm.spark.nets import checked_module
 from sparknorm.spark.pandas_bridge import to_arrow
 from sparknorm.spark.reader import ColumnSpec, Reader
@@ -26,6 +27,7 @@ from sparknorm.spark.routes import ROUTE, refusal
 from sparknorm.spark.scoring import column_in_shape_errors
 from sparknorm.spark.session import checked_dataframe
 from sparknorm.spark.shipping import plain_errors, ship
+from sparknorm.spark.typed_readers import reader_for
 
 # The most that one pass sends to the driver.
 DRIVER_BYTES = 128 << 20
@@ -41,7 +43,7 @@ _ARROW_SCHEMA = pa.schema({"layer": pa.string(), "part": pa.int32(), "moments": 
 def fit_statistics(
     module: Module,
     df: DataFrame,
-    columns: str | Sequence[str],
+    columns: Columns,
     *,
     ddof: int = 1,
     input_shape: Sequence[int] | None = None,
@@ -55,7 +57,8 @@ def fit_statistics(
     Frozen layers, and those with `use_global_stats=True`, keep their statistics.
 
     Args:
-        columns: A Vector or array column, or a list of scalar columns.
+        columns: A Vector or array column, or a list of scalar columns. For a net with several
+            inputs, a dict with such for each.
         ddof: 1 gives the sample variance, as Spark's StandardScaler; 0 that of scikit-learn's.
         handle_invalid: "skip" and "keep" both leave invalid rows out of the statistics.
         route: As for `ModuleTransformer`, where "sql" means "arrow".
@@ -63,8 +66,9 @@ def fit_statistics(
     checks.checked("fit_statistics", "route", ROUTE, route)
     if checked_dataframe(df, "fit_statistics").isStreaming:
         raise DataError("statistics need a DataFrame with an end, not a stream")
-    source = Source.of(df, columns, input_shape, image, handle_invalid)
-    source.probe(checked_module(module))
+    source = source_for(checked_module(module), df, columns, input_shape, image, handle_invalid)
+    module = sized_by_table(module, df, source)
+    source.probe(module)
     if route in ("auto", "parquet"):
         found = source.locate_in_files(df, at_any_cost=route == "parquet")
         if not isinstance(found, str):
@@ -72,7 +76,12 @@ def fit_statistics(
         elif route == "parquet":
             raise refusal(route, found)
     warn_of_large_batches(df, source)
-    scan = partial(_scan, df.select(source.column().alias("x")), source.spec, route == "pandas")
+    scan = partial(
+        _scan,
+        df.select(source.column(for_pandas=route == "pandas").alias("x")),
+        source.spec,
+        route == "pandas",
+    )
     return statistics.fit_by_depth(module, scan, ddof)
 
 
@@ -86,14 +95,14 @@ class _Reduction:
     engine: str
 
     def arrow(self, batches: Iterator[Any]) -> Iterator[Any]:
-        yield self._reduce(Reader(self.spec), (batch.column(0) for batch in batches))
+        yield self._reduce(reader_for(self.spec), (batch.column(0) for batch in batches))
 
     def pandas(self, frames: Iterator[Any]) -> Iterator[Any]:
-        reader = Reader(self.spec, from_pandas=True)
+        reader = reader_for(self.spec, from_pandas=True)
         yield self._reduce(reader, (to_arrow(frame["x"]) for frame in frames)).to_pandas()
 
     def _reduce(self, reader: Reader, columns: Iterable[Any]) -> Any:
-        tiles = (tile.x for tile in reader.stream(columns))
+        tiles = (tile.x for tile in reader.stream(columns) if tile.valid.any())
         with kernels.engine(self.engine), column_in_shape_errors(self.spec):
             found = statistics.observe(self.net, self.pending, tiles)
         task = TaskContext.get()

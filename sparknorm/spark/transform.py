@@ -6,14 +6,16 @@ from dataclasses import replace
 
 from pyspark.sql import DataFrame
 
-from sparknorm.arrays import Shape
+from sparknorm.core.context import Value
+from sparknorm.core.inference import require_sizes
 from sparknorm.core.module import Module
+from sparknorm.core.signature import TensorType
 from sparknorm.errors import ConfigError, SchemaError, ShapeError, SparknormWarning
 from sparknorm.spark import nets, routes
 from sparknorm.spark.columns import Source, element_of, matching
 from sparknorm.spark.origins import ORIGINS, Origin
 from sparknorm.spark.scoring import ColumnPerValue, Head, Scorer, chosen_engine, column_per_tensor
-from sparknorm.spark.writer import VECTOR, Output, as_struct, with_sizes
+from sparknorm.spark.writer import VECTOR, Output, as_struct, column_type, with_sizes
 
 
 def transform(
@@ -29,19 +31,23 @@ def transform(
 ) -> DataFrame:
     """Add the column `output`, or with a list of names one scalar column for each value."""
     head: Head
+    types = nets.output_kinds(module, [*_possible_types(df, module, source), source.input_types])
     if isinstance(output, str):
         kind = output_type or source.output_kind
         kind = f"array<{source.number_type}>" if kind == "array" else kind
-        outputs = [Output(name, kind) for name in nets.output_names(module)]
+        outputs = [Output(name, column_type(given, kind)) for name, given in types.items()]
         if len(outputs) == 1:
-            outputs = [Output(output, kind)]
+            outputs = [outputs[0]._replace(name=output)]
         head, struct = column_per_tensor, output if len(outputs) > 1 else None
-    elif len(nets.output_names(module)) > 1:
+    elif len(types) > 1:
         raise ConfigError(
             f"{module.label} has several outputs, which need outputCol, not outputCols"
         )
     else:
-        outputs = [Output(name, source.number_type) for name in output]
+        (given,) = types.values()
+        outputs = [
+            Output(name, column_type(given.reshaped((0,)), source.number_type)) for name in output
+        ]
         head, struct = ColumnPerValue(len(outputs)), None
         if source.is_scalar and not source.spec.strict and not skip:
             source = _keeping_good_values(df, module, source, output)
@@ -65,6 +71,8 @@ def add_columns(
     """Add `outputs` under their own names, or together as the column `struct`. Starts no job."""
     names = [out.name for out in outputs] if struct is None else [struct]
     _check_new(df, names, source)
+    for layer in module.modules().values():
+        require_sizes(layer)
     if (empty := source.probe(module)) is not None:
         try:
             head(empty)
@@ -78,7 +86,7 @@ def add_columns(
         scored = scored.where(columns[0].isNotNull())
     sizes = None
     if any(out.kind == VECTOR for out in outputs):
-        sizes = nets.output_sizes(module, head, _possible_shapes(df, module, source))
+        sizes = nets.output_sizes(module, head, _possible_types(df, module, source))
     values = columns if struct is None else [as_struct(columns, outputs, sizes)]
     scratch = set(scored.columns) - set(df.columns)
     result = scored.withColumns(dict(zip(names, values, strict=True))).drop(*scratch)
@@ -104,16 +112,25 @@ def _keeping_good_values(
     return source
 
 
-def _possible_shapes(df: DataFrame, module: Module, source: Source) -> list[Shape]:
-    """The shape of a row if the schema tells it, and otherwise those that are worth trying."""
-    if source.row_shape is not None:
-        return [source.row_shape]
-    if element_of(source.types[0])[1] > 1:
-        return []
-    described = df.select(source.columns[0]).schema[0].metadata.get("ml_attr", {})
-    if source.output_kind == VECTOR and described.get("num_attrs", 0) > 0:
-        return [(described["num_attrs"],)]
-    return nets.likely_flat_shapes(module)
+def _possible_types(df: DataFrame, module: Module, source: Source) -> list[Value]:
+    """The type of the input if the schema tells it, and otherwise those that are worth trying."""
+    if source.parts:
+        known = [_described_type(df, part) for part in source.parts]
+        return [tuple(known)]
+    kind = _described_type(df, source)
+    if kind.shape is not None or element_of(source.types[0])[1] > 1:
+        return [kind]
+    return [TensorType(kind.kind, shape) for shape in nets.likely_flat_shapes(module)]
+
+
+def _described_type(df: DataFrame, source: Source) -> TensorType:
+    """The type of one input, with the size that MLlib's metadata gives a Vector."""
+    kind: TensorType = source.input_types
+    if kind.shape is None and source.is_vector:
+        described = df.select(source.columns[0]).schema[0].metadata.get("ml_attr", {})
+        if described.get("num_attrs", 0) > 0:
+            return TensorType(kind.kind, (described["num_attrs"],))
+    return kind
 
 
 def _check_new(df: DataFrame, names: Sequence[str], source: Source) -> None:

@@ -33,7 +33,7 @@ def through_udf(
     """
     gate, name = scratch_name(), scratch_name()
     gated = df.select("*", sf.stack(sf.lit(1), sf.lit(True)).alias(gate))
-    result = sf.when(sf.col(gate), udf_of(scorer, pandas=pandas)(source.column()))
+    result = sf.when(sf.col(gate), udf_of(scorer, pandas=pandas)(source.column(for_pandas=pandas)))
     if skip:
         # Otherwise the filter that drops invalid rows would run the net a second time.
         result = sf.stack(sf.lit(1), result)

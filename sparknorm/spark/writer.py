@@ -12,10 +12,20 @@ from pyspark.ml.functions import array_to_vector
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sf
-from pyspark.sql.types import ArrayType, DataType, DoubleType, FloatType
+from pyspark.sql.types import (
+    ArrayType,
+    BinaryType,
+    DataType,
+    DoubleType,
+    FloatType,
+    LongType,
+    StringType,
+)
 
 from sparknorm.arrays import Array
 from sparknorm.core import checks
+from sparknorm.core.signature import BYTES, INTEGER, TEXT, TensorType
+from sparknorm.errors import ShapeError
 from sparknorm.spark.reader import VECTOR_FIELDS
 
 VECTOR = "vector"
@@ -23,15 +33,43 @@ TENSOR_TYPES = (VECTOR, "array<float>", "array<double>")
 OUTPUT_TYPE = checks.one_of(*TENSOR_TYPES, "array")
 
 
+# What a net gives if not floats: by `TensorType.kind`, the type of a single value.
+_EXACT_TYPES = {INTEGER: "bigint", TEXT: "string", BYTES: "binary"}
+_SPARK_TYPES = {
+    "float": FloatType(),
+    "double": DoubleType(),
+    "bigint": LongType(),
+    "string": StringType(),
+    "binary": BinaryType(),
+}
+_NUMPY_TYPES = {"float": np.float32, "double": np.float64, "bigint": np.int64}
+
+
+def column_type(kind: TensorType, for_floats: str) -> str:
+    """The `Output.kind` for an output of this type."""
+    if kind.kind not in _EXACT_TYPES:
+        return for_floats
+    return _EXACT_TYPES[kind.kind] if kind.shape == () else "array<bigint>"
+
+
 class Output(NamedTuple):
-    """A column to write: one of `TENSOR_TYPES`, holding each row flat, or "float" or "double"."""
+    """A column to write. `kind` is "vector" or a Spark type, in which an array holds a row flat."""
 
     name: str
     kind: str
 
     @property
-    def dtype(self) -> type[np.floating]:
-        return np.float32 if "float" in self.kind else np.float64
+    def is_array(self) -> bool:
+        return self.kind == VECTOR or self.kind.startswith("array<")
+
+    @property
+    def element(self) -> str:
+        """Spark's name for the type of a single value."""
+        return "double" if self.kind == VECTOR else self.kind.removeprefix("array<").rstrip(">")
+
+    @property
+    def dtype(self) -> type[Any]:
+        return _NUMPY_TYPES.get(self.element, object)
 
     @property
     def as_array(self) -> "Output":
@@ -42,17 +80,24 @@ class Output(NamedTuple):
         """The type that leaves Python. Spark reads an array faster if it can hold no nulls."""
         if self.kind == VECTOR:
             return VectorUDT()
-        number = FloatType() if self.dtype is np.float32 else DoubleType()
-        return ArrayType(number, contains_null) if self.kind in TENSOR_TYPES else number
+        value = _SPARK_TYPES[self.element]
+        return ArrayType(value, contains_null) if self.is_array else value
 
     def encode(self, values: Array, valid: Array) -> Any:
         """An Arrow array with the next row of `values` where `valid` is true, and else null."""
+        lengths = valid * math.prod(values.shape[1:])
+        if self.is_array and values.dtype == object:
+            if isinstance(values[0], str | bytes):
+                raise ShapeError(f"the output {self.name!r} holds text; set inputShape to tell so")
+            lengths[valid] = [row.size for row in values]
+            values = np.concatenate(list(values), axis=None)
         flat = np.ascontiguousarray(values, self.dtype).reshape(-1)
-        if self.kind not in TENSOR_TYPES:
+        if not self.is_array:
             spread = np.zeros(len(valid), self.dtype)
             spread[valid] = flat
-            return pa.array(spread, mask=None if valid.all() else ~valid)
-        offsets = np.concatenate(([0], np.cumsum(valid))) * math.prod(values.shape[1:])
+            text = {"string": pa.string(), "binary": pa.binary()}.get(self.kind)
+            return pa.array(spread, text, mask=None if valid.all() else ~valid)
+        offsets = np.concatenate(([0], np.cumsum(lengths)))
         nulls = None if valid.all() else pa.array(~valid)
         kind = _list_of(pa.from_numpy_dtype(self.dtype))
         rows = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), flat, kind, mask=nulls)

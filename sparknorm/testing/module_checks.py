@@ -13,21 +13,31 @@ from sparknorm.arrays import Array
 from sparknorm.collective import ALONE, Collective, run_on_threads
 from sparknorm.core import tree
 from sparknorm.core.context import Context, InferenceContext, Value, arrays_in, map_arrays
-from sparknorm.core.module import Module, load
+from sparknorm.core.model_file import load
+from sparknorm.core.module import Module
+from sparknorm.core.signature import TensorType
+from sparknorm.core.tracing import trace
+from sparknorm.core.type_inference import output_types, wanted_types
 from sparknorm.kernels import engine
+from sparknorm.testing.same_bits import SAME_BITS_CHECKS
 
 ModuleCheck = Callable[[Module, Value], None]
 
 
-def check_module(module: Module, x: Value, *, differentiable: bool = True) -> None:
+def check_module(
+    module: Module, x: Value, *, differentiable: bool = True, same_bits: bool = False
+) -> None:
     """Run every check on copies of `module`, and raise AssertionError at the first that fails.
 
     `x` is a small batch of at least three rows, or a tuple of them, clear of the layer's kinks.
+
+    With `same_bits` it also checks, by equality, that a row's output ignores its neighbours and
+    that training ignores the number of workers.
     """
-    for name, check in MODULE_CHECKS.items():
-        if differentiable or name not in ("gradients", "accumulation", "shards"):
+    for name, check in (MODULE_CHECKS | (SAME_BITS_CHECKS if same_bits else {})).items():
+        if differentiable or name not in ("gradients", "accumulation", "shards", "training_bits"):
             try:
-                check(module.clone(), x)
+                check(module.clone(), _typed(module, x))
             except AssertionError as error:
                 raise AssertionError(f"{module.label} fails the check {name!r}: {error}") from error
 
@@ -37,8 +47,18 @@ def _require(condition: object, message: str) -> None:
         raise AssertionError(message)
 
 
+def _typed(module: Module, x: Value) -> Value:
+    """Each batch in the kind of values that the module takes there."""
+    wanted = iter(arrays_in(wanted_types(trace(module, x))))
+    return map_arrays(lambda values: next(wanted).batch(values), x)
+
+
+def _is_float(array: Array) -> bool:
+    return array.dtype.kind == "f"
+
+
 def _cast(x: Value, dtype: type) -> Value:
-    return map_arrays(lambda array: np.array(array, dtype), x)
+    return map_arrays(lambda array: np.array(array, dtype if _is_float(array) else None), x)
 
 
 def _rows(x: Value, rows: slice) -> Value:
@@ -75,7 +95,7 @@ def _gradients(module: Module, x: Value) -> None:
             [*arrays_in(x), *module.parameters().values()], exact, strict=True
         ):
             _require(gradient.shape == values.shape, f"a gradient has shape {gradient.shape}")
-            for seed in range(3):
+            for seed in range(3 if _is_float(values) else 0):
                 direction = _random_like(values, seed + 1)
                 up, down = (_moved_loss(module, x, g, values, direction * h) for h in (1e-6, -1e-6))
                 assert_allclose(
@@ -197,7 +217,8 @@ def _float_types(module: Module, x: Value) -> None:
         for dtype in (np.float32, np.float64):
             predicted = copy.predict(_cast(x, dtype))
             _assert_close(predicted, expected, 1e-4)
-            for array in arrays_in(predicted) + arrays_in(copy.clone().forward(_cast(x, dtype))):
+            outputs = arrays_in(predicted) + arrays_in(copy.clone().forward(_cast(x, dtype)))
+            for array in outputs if all(map(_is_float, arrays_in(x))) else ():
                 _require(array.dtype == dtype, f"{np.dtype(dtype)} became {array.dtype}")
 
 
@@ -208,6 +229,14 @@ def _rows_are_independent(module: Module, x: Value) -> None:
     for rows in (slice(0, 0), slice(0, 1), slice(1, None)):
         _assert_close(module.predict(_rows(x, rows)), _rows(whole, rows), 1e-10)
     _require(module == before and module.output is None, "predict changed the module")
+
+
+def _types(module: Module, x: Value) -> None:
+    """The types that the layers declare are those that they give."""
+    inputs = map_arrays(TensorType.of, x)
+    declared = output_types(trace(module, inputs), inputs)
+    for kind, y in zip(arrays_in(declared), arrays_in(module.predict(x)), strict=True):
+        _require(kind.varies or kind == TensorType.of(y), f"it declares {kind}, not {y.shape[1:]}")
 
 
 def _engines(module: Module, x: Value) -> None:
@@ -232,4 +261,5 @@ MODULE_CHECKS: dict[str, ModuleCheck] = {
     "float_types": _float_types,
     "independent_rows": _rows_are_independent,
     "engines": _engines,
+    "types": _types,
 }

@@ -18,7 +18,7 @@ from sparknorm.cli import config, flags, session
 from sparknorm.cli.inputs import Features
 from sparknorm.cli.nets import build_net
 from sparknorm.cli.reading import Table
-from sparknorm.core.module import to_bytes
+from sparknorm.core.model_file import to_bytes
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.formats.catalog import Model, open_model, save_model
 

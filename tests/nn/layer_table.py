@@ -18,6 +18,7 @@ class Row(NamedTuple):
     shape: tuple | list = ROWS  # a list for several inputs
     differentiable: bool = True
     positive: bool = False  # whether the input must be above 0
+    inputs: Callable | None = None  # makes an input that is not just floats, from a generator
 
     def sample(self):
         """The module, with every array moved off its initial value, and an input."""
@@ -30,6 +31,8 @@ class Row(NamedTuple):
             if isinstance(layer, nn.BatchNorm):
                 layer.running_mean = rng.normal(size=layer.num_features)
                 layer.running_var = rng.uniform(0.5, 2, layer.num_features)
+        if self.inputs:
+            return module, self.inputs(rng)
         if isinstance(self.shape, list):
             return module, tuple(rng.normal(size=shape).astype("f4") for shape in self.shape)
         x = rng.uniform(0.5, 2, self.shape) if self.positive else rng.normal(size=self.shape)
@@ -51,6 +54,17 @@ def two_in_two_out():
 def shared_layer():
     shared = nn.Linear(4, 4)
     return nn.Sequential(shared, nn.Tanh(), shared)
+
+
+def ids_beside_floats():
+    graph = nn.Graph(["ids", "numbers"])
+    graph.add(nn.Embedding(9, 3, "mean"), "ids", "embedded")
+    graph.add(nn.Concat(), ["embedded", "numbers"]).add(nn.LayerNorm(7)).add(nn.GELU())
+    return graph.add(nn.Linear(7, 2))
+
+
+def ids(rng, shape=(5, 3)):
+    return rng.integers(0, 9, shape)
 
 
 TABLE = {
@@ -76,6 +90,18 @@ TABLE = {
     "normalize_ssd": Row(lambda: nn.Normalize(scale=[1, 2, 3, 4]), IMAGES),
     "normalize_max": Row(lambda: nn.Normalize(math.inf, eps=0.1), IMAGES),
     "clamped_normalize": Row(lambda: nn.ClampedNormalize(eps=0.1), IMAGES),
+    "layer_norm": Row(lambda: nn.LayerNorm(5), IMAGES),
+    "layer_norm_plain": Row(lambda: nn.LayerNorm(4, eps=0.1, affine=False)),
+    "rms_norm": Row(lambda: nn.RMSNorm(4)),
+    "group_norm": Row(lambda: nn.GroupNorm(2, 4), IMAGES),
+    "gelu": Row(nn.GELU),
+    "gelu_tanh": Row(lambda: nn.GELU("tanh"), IMAGES),
+    "embedding": Row(lambda: nn.Embedding(9, 4), inputs=ids),
+    "embedding_one_id": Row(lambda: nn.Embedding(9, 4), inputs=lambda rng: ids(rng, 5)),
+    "embedding_sum": Row(lambda: nn.Embedding(9, 4, "sum"), inputs=ids),
+    "ids_beside_floats": Row(
+        ids_beside_floats, inputs=lambda rng: (ids(rng), rng.normal(size=ROWS).astype("f4"))
+    ),
     "linear": Row(lambda: nn.Linear(4, 3)),
     "linear_3d": Row(lambda: nn.Linear(4, 3, bias=False), (3, 2, 4)),
     "relu": Row(nn.ReLU, IMAGES),

@@ -187,3 +187,30 @@ def test_criterion_with_row_weights(name, shape, rng):
     loss.backward()
     assert criterion.forward(output, target, weights) == pytest.approx(loss.item(), rel=1e-12)
     assert_allclose(criterion.backward(output, target, weights), leaf.grad, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lambda: nn.LayerNorm(21), lambda: torch.nn.LayerNorm(21)),
+        (lambda: nn.RMSNorm(21), lambda: torch.nn.RMSNorm(21, eps=1e-6)),
+        (lambda: nn.GroupNorm(2, 6), lambda: torch.nn.GroupNorm(2, 6)),
+        (nn.GELU, torch.nn.GELU),
+        (lambda: nn.GELU("tanh"), lambda: torch.nn.GELU("tanh")),
+        (lambda: nn.Embedding(7, 3), lambda: torch.nn.Embedding(7, 3)),
+        (lambda: nn.Embedding(7, 3, "mean"), lambda: torch.nn.EmbeddingBag(7, 3, mode="mean")),
+    ],
+)
+def test_row_norms_gelu_and_embeddings(ours, theirs, engine, rng):
+    ours, theirs = ours().astype("f8"), theirs().double()
+    for name, values in ours.parameters().items():
+        values += rng.normal(size=values.shape)
+        getattr(theirs, name).data = torch.tensor(values)
+    takes_ids = isinstance(ours, nn.Embedding)
+    x = rng.integers(0, 7, (4, 5)) if takes_ids else 2 * rng.normal(size=(4, 6, 2, 21)) + 1
+    expected = theirs(their_x := torch.tensor(x, requires_grad=not takes_ids))
+    assert_allclose(ours.forward(x), expected.detach(), atol=1e-12)
+    expected.backward(torch.tensor(g := rng.normal(size=expected.shape)))
+    assert_allclose(ours.backward(x, g), 0 if takes_ids else their_x.grad, atol=1e-12)
+    for name, gradient in ours.gradients().items():
+        assert_allclose(gradient, getattr(theirs, name).grad, atol=1e-12)

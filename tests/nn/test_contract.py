@@ -7,7 +7,9 @@ from tests.nn.layer_table import TABLE
 
 @pytest.mark.parametrize("row", TABLE)
 def test_module_keeps_the_contract(row, engine):
-    check_module(*TABLE[row].sample(), differentiable=TABLE[row].differentiable)
+    check_module(
+        *TABLE[row].sample(), differentiable=TABLE[row].differentiable, same_bits=engine == "numba"
+    )
 
 
 def test_every_module_class_has_a_row():

@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import sparknorm
 from sparknorm import nn
 from sparknorm.core import tensor_file, tree
-from sparknorm.core.module import from_bytes, to_bytes
+from sparknorm.core.model_file import from_bytes, to_bytes
 from sparknorm.errors import ConfigError, FormatError, ShapeError, StateError
 
 FORMAT_1 = Path(__file__).parents[1] / "data/format1"

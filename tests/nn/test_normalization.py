@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sparknorm
-from sparknorm import nn
+from sparknorm import kernels, nn
+from sparknorm.core.inference import plan_of
+from sparknorm.core.tracing import trace
 from sparknorm.errors import ConfigError, ShapeError, SparknormWarning
 from sparknorm.moments import merge_in_order
 from sparknorm.nn import statistics
@@ -98,7 +100,9 @@ def test_shards_equal_one_process(engine, sizes, rng):
 @given(st.integers(0, 99), st.sampled_from([0, 1e4, 1e9, -1e12]), st.lists(st.integers(0, 600)))
 def test_merged_moments_are_exact_under_any_split(engine, seed, mean, cuts):
     x = mean + np.random.default_rng(seed).normal(size=(600, 1))
-    merged = merge_in_order(nn.BatchNorm(1)._moments(part) for part in np.split(x, sorted(cuts)))
+    merged = merge_in_order(
+        kernels.active().moments(part[:, :, None]) for part in np.split(x, sorted(cuts))
+    )
     exact = [Fraction(value) for value in x[:, 0]]
     center = sum(exact) / 600
     assert merged.mean[0] == pytest.approx(float(center), rel=1e-15, abs=1e-15)
@@ -121,7 +125,7 @@ def test_the_plan_is_one_pass_that_keeps_the_digits(engine, rng):
         nn.MulConstant(0.3), nn.BatchNorm(8, eps=0), nn.MulConstant(-2), nn.Normalize()
     )
     net[1].running_mean, net[1].running_var = exact.mean(0), exact.var(0)
-    (step,) = net._plan().steps.values()
+    (step,) = plan_of(trace(net)).instructions.values()
     assert len(step.run.folded(x.shape)) == 1
     scaled = -2 * (exact - exact.mean(0)) / exact.std(0)
     assert_allclose(

@@ -12,8 +12,8 @@ import sparknorm
 from sparknorm import nn, optim
 from sparknorm.collective import ALONE, run_on_threads
 from sparknorm.errors import ConfigError, DataError, FormatError, TrainingError
-from sparknorm.optim.order import BUCKETS, RowOrder, permuted
-from sparknorm.optim.shard import Rows, RowShapes, Shard
+from sparknorm.optim.order import RowOrder, permuted
+from sparknorm.optim.shard import Rows, RowTypes, Shard
 from tests.optim.support import assert_same_weights, blobs, mlp
 
 X, Y = blobs(200)
@@ -33,7 +33,7 @@ def test_100_steps_ignore_the_workers_and_the_order_of_rows(workers, rng):
     many = fit(net, X[order], Y[order], weights=weights[order], optimizer=sgd, num_workers=workers)
     assert one.history[-1]["step"] == 100
     assert one.history[-1]["loss"] < one.history[0]["loss"] / 2
-    assert_same_weights(many.module, one.module, 1e-12)
+    assert many.module == one.module
 
 
 def test_the_seed_matters_and_the_engine_does_not():
@@ -54,10 +54,8 @@ def test_the_permutation_is_one(count, key):
 
 
 def test_duplicates_scatter_over_batches_and_each_row_comes_once():
-    counts = np.zeros(BUCKETS, np.int64)
-    counts[[5, 9]] = 20_000  # two rows, each repeated
-    order = RowOrder(counts, ALONE)
-    epochs = [list(order.batches(0, epoch, 400)) for epoch in (0, 1)]
+    order = RowOrder(np.array([0, 20_000, 0, 0, 0, 20_000, 0, 0]), ALONE, 400)  # two repeated rows
+    epochs = [[batch[:2] for batch in order.batches(0, epoch)] for epoch in (0, 1)]
     rows, keys = map(np.concatenate, zip(*epochs[0], strict=True))
     assert_array_equal(np.sort(rows), np.arange(40_000))
     assert len(set(keys)) == 40_000
@@ -69,18 +67,20 @@ def test_duplicates_scatter_over_batches_and_each_row_comes_once():
 @pytest.mark.parametrize("workers", [2, 3, 16])
 def test_all_reduce_sends_under_twice_the_vector(workers):
     def work(collective):
-        values = np.arange(1000.0) * (collective.rank + 1)
+        values = np.arange(10_000.0) * (collective.rank + 1)
         collective.all_reduce(values)
         return values, collective.bytes_sent
 
     for values, sent in run_on_threads(workers, work):
-        assert_array_equal(values, np.arange(1000) * workers * (workers + 1) / 2)
+        assert_array_equal(values, np.arange(10_000) * workers * (workers + 1) / 2)
         assert sent < 2 * values.nbytes
 
 
 def test_a_shard_spills_and_its_memory_stays_flat(tmp_path):
     def peak_bytes(chunks):
-        shard = Shard(RowShapes(np.dtype("f4"), (100,), ()), 1 << 20, str(tmp_path))
+        shard = Shard(
+            RowTypes(np.dtype("f4"), nn.TensorType("float", (100,)), ()), 8, 1 << 20, str(tmp_path)
+        )
         tracemalloc.start()
         for start in range(0, 1000 * chunks, 1000):
             ids = np.arange(start, start + 1000)
@@ -145,7 +145,7 @@ class Killed(BaseException):
 
 
 def test_a_killed_fit_resumes_on_other_workers_to_the_same_weights(tmp_path, monkeypatch):
-    net, step = mlp(), optim.Trainer._step
+    net, step = mlp(), optim.Trainer.run_step
     options = {
         "optimizer": optim.SGD(0.1, 0.9, schedule=optim.Cosine()),
         "is_validation": Y + X[:, 3] > 3,
@@ -160,12 +160,12 @@ def test_a_killed_fit_resumes_on_other_workers_to_the_same_weights(tmp_path, mon
         return step(trainer, *batch)
 
     with monkeypatch.context() as patch, pytest.raises(Killed):  # noqa: PT012
-        patch.setattr(optim.Trainer, "_step", dying)
+        patch.setattr(optim.Trainer, "run_step", dying)
         fit(net, **options)
     reports = []
     resumed = fit(net, **options, num_workers=3, on_progress=reports.append)
     assert reports[0]["epoch"] == 3
-    assert_same_weights(resumed.module, unbroken.module, 1e-12)
+    assert resumed.module == unbroken.module
     assert_allclose([h["loss"] for h in resumed.history], [h["loss"] for h in unbroken.history])
 
 

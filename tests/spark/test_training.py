@@ -19,7 +19,7 @@ from sparknorm.errors import (
     TrainingError,
 )
 from sparknorm.ml import NNClassificationModel, NNClassifier, NNRegressor
-from sparknorm.optim.order import row_hashes
+from sparknorm.optim.row_hash import row_hashes
 from sparknorm.spark.training import cluster
 from tests.optim.support import assert_same_weights, blobs, mlp
 from tests.spark.support import ROUTES, column, no_jobs, table, with_empty_partitions

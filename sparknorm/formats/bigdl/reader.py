@@ -108,7 +108,7 @@ class _Reader:
         if root.kind not in _GRAPHS and is_chain and outputs == chain[-1:]:
             net = nn.Sequential(*(layer for layer, _, _ in self.steps))
         else:
-            net = nn.Graph(inputs, outputs)._extend(self.steps)
+            net = nn.Graph(inputs, outputs).extend(self.steps)
         net.name = root.message.name if root.message.members and root.message.name else None
         net.is_training = root.message.is_training
         return net

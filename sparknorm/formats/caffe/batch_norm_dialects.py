@@ -33,7 +33,7 @@ _DIALECTS = (
 
 def convert(site: Site) -> nn.Module:
     block = site.layer.message.child("batch_norm_param")
-    settings = BatchNormParameter._read(block)
+    settings = BatchNormParameter.from_message(block)
     # In the forks a filler is enough to ask for a scale and a bias.
     if "scale_filler" in block or "bias_filler" in block:
         settings = settings.copy(scale_bias=True)

@@ -69,7 +69,7 @@ class BatchNormParameter(Record):
 
     def to_text(self) -> str:
         """The fields that differ from their defaults. Fillers are written only with scale_bias."""
-        return prototxt.to_text(self._fields())
+        return prototxt.to_text(self.prototxt_fields())
 
     @classmethod
     def from_text(cls, text: str) -> Self:
@@ -78,13 +78,13 @@ class BatchNormParameter(Record):
         for wrapper in ("batch_norm_param", "layer_param"):
             if root.entries.keys() == {wrapper}:
                 block = root.child(wrapper)
-        parameter = cls._read(block)
+        parameter = cls.from_message(block)
         refuse_unread([root])
         return parameter
 
     def to_bytes(self) -> bytes:
         """MyCaffe's binary form: a varint length, then a `layer_param` block in UTF-8."""
-        text = prototxt.to_text({"layer_param": self._fields()})
+        text = prototxt.to_text({"layer_param": self.prototxt_fields()})
         return StringValue(value=text).SerializeToString().removeprefix(_STRING_TAG)
 
     @classmethod
@@ -107,7 +107,7 @@ class BatchNormParameter(Record):
         """
         affine = self.scale_bias and self.uses_cudnn
         starts = [
-            filler._initializer() or filler.fill((num_features,))
+            filler.to_initializer() or filler.fill((num_features,))
             if affine and filler != getattr(BatchNormParameter, key)
             else None
             for key, filler in zip(_FILLERS, (self.scale_filler, self.bias_filler), strict=True)
@@ -128,7 +128,9 @@ class BatchNormParameter(Record):
     def from_module(cls, module: nn.BatchNorm) -> Self:
         """The settings of a layer. Its arrays, axis and fused ReLU have no field here."""
         starts = zip(_FILLERS, (module.weight_init, module.bias_init), strict=True)
-        fillers: dict[str, Any] = {key: FillerParameter._of(s) for key, s in starts if s}
+        fillers: dict[str, Any] = {
+            key: FillerParameter.from_initializer(s) for key, s in starts if s
+        }
         return cls(
             module.use_global_stats,
             complement(module.momentum),
@@ -138,16 +140,18 @@ class BatchNormParameter(Record):
             **fillers,
         )
 
-    def _fields(self) -> dict[str, Any]:
+    def prototxt_fields(self) -> dict[str, Any]:
+        """The fields that differ from their defaults, as a prototxt spells them."""
         fields = changed_fields(self)
         for key in fields.keys() & _FILLERS:
-            fields[key] = fields[key]._fields() if self.scale_bias else None
+            fields[key] = fields[key].prototxt_fields() if self.scale_bias else None
         if "engine" in fields:
             fields["engine"] = Word(self.engine)
         return fields
 
     @classmethod
-    def _read(cls, block: Message) -> Self:
+    def from_message(cls, block: Message) -> Self:
+        """Read the fields of a parsed `batch_norm_param` block."""
         try:
             return cls(
                 block.get("use_global_stats", flag, None),

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from sparknorm import nn
-from sparknorm.core.fields import Kind
+from sparknorm.core.fields import Kind, arrays_of, config_of
 
 _POOLS = {nn.MaxPool: "MAX", nn.GlobalMaxPool: "MAX", nn.AvgPool: "AVE", nn.GlobalAvgPool: "AVE"}
 _TYPE_NAMES: dict[type, str] = {
@@ -54,7 +54,7 @@ def type_name(module: nn.Module) -> str:
 def settings(module: nn.Module) -> dict[str, Any]:
     fields = {
         _FIELD_NAMES.get(name, name): value
-        for name, value in module._values(Kind.CONFIG).items()
+        for name, value in config_of(module).items()
         if name not in _UNCOMPARED
     }
     if "pad" in fields:
@@ -89,7 +89,7 @@ def _pad(module: nn.Module) -> object:
     """(height, width) where both sides agree whatever the image."""
     padding = module.padding
     if padding == "same" and module.stride == (1, 1):
-        before, after = zip(module._pads(0, 1), module._pads(1, 1), strict=True)
+        before, after = zip(module.pads(0, 1), module.pads(1, 1), strict=True)
         padding = before + after
     return padding[:2] if padding[:2] == padding[2:] else padding
 
@@ -97,7 +97,7 @@ def _pad(module: nn.Module) -> object:
 def multipliers(module: nn.Module) -> dict[str, float]:
     """Those of the module's own parameters. Frozen ones have no rate, so their decay is moot."""
     found = {}
-    for name in module._arrays(Kind.PARAMETER):
+    for name in arrays_of(module, Kind.PARAMETER):
         lr_mult, decay_mult = module.multipliers.get(name, (1.0, 1.0))
         found[f"{name}.lr_mult"] = 0.0 if module.frozen else lr_mult
         if not module.frozen:

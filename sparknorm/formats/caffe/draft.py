@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from sparknorm import nn
 from sparknorm.arrays import Array, Shape
@@ -10,7 +10,8 @@ from sparknorm.formats.caffe.site import UnsupportedError
 from sparknorm.formats.caffe.topology import Names
 
 
-class Blob(NamedTuple):
+@dataclass(frozen=True)
+class Blob:
     name: str
     shape: Shape | None  # with the batch axis
 
@@ -32,7 +33,7 @@ class Draft:
     layers: list[Written] = field(default_factory=list)
 
 
-class Pen:
+class LayerWriter:
     """Writes the layers of one module, each reading the result of the last unless told otherwise.
 
     `shared` is the stem of its blobs' names if the module is used more than once.

@@ -54,7 +54,7 @@ class FillerParameter(Record):
         return self._draw(shape, generator()).astype(np.float32)
 
     def _draw(self, shape: Shape, rng: np.random.Generator) -> Array:
-        if (initializer := self._initializer()) is not None:
+        if (initializer := self.to_initializer()) is not None:
             return initializer.draw(shape, rng)
         if self.type == "gaussian":
             kept = rng.random(shape) < self.sparse / shape[0]
@@ -69,7 +69,7 @@ class FillerParameter(Record):
         tent = 1 - np.abs(np.arange(shape[3]) - (shape[3] - 1) / 2) / math.ceil(shape[3] / 2)
         return np.broadcast_to(np.outer(tent, tent), shape)
 
-    def _initializer(self) -> init.Initializer | None:
+    def to_initializer(self) -> init.Initializer | None:
         """The equal initializer, where there is one."""
         return {
             "constant": init.Constant(self.value),
@@ -80,7 +80,8 @@ class FillerParameter(Record):
         }.get(self.type)
 
     @classmethod
-    def _of(cls, initializer: init.Initializer) -> Self:
+    def from_initializer(cls, initializer: init.Initializer) -> Self:
+        """The filler that draws as `initializer` does."""
         match initializer:
             case init.Constant(value):
                 return cls(value=value)
@@ -93,7 +94,8 @@ class FillerParameter(Record):
                 return cls(kind, variance_norm={ours: name for name, ours in _FANS.items()}[fan])
         raise ConfigError(f"Caffe has no filler like {initializer}")
 
-    def _fields(self) -> dict[str, Any]:
+    def prototxt_fields(self) -> dict[str, Any]:
+        """The fields that differ from their defaults, as a prototxt spells them."""
         changed = changed_fields(self)
         if "variance_norm" in changed:
             changed["variance_norm"] = Word(self.variance_norm)

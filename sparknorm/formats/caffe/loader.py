@@ -166,7 +166,7 @@ class _Builder:
             if names[-1] != value:
                 self._steps.append((nn.Identity(), [value], [name]))
         title = self._definition.root.get("name", str, None)
-        return nn.Graph(inputs, names, name=title)._extend(self._steps)
+        return nn.Graph(inputs, names, name=title).extend(self._steps)
 
 
 def _settings(module: nn.Module) -> object:

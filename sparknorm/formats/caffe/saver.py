@@ -2,16 +2,19 @@
 
 import errno
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from sparknorm import nn
-from sparknorm.errors import ConfigError, ShapeError
+from sparknorm.core.context import Value, arrays_in
+from sparknorm.core.graph import Operation, OperationGraph, numbers_in
+from sparknorm.core.tracing import trace
+from sparknorm.core.type_inference import in_form_for
+from sparknorm.errors import ConfigError
 from sparknorm.files import PathLike, write_atomically
 from sparknorm.formats.caffe import caffemodel as binary
-from sparknorm.formats.caffe.draft import Blob, Draft, Pen
+from sparknorm.formats.caffe.draft import Blob, Draft, LayerWriter
 from sparknorm.formats.caffe.exporters import EXPORTERS
 from sparknorm.formats.caffe.message import listing
 from sparknorm.formats.caffe.prototxt import to_text
@@ -32,8 +35,9 @@ def save(
     outputs = list(net.output_names) if isinstance(net, nn.Graph) else []
     rows = given_shapes(input_shape, inputs)
     sources = [Blob(name, (1, *rows[name]) if name in rows else None) for name in inputs]
-    writer = _Writer(net, Draft(Names(inputs + outputs), Names(inputs)))
-    results = writer.visit(net, sources)
+    graph = trace(net, x := in_form_for(net, sources))
+    writer = _Writer(net, graph, Draft(Names(inputs + outputs), Names(inputs)))
+    results = arrays_in(graph.walk(x, writer.write))
     if writer.unsupported:
         raise listing("Caffe cannot express these layers:", writer.unsupported)
     layers = list(_layers(writer.draft, sources, results, outputs))
@@ -46,66 +50,43 @@ def save(
 
 
 class _Writer:
-    def __init__(self, net: nn.Module, draft: Draft) -> None:
+    """Writes each operation of a graph, and gathers all that Caffe cannot express."""
+
+    def __init__(self, net: nn.Module, graph: OperationGraph, draft: Draft) -> None:
         self.draft = draft
         self.unsupported: list[str] = []
         self._paths = {id(module): path for path, module in net.modules().items()}
-        self._uses = Counter(map(id, _leaves(net)))
+        self._uses = graph.uses()
 
-    def visit(self, module: nn.Module, blobs: list[Blob], results: int = 1) -> list[Blob]:
-        """`results` is how many outputs to assume of a layer that cannot be written."""
-        if type(module) is nn.Sequential:
-            for layer in module:
-                blobs = self.visit(layer, blobs, results if layer is module.layers[-1] else 1)
-            return blobs
-        if type(module) is nn.Graph:
-            values = dict(zip(module.inputs, self._fitted(blobs, len(module.inputs)), strict=True))
-            for layer, reads, writes in module.nodes():
-                made = self.visit(layer, [values[name] for name in reads], len(writes))
-                values.update(zip(writes, self._fitted(made, len(writes)), strict=True))
-            return [values[name] for name in module.output_names]
-        path = self._paths[id(module)]
-        pen = Pen(
-            self.draft, module, blobs, f"shared_{path}" if self._uses[id(module)] > 1 else None
-        )
-        shapes = None
+    def write(self, op: Operation, x: Value) -> Value:
+        module, blobs = op.module, arrays_in(x)
+        path = self._paths.get(id(module), "")
+        shared = f"shared_{path}" if self._uses[id(module)] > 1 else None
+        out, shapes = LayerWriter(self.draft, module, blobs, shared), None
         try:
             # By exact class: a subclass may compute anything.
             if type(module) not in EXPORTERS:
                 raise UnsupportedError("Caffe has no such layer")
             shapes = output_shapes(module, [blob.shape for blob in blobs])
-            EXPORTERS[type(module)](module, pen)
+            EXPORTERS[type(module)](module, out)
         except UnsupportedError as reason:
             self.unsupported.append(f"{module.label}{f' at {path}' if path else ''}: {reason}")
-            pen.tops = [""] * (len(shapes) if shapes else results)
-        return [Blob(top, shapes[i] if shapes else None) for i, top in enumerate(pen.tops)]
-
-    def _fitted(self, blobs: list[Blob], count: int) -> list[Blob]:
-        if len(blobs) != count and not self.unsupported:
-            raise ShapeError(f"a graph expected {count} values, got {len(blobs)}")
-        return blobs if len(blobs) == count else [Blob("", None)] * count
-
-
-def _leaves(module: nn.Module) -> Iterator[nn.Module]:
-    """Each layer as often as it runs."""
-    if isinstance(module, nn.Sequential | nn.Graph):
-        for layer in module:
-            yield from _leaves(layer)
-    else:
-        yield module
+            out.tops = [""] * len(numbers_in(op.outputs))
+        results = tuple(Blob(top, shapes[i] if shapes else None) for i, top in enumerate(out.tops))
+        return results[0] if isinstance(op.outputs, int) else results
 
 
 def _layers(
     draft: Draft, sources: Sequence[Blob], results: Sequence[Blob], outputs: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
     """The prototxt's layers. Readers take unread blobs as the outputs, so ours are made so."""
-    for name, shape in sources:
-        declared = shape and {"shape": {"dim": shape}}
-        yield {"name": name, "type": "Input", "top": name, "input_param": declared}
-    taken = {name for name, _ in sources}.union(*(layer.bottoms for layer in draft.layers))
+    for source in sources:
+        declared = source.shape and {"shape": {"dim": source.shape}}
+        yield {"name": source.name, "type": "Input", "top": source.name, "input_param": declared}
+    taken = {source.name for source in sources}.union(*(layer.bottoms for layer in draft.layers))
     renamed: dict[str, str] = {}
     copies = []
-    for index, (blob, _) in enumerate(results):
+    for index, blob in enumerate(result.name for result in results):
         name = outputs[index] if outputs else blob
         if blob in taken:
             top = name if name != blob else draft.blob_names.fresh(f"{blob}_out")

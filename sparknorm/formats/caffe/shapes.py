@@ -1,14 +1,15 @@
-"""Finding the shapes within a net by running its layers on batches of no rows."""
+"""The shapes of the blobs within a net, held to Caffe's limits."""
 
 import math
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
-from sparknorm import kernels, nn
+from sparknorm import nn
 from sparknorm.arrays import Shape
 from sparknorm.core import checks
-from sparknorm.core.context import InferenceContext, arrays_in
+from sparknorm.core.context import arrays_in
+from sparknorm.core.signature import FLOAT, TensorType
+from sparknorm.core.tracing import trace
+from sparknorm.core.type_inference import in_form_for, output_types
 from sparknorm.errors import ConfigError, ShapeError
 
 # Caffe's own limits on a blob.
@@ -34,11 +35,9 @@ def output_shapes(module: nn.Module, shapes: Sequence[Shape | None]) -> list[Sha
     known = [_within_limits(shape) for shape in shapes if shape is not None]
     if len(known) < len(shapes):
         return None
-    x = tuple(np.empty((0, *shape[1:]), np.float32) for shape in known)
-    # The compiled kernels would first have to be loaded, for no work.
-    with kernels.engine("numpy"):
-        y = InferenceContext().call(module, x if module.takes_several else x[0])[0]
-    return [_within_limits((known[0][0], *part.shape[1:])) for part in arrays_in(y)]
+    x = in_form_for(module, (TensorType(FLOAT, shape[1:]) for shape in known))
+    y = output_types(trace(module, x), x)
+    return [_within_limits((known[0][0], *part.batch_shape[1:])) for part in arrays_in(y)]
 
 
 def _within_limits(shape: Shape) -> Shape:

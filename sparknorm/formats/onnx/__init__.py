@@ -7,8 +7,10 @@ except ModuleNotFoundError as error:
         "ONNX support needs the onnx package: pip install 'sparknorm[onnx]'", name=error.name
     ) from error
 
+from sparknorm.formats.onnx.builder import Builder, Wire
 from sparknorm.formats.onnx.reader import input_shape, load
+from sparknorm.formats.onnx.rules import writes
 from sparknorm.formats.onnx.writer import save
 from sparknorm.formats.onnx.writer import serialize as serialize
 
-__all__ = ["input_shape", "load", "save"]
+__all__ = ["Builder", "Wire", "input_shape", "load", "save", "writes"]

@@ -9,14 +9,23 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from sparknorm.arrays import Shape
+from sparknorm.core.signature import TensorType
+
+# The first in which AveragePool has dilations. A layer that needs a later one raises it.
+LEAST_OPSET = 19
 
 
 @dataclass(frozen=True)
 class Wire:
-    """A value of the graph, with its shape for a batch of no rows."""
+    """A value of the graph: its name there, and its type."""
 
     name: str
-    shape: Shape
+    type: TensorType
+
+    @property
+    def shape(self) -> Shape:
+        """With 0 for the number of rows."""
+        return self.type.batch_shape
 
     @property
     def rank(self) -> int:
@@ -24,25 +33,34 @@ class Wire:
 
 
 class Builder:
+    """What a layer's ONNX rule writes to. `output_shapes` has those of the layer in hand."""
+
     def __init__(self, reserved: Iterable[str]) -> None:
         self.nodes: list[NodeProto] = []
         self.initializers: list[TensorProto] = []
         self.output_shapes: list[Shape] = []
+        self.opset = LEAST_OPSET
         self._layer = ""
         self._values = set(reserved)
         self._node_names: set[str] = set()
+
+    def require_opset(self, version: int) -> None:
+        """Write the model in this opset at least, for an operator that earlier ones lack."""
+        self.opset = max(self.opset, version)
 
     def enter(self, layer: str, output_shapes: list[Shape]) -> None:
         """What is added from now on belongs to this layer."""
         self._layer, self.output_shapes = layer, output_shapes
 
     def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        """Add a node that reads the named values, and return the name of its output."""
         output = _unique(f"{self._layer}/{operator}", self._values)
         name = _unique(self._layer, self._node_names)
         self.nodes.append(helper.make_node(operator, inputs, [output], name, **attributes))
         return output
 
     def constant(self, role: str, values: ArrayLike, dtype: DTypeLike = np.float32) -> str:
+        """Add a stored tensor, and return its name."""
         name = _unique(f"{self._layer}.{role}", self._values)
         self.initializers.append(numpy_helper.from_array(np.asarray(values, dtype), name))
         return name
@@ -50,11 +68,10 @@ class Builder:
     def integers(self, role: str, values: Iterable[int]) -> str:
         return self.constant(role, list(values), np.int64)
 
-    def publish(self, name: str, y: Wire) -> Wire:
+    def publish(self, name: str, y: Wire) -> None:
         """Give an output its name."""
         if name != y.name:
             self.nodes.append(helper.make_node("Identity", [y.name], [name]))
-        return Wire(name, y.shape)
 
 
 def _unique(name: str, taken: set[str]) -> str:

@@ -260,6 +260,6 @@ def _assemble(inputs: list[Tensor], traced: list[Tensor], outputs: list[Tensor])
             y.name += f"_{index}"
         taken.add(y.name)
     net = nn.Graph([x.name for x in inputs], list(dict.fromkeys(y.name for y in outputs)))
-    return net._extend(
+    return net.extend(
         (y.layer, [x.name for x in y.sources], y.name) for y in steps if y.layer is not None
     )

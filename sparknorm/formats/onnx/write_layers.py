@@ -1,50 +1,31 @@
-"""The ONNX nodes of each layer. A writer gives the name of its output, or a list of them."""
+"""The ONNX nodes of each layer. A rule gives the name of its output, or a list of them."""
 
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial, reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
 from sparknorm import nn
 from sparknorm.arrays import Array, Shape
+from sparknorm.core.plus import Plus
+from sparknorm.core.signature import INTEGER
 from sparknorm.errors import FormatError
 from sparknorm.formats.onnx.builder import Builder, Wire
+from sparknorm.formats.onnx.rules import writes
 from sparknorm.kernels.norms import channel_axis
-
-Writer = TypeVar("Writer", bound=Callable[..., str | list[str]])
-
-_WRITERS: dict[type[nn.Module], Callable[..., str | list[str]]] = {}
 
 # Runtimes fold batch norm into x * a + b, which cancels badly for a mean of this many deviations.
 _FAR_MEAN = 100
 
 
-def writer_of(layer: nn.Module) -> Callable[..., str | list[str]] | None:
-    """A subclass has its parent's writer, unless it has maths of its own."""
-    for kind in type(layer).__mro__:
-        if kind in _WRITERS:
-            return _WRITERS[kind]
-        if "apply" in vars(kind):
-            break
-    return None
-
-
-def _writes(*kinds: type[nn.Module]) -> Callable[[Writer], Writer]:
-    def register(write: Writer) -> Writer:
-        _WRITERS.update(dict.fromkeys(kinds, write))
-        return write
-
-    return register
-
-
 def _one_node(kind: type[nn.Module], operator: str, **fields: str) -> None:
     """`fields` names the layer's field for each attribute."""
 
-    @_writes(kind)
+    @writes(kind)
     def write(out: Builder, layer: nn.Module, *inputs: Wire) -> str:
         attributes = {key: getattr(layer, field) for key, field in fields.items()}
         return out.node(operator, *(x.name for x in inputs), **attributes)
@@ -60,6 +41,7 @@ _one_node(nn.Log, "Log")
 _one_node(nn.Tanh, "Tanh")
 _one_node(nn.Softmax, "Softmax", axis="axis")
 _one_node(nn.LogSoftmax, "LogSoftmax", axis="axis")
+_one_node(Plus, "Add")
 _one_node(nn.Maximum, "Max")
 _one_node(nn.Concat, "Concat", axis="axis")
 
@@ -73,12 +55,12 @@ def _times(out: Builder, x: str, factor: float) -> str:
     return x if factor == 1 else out.node("Mul", x, out.constant("factor", factor))
 
 
-@_writes(nn.MulConstant)
+@writes(nn.MulConstant)
 def _mul_constant(out: Builder, layer: nn.MulConstant, x: Wire) -> str:
     return _times(out, x.name, layer.constant)
 
 
-@_writes(nn.Power)
+@writes(nn.Power)
 def _power(out: Builder, layer: nn.Power, x: Wire) -> str:
     y = _times(out, x.name, layer.scale)
     if layer.shift:
@@ -86,7 +68,7 @@ def _power(out: Builder, layer: nn.Power, x: Wire) -> str:
     return y if layer.power == 1 else out.node("Pow", y, out.constant("power", layer.power))
 
 
-@_writes(nn.Scale)
+@writes(nn.Scale)
 def _scale(out: Builder, layer: nn.Scale, x: Wire) -> str:
     y = out.node("Mul", x.name, out.constant("weight", _along(layer.weight, layer.axis, x)))
     if layer.bias is None:
@@ -94,25 +76,25 @@ def _scale(out: Builder, layer: nn.Scale, x: Wire) -> str:
     return out.node("Add", y, out.constant("bias", _along(layer.bias, layer.axis, x)))
 
 
-@_writes(nn.PReLU)
+@writes(nn.PReLU)
 def _prelu(out: Builder, layer: nn.PReLU, x: Wire) -> str:
     slope = _along(layer.weight, channel_axis(x.rank), x)
     return out.node("PRelu", x.name, out.constant("weight", slope))
 
 
-@_writes(nn.Clip)
+@writes(nn.Clip)
 def _clip(out: Builder, layer: nn.Clip, x: Wire) -> str:
     return out.node(
         "Clip", x.name, out.constant("low", layer.low), out.constant("high", layer.high)
     )
 
 
-@_writes(nn.Dropout)
+@writes(nn.Dropout)
 def _dropout(out: Builder, layer: nn.Dropout, x: Wire) -> str:
     return out.node("Dropout", x.name, out.constant("ratio", layer.p))
 
 
-@_writes(nn.Flatten, nn.Reshape)
+@writes(nn.Flatten, nn.Reshape)
 def _reshape(out: Builder, layer: nn.Module, x: Wire) -> str:
     return _reshaped(out, x.name)
 
@@ -123,7 +105,7 @@ def _reshaped(out: Builder, x: str) -> str:
     )
 
 
-@_writes(nn.Permute)
+@writes(nn.Permute)
 def _permute(out: Builder, layer: nn.Permute, x: Wire) -> str:
     rest = [axis for axis in range(x.rank) if axis not in layer.order]
     return out.node("Transpose", x.name, perm=[*layer.order, *rest])
@@ -134,21 +116,21 @@ def _cut(out: Builder, x: str, axes: Iterable[int], starts: Array, sizes: Array)
     return out.node("Slice", x, *(out.integers(role, values) for role, values in bounds.items()))
 
 
-@_writes(nn.Slice)
+@writes(nn.Slice)
 def _slice(out: Builder, layer: nn.Slice, x: Wire) -> list[str]:
     sizes = np.array([[shape[layer.axis]] for shape in out.output_shapes])
     starts = sizes.cumsum(axis=0) - sizes
     return [_cut(out, x.name, [layer.axis], *part) for part in zip(starts, sizes, strict=True)]
 
 
-@_writes(nn.Crop)
+@writes(nn.Crop)
 def _crop(out: Builder, layer: nn.Crop, x: Wire, reference: Wire) -> str:
     sizes = np.array(reference.shape[layer.axis :])
     starts = np.broadcast_to(layer.offset, sizes.shape)
     return _cut(out, x.name, range(x.rank)[layer.axis :], starts, sizes)
 
 
-@_writes(nn.PriorBox)
+@writes(nn.PriorBox)
 def _prior_box(out: Builder, layer: nn.PriorBox, *inputs: Wire) -> str:
     """The boxes are a constant. A column of ones, as x^0, repeats it for each row."""
     boxes = layer.predict(tuple(np.zeros((1, *x.shape[1:]), np.float32) for x in inputs))
@@ -157,14 +139,14 @@ def _prior_box(out: Builder, layer: nn.PriorBox, *inputs: Wire) -> str:
     return _reshaped(out, out.node("MatMul", ones, out.constant("boxes", boxes.reshape(1, -1))))
 
 
-@_writes(nn.Add)
+@writes(nn.Add)
 def _add(out: Builder, layer: nn.Add, *inputs: Wire) -> str:
     factors = layer.coefficients or (1.0,) * len(inputs)
     terms = [_times(out, x.name, factor) for x, factor in zip(inputs, factors, strict=True)]
     return reduce(partial(out.node, "Add"), terms)
 
 
-@_writes(nn.Multiply)
+@writes(nn.Multiply)
 def _multiply(out: Builder, layer: nn.Multiply, *inputs: Wire) -> str:
     return reduce(partial(out.node, "Mul"), [x.name for x in inputs])
 
@@ -173,7 +155,7 @@ def _bias(out: Builder, bias: Array | None) -> list[str]:
     return [] if bias is None else [out.constant("bias", bias)]
 
 
-@_writes(nn.Linear)
+@writes(nn.Linear)
 def _linear(out: Builder, layer: nn.Linear, x: Wire) -> str:
     if x.rank == 2:
         weight = out.constant("weight", layer.weight)
@@ -182,7 +164,7 @@ def _linear(out: Builder, layer: nn.Linear, x: Wire) -> str:
     return reduce(partial(out.node, "Add"), _bias(out, layer.bias), y)
 
 
-@_writes(nn.BatchNorm)
+@writes(nn.BatchNorm)
 def _batch_norm(out: Builder, layer: nn.BatchNorm, x: Wire) -> str:
     y, axis, mean = x.name, layer.channel_axis % x.rank, layer.running_mean
     # Here a constant channel with eps 0 gives its bias; in ONNX it would give NaN.
@@ -210,7 +192,52 @@ def _batch_norm(out: Builder, layer: nn.BatchNorm, x: Wire) -> str:
     return out.node("Relu", y) if layer.fuse_relu else y
 
 
-@_writes(nn.Normalize)
+def _weight_and_bias(out: Builder, layer: nn.LayerNorm | nn.GroupNorm) -> list[str]:
+    ones = np.ones(layer.num_features)
+    return [
+        out.constant("weight", ones if layer.weight is None else layer.weight),
+        out.constant("bias", 0 * ones if layer.bias is None else layer.bias),
+    ]
+
+
+@writes(nn.LayerNorm)
+def _layer_norm(out: Builder, layer: nn.LayerNorm, x: Wire) -> str:
+    return out.node("LayerNormalization", x.name, *_weight_and_bias(out, layer), epsilon=layer.eps)
+
+
+@writes(nn.GroupNorm)
+def _group_norm(out: Builder, layer: nn.GroupNorm, x: Wire) -> str:
+    out.require_opset(21)
+    arrays = _weight_and_bias(out, layer)
+    return out.node(
+        "GroupNormalization", x.name, *arrays, num_groups=layer.groups, epsilon=layer.eps
+    )
+
+
+@writes(nn.RMSNorm)
+def _rms_norm(out: Builder, layer: nn.RMSNorm, x: Wire) -> str:
+    out.require_opset(23)
+    weight = np.ones(layer.num_features) if layer.weight is None else layer.weight
+    return out.node("RMSNormalization", x.name, out.constant("weight", weight), epsilon=layer.eps)
+
+
+@writes(nn.GELU)
+def _gelu(out: Builder, layer: nn.GELU, x: Wire) -> str:
+    out.require_opset(20)
+    return out.node("Gelu", x.name, approximate=layer.approximate)
+
+
+@writes(nn.Embedding)
+def _embedding(out: Builder, layer: nn.Embedding, x: Wire) -> str:
+    ids = x.name if x.type.kind == INTEGER else out.node("Cast", x.name, to=TensorProto.INT64)
+    y = out.node("Gather", out.constant("weight", layer.weight), ids)
+    if layer.pooling is None or x.rank == 1:
+        return y
+    reduction = "ReduceSum" if layer.pooling == "sum" else "ReduceMean"
+    return out.node(reduction, y, out.integers("axes", [1]), keepdims=0)
+
+
+@writes(nn.Normalize)
 def _normalize(out: Builder, layer: nn.Normalize, x: Wire) -> str:
     axis = channel_axis(x.rank)
     axes = tuple(range(axis, x.rank)) if layer.across_spatial else (axis,)
@@ -220,7 +247,7 @@ def _normalize(out: Builder, layer: nn.Normalize, x: Wire) -> str:
     return out.node("Mul", y, out.constant("weight", _along(layer.weight, axis, x)))
 
 
-@_writes(nn.ClampedNormalize)
+@writes(nn.ClampedNormalize)
 def _clamped_normalize(out: Builder, layer: nn.ClampedNormalize, x: Wire) -> str:
     return _divided_by_norm(out, x.name, (layer.axis,), layer.p, floor=layer.eps)
 
@@ -248,7 +275,7 @@ def _divided_by_norm(
     return out.node("Cast", y, to=TensorProto.FLOAT) if wide else y
 
 
-@_writes(nn.LRN)
+@writes(nn.LRN)
 def _lrn(out: Builder, layer: nn.LRN, x: Wire) -> str:
     if x.rank != 4 or min(layer.alpha, layer.beta) <= 0:
         raise FormatError(f"{layer.label}: ONNX needs images, and alpha and beta above 0")
@@ -261,7 +288,7 @@ def _lrn(out: Builder, layer: nn.LRN, x: Wire) -> str:
     return out.node("Mul", x.name, out.node("Pow", base, out.constant("power", -layer.beta)))
 
 
-@_writes(nn.GlobalAvgPool, nn.GlobalMaxPool)
+@writes(nn.GlobalAvgPool, nn.GlobalMaxPool)
 def _global_pool(out: Builder, layer: nn.GlobalAvgPool | nn.GlobalMaxPool, x: Wire) -> str:
     operator = "GlobalMaxPool" if isinstance(layer, nn.GlobalMaxPool) else "GlobalAveragePool"
     y = out.node(operator, x.name)
@@ -274,10 +301,10 @@ def _window(layer: Any) -> dict[str, Any]:
 
 def _pads(layer: Any, x: Wire) -> Array:
     """[[top, left], [bottom, right]]."""
-    return np.array([layer._pads(axis, size) for axis, size in enumerate(x.shape[2:])]).T
+    return np.array([layer.pads(axis, size) for axis, size in enumerate(x.shape[2:])]).T
 
 
-@_writes(nn.Convolution, nn.Deconvolution)
+@writes(nn.Convolution, nn.Deconvolution)
 def _convolution(out: Builder, layer: nn.Convolution | nn.Deconvolution, x: Wire) -> str:
     return out.node(
         "Conv" if isinstance(layer, nn.Convolution) else "ConvTranspose",
@@ -290,12 +317,12 @@ def _convolution(out: Builder, layer: nn.Convolution | nn.Deconvolution, x: Wire
     )
 
 
-@_writes(nn.MaxPool, nn.AvgPool)
+@writes(nn.MaxPool, nn.AvgPool)
 def _pool(out: Builder, layer: nn.MaxPool | nn.AvgPool, x: Wire) -> str:
     """Runtimes disagree on `ceil_mode`, so the padding that it implies is written out."""
     y, pads, size = x.name, _pads(layer, x), np.array(x.shape[2:])
     wanted, stride = np.array(out.output_shapes[0][2:]), np.array(layer.stride)
-    extent = np.array([layer._extent(0), layer._extent(1)])
+    extent = np.array([layer.extent(0), layer.extent(1)])
     counts_padding = isinstance(layer, nn.AvgPool) and layer.count_include_pad
     reach = (wanted - 1) * stride + extent - size - pads[0]
     pads[1] = np.minimum(pads[1], np.maximum(reach + stride - 1, 0))

@@ -1,31 +1,30 @@
-"""From a module to an ONNX file."""
+"""From a module's graph to an ONNX file."""
 
-from typing import TypeAlias
+from collections.abc import Mapping
 
-import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
 from sparknorm import nn
-from sparknorm.core.context import arrays_in
-from sparknorm.core.tree import join
+from sparknorm.core.context import Value, arrays_in, map_arrays
+from sparknorm.core.graph import Operation, OperationGraph
+from sparknorm.core.inference import require_sizes
+from sparknorm.core.signature import FLOAT, Signature, TensorType
+from sparknorm.core.tracing import trace
+from sparknorm.core.type_inference import TRIAL_LENGTHS, in_form_for, result_type
 from sparknorm.errors import FormatError
 from sparknorm.files import PathLike, write_atomically
 from sparknorm.formats import guards
+from sparknorm.formats.onnx import write_layers  # noqa: F401
 from sparknorm.formats.onnx.builder import Builder, Wire
-from sparknorm.formats.onnx.write_layers import writer_of
-from sparknorm.formats.signature import InputShape, input_rows, output_names
-from sparknorm.kernels import engine
-
-OPSET = 19  # the first in which AveragePool has dilations
-IR_VERSION = 9
-
-Wires: TypeAlias = Wire | tuple[Wire, ...] | dict[str, Wire]
+from sparknorm.formats.onnx.rules import rule_of
+from sparknorm.formats.signature import InputShape, exported_signature
 
 
-def save(net: nn.Module, path: PathLike, input_shape: InputShape) -> None:
+def save(net: nn.Module, path: PathLike, input_shape: InputShape | None = None) -> None:
     """Write what `net.predict` computes as a float32 ONNX model with a free batch axis.
 
-    `input_shape` is the shape of one row. For several inputs give a list of shapes, or a dict.
+    `input_shape` is the shape of one row, with None for a free length. For several inputs give a
+    list of shapes, or a dict. It may be left out where `net.signature()` knows all shapes.
 
     Raises:
         FormatError: With a list of the layers that ONNX cannot express. Nothing is written.
@@ -33,84 +32,79 @@ def save(net: nn.Module, path: PathLike, input_shape: InputShape) -> None:
     write_atomically(path, serialize(net, input_shape))
 
 
-def serialize(net: nn.Module, input_shape: InputShape) -> bytes:
+def serialize(net: nn.Module, input_shape: InputShape | None = None) -> bytes:
     """The content of the file that `save` writes."""
-    _check_exportable(net)
-    inputs = [Wire(name, (0, *row)) for name, row in input_rows(net, input_shape).items()]
-    builder = Builder(reserved=[x.name for x in inputs] + list(_graph_outputs(net)))
-    with engine("numpy"):
-        result = _write(builder, net, "", tuple(inputs) if net.takes_several else inputs[0])
-    if not isinstance(result, dict):
-        names = _graph_outputs(net) or output_names(len(_listed(result)))
-        result = dict(zip(names, _listed(result), strict=True))
-    outputs = [builder.publish(name, y) for name, y in result.items()]
-    graph = helper.make_graph(
+    for layer in net.modules().values():
+        require_sizes(layer)
+    signature = exported_signature(net, input_shape)
+    graph = trace(net, in_form_for(net, signature.inputs))
+    paths = {id(layer): path for path, layer in net.modules().items()}
+    _check_exportable(net, graph, paths)
+    # A rule sees only fixed lengths. If it writes the same for two of them, any length works.
+    has_free_length = any(kind.varies for kind in signature.inputs.values())
+    builder, *others = (
+        _built(net, graph, signature, paths, length)
+        for length in TRIAL_LENGTHS[: 1 + has_free_length]
+    )
+    if any((b.nodes, b.initializers) != (builder.nodes, builder.initializers) for b in others):
+        raise FormatError(f"the ONNX form of {net.label} needs fixed lengths in input_shape")
+    opsets = [helper.make_opsetid("", builder.opset)]
+    content = helper.make_graph(
         builder.nodes,
         net.name or type(net).__name__,
-        [_declaration(x) for x in inputs],
-        [_declaration(y) for y in outputs],
+        [_declaration(name, kind) for name, kind in signature.inputs.items()],
+        [_declaration(name, kind) for name, kind in signature.outputs.items()],
         builder.initializers,
     )
     model = helper.make_model(
-        graph,
-        opset_imports=[helper.make_opsetid("", OPSET)],
-        ir_version=IR_VERSION,
+        content,
+        opset_imports=opsets,
+        ir_version=helper.find_min_ir_version_for(opsets),
         producer_name="sparknorm",
     )
     return model.SerializeToString()
 
 
-def _check_exportable(net: nn.Module) -> None:
-    refused = [
-        module.label + (f" at {path}" if path else "")
-        for path, module in net.modules().items()
-        if type(module).apply not in (nn.Sequential.apply, nn.Graph.apply) and not writer_of(module)
-    ]
+def _check_exportable(net: nn.Module, graph: OperationGraph, paths: Mapping[int, str]) -> None:
+    refused = {
+        op.module.label + (f" at {path}" if (path := paths.get(id(op.module))) else ""): None
+        for op in graph.operations
+        if not rule_of(op.module)
+    }
     if refused:
-        raise FormatError(f"ONNX export does not support:{guards.listing(refused)}")
+        raise FormatError(f"ONNX export does not support:{guards.listing(list(refused))}")
     if sum(array.size for array in net.parameters().values()) * 4 > guards.MAX_FILE_BYTES - 2**24:
         raise FormatError("the weights do not fit the 2 GiB of an ONNX file")
 
 
-def _graph_outputs(net: nn.Module) -> tuple[str, ...]:
-    return net.output_names if isinstance(net, nn.Graph) else ()
+def _built(
+    net: nn.Module,
+    graph: OperationGraph,
+    signature: Signature,
+    paths: Mapping[int, str],
+    length: int,
+) -> Builder:
+    """The nodes for inputs in which every free length is `length`."""
+    builder = Builder(reserved=[*signature.inputs, *signature.outputs])
+
+    def write(op: Operation, x: Value) -> Value:
+        layer, types = op.module, arrays_in(result_type(op, map_arrays(lambda w: w.type, x)))
+        name = layer.name or paths.get(id(layer)) or type(layer).__name__
+        builder.enter(name, [kind.batch_shape for kind in types])
+        rule = rule_of(layer)
+        assert rule is not None
+        names = rule(builder, layer, *arrays_in(x))
+        return Wire(names, types[0]) if isinstance(names, str) else tuple(map(Wire, names, types))
+
+    inputs = (Wire(name, kind.with_length(length)) for name, kind in signature.inputs.items())
+    results = graph.walk(in_form_for(net, inputs), write)
+    for name, y in zip(signature.outputs, arrays_in(results), strict=True):
+        builder.publish(name, y)
+    return builder
 
 
-def _listed(wires: Wires) -> tuple[Wire, ...]:
-    if isinstance(wires, Wire):
-        return (wires,)
-    return tuple(wires.values()) if isinstance(wires, dict) else wires
-
-
-def _write(builder: Builder, module: nn.Module, path: str, x: Wires) -> Wires:
-    if isinstance(module, nn.Sequential):
-        for index, layer in enumerate(module):
-            x = _write(builder, layer, join(path, str(index)), x)
-        return x
-    if isinstance(module, nn.Graph):
-        values = (
-            dict(x) if isinstance(x, dict) else dict(zip(module.inputs, _listed(x), strict=True))
-        )
-        for index, (layer, reads, writes) in enumerate(module.nodes()):
-            given = tuple(values[name] for name in reads)
-            y = _write(
-                builder, layer, join(path, str(index)), given if layer.takes_several else given[0]
-            )
-            values.update(zip(writes, _listed(y), strict=True))
-        outputs = {name: values[name] for name in module.output_names}
-        return outputs if len(outputs) > 1 else _listed(outputs)[0]
-    wires = _listed(x)
-    empty = tuple(np.empty(wire.shape, np.float32) for wire in wires)
-    shapes = [
-        y.shape for y in arrays_in(module.predict(empty if module.takes_several else empty[0]))
-    ]
-    builder.enter(module.name or path or type(module).__name__, shapes)
-    write = writer_of(module)
-    assert write is not None
-    names = write(builder, module, *wires)
-    return Wire(names, shapes[0]) if isinstance(names, str) else tuple(map(Wire, names, shapes))
-
-
-def _declaration(wire: Wire) -> ValueInfoProto:
-    shape = [size or "batch" for size in wire.shape]
-    return helper.make_tensor_value_info(wire.name, TensorProto.FLOAT, shape)
+def _declaration(name: str, kind: TensorType) -> ValueInfoProto:
+    sizes = enumerate((kind.first_axis, *(kind.shape or ())))
+    shape = [f"{name}_length_{axis}" if size is None else size or "batch" for axis, size in sizes]
+    element = TensorProto.FLOAT if kind.kind == FLOAT else TensorProto.INT64
+    return helper.make_tensor_value_info(name, element, shape)

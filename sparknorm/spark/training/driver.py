@@ -7,16 +7,16 @@ import os
 import warnings
 from collections.abc import Mapping
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
-from pyspark.ml.functions import vector_to_array
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
 from sparknorm import kernels
 from sparknorm.core import tree
-from sparknorm.core.module import Module, from_bytes
+from sparknorm.core.model_file import from_bytes
 from sparknorm.errors import (
     CommunicationError,
     ConfigError,
@@ -24,47 +24,46 @@ from sparknorm.errors import (
     SchemaError,
     SparknormWarning,
 )
+from sparknorm.nn import Criterion
+from sparknorm.optim.inputs import trial_net
 from sparknorm.optim.loop import FitResult, ProgressCallback
-from sparknorm.optim.order import BUCKET_SHIFT
-from sparknorm.optim.settings import FitSettings
+from sparknorm.optim.settings import FitSettings, Resources
+from sparknorm.optim.virtual_shards import shard_count
 from sparknorm.spark.columns import Source, find, warn_of_large_batches
 from sparknorm.spark.reader import ColumnSpec
 from sparknorm.spark.shipping import ship
-from sparknorm.spark.training import cluster, progress
+from sparknorm.spark.training import cluster, placement, progress
 from sparknorm.spark.training.background import in_background
 from sparknorm.spark.training.failures import BarrierRefusedError, explained
-from sparknorm.spark.training.worker import RESULT_SCHEMA, TrainingJob
-from sparknorm.spark.writer import VECTOR
+from sparknorm.spark.training.worker import RESULT_SCHEMA, FitTask, TrainingJob
 
 _log = logging.getLogger("sparknorm")
 
 
-@dataclasses.dataclass(frozen=True)
-class Resources:
-    """What a fit may use. None of it changes the model."""
+class FitColumns(NamedTuple):
+    """Where a fit finds its rows. `validation` names the column that marks those held out."""
 
-    workers: int
-    memory_budget: int
-    timeout: float
-    max_restarts: int
+    features: Source
+    target: Source
+    weight: Source | None
+    validation: str | None
 
 
 def train(
     df: DataFrame,
-    module: Module,
-    settings: FitSettings,
-    features: Source,
-    target: Source,
-    weight: Source | None,
-    validation: str | None,
+    task: FitTask,
+    columns: FitColumns,
     resources: Resources,
     on_progress: ProgressCallback | None,
-) -> FitResult:
-    """Train a copy of `module` on `df`. `validation` names the column that marks held-out rows."""
+) -> tuple[FitResult, Criterion]:
+    """Train a copy of the task's module on `df`. Also returns the criterion that was used."""
+    features, target, weight, validation = columns
     if df.isStreaming:
         raise DataError("training needs a DataFrame with an end, not a stream")
-    if (empty := features.probe(module)) is not None and target.row_shape is not None:
-        settings.criterion.check_targets(empty, np.empty((0, *target.row_shape)))
+    trial = trial_net(task.module, features.input_types)
+    empty = None if trial is None else features.probe(trial)
+    if empty is not None and target.row_shape is not None:
+        task.settings.criterion.check_targets(empty, np.empty((0, *target.row_shape)))
     if weight is not None and not weight.is_scalar:
         raise SchemaError(f"{weight.spec.label} must hold one number a row, as a weight")
     warn_of_large_batches(df, features)
@@ -73,20 +72,19 @@ def train(
         target.column().alias("target"),
         (sf.lit(1.0) if weight is None else weight.column()).alias("weight"),
         _indicator(df, validation).alias("validation"),
-        sf.xxhash64(*_hashed(features), *_hashed(target)).alias("hash"),
+        placement.row_hash(features, target).alias("hash"),
     )
-    settings = _with_absolute_folder(settings)
-    spark, workers, restarts = df.sparkSession, resources.workers, 0
+    settings = _with_absolute_folder(task.settings)
+    spark, workers, restarts = df.sparkSession, _useful_workers(resources, settings), 0
     while True:
         job = TrainingJob(
-            module,
-            settings,
+            task._replace(settings=settings),
             features.spec,
             target.spec,
             ColumnSpec(("weight",)) if weight is None else weight.spec,
             cluster.usable_workers(spark, workers),
             cluster.network_of(spark, resources.timeout),
-            resources.memory_budget,
+            int(resources.memory_budget_mb * 2**20),
             kernels.requested_engine(),
         )
         try:
@@ -106,10 +104,22 @@ def train(
             )
 
 
-def _run(rows: DataFrame, job: TrainingJob, on_progress: ProgressCallback | None) -> FitResult:
-    # Sorting by content as well keeps two rows with one hash in the same order everywhere.
-    shards = rows.repartition(job.workers, sf.shiftright("hash", BUCKET_SHIFT))
-    shards = shards.sortWithinPartitions("hash", "weight", "target", "x")
+def _useful_workers(resources: Resources, settings: FitSettings) -> int:
+    shards = shard_count(settings.batch_size)
+    if resources.num_workers > shards:
+        warnings.warn(
+            f"numWorkers is {resources.num_workers}, but a batch of {settings.batch_size} rows "
+            f"splits {shards} ways; training the same model on {shards}",
+            SparknormWarning,
+            stacklevel=2,
+        )
+    return min(resources.num_workers, shards)
+
+
+def _run(
+    rows: DataFrame, job: TrainingJob, on_progress: ProgressCallback | None
+) -> tuple[FitResult, Criterion]:
+    shards = placement.by_owner(rows, job.workers, shard_count(job.task.settings.batch_size))
     callback = on_progress or (_log_progress if _log.isEnabledFor(logging.INFO) else None)
     spark = rows.sparkSession
     address = cluster.driver_address(spark, job.network)
@@ -129,19 +139,12 @@ def _run(rows: DataFrame, job: TrainingJob, on_progress: ProgressCallback | None
         raise cause from cause.__cause__
     if not parts:
         raise DataError(f"{job.features.label} has no valid rows to train on")
-    history = json.loads(parts[0])
+    history, criterion = json.loads(parts[0])
     listener.catch_up(history)
-    module = from_bytes(b"".join(parts[1:]), "the trained model", tree.flatten(job.module).classes)
-    return FitResult(module, history)
-
-
-def _hashed(source: Source) -> list[Column]:
-    """The columns to hash. Vectors, arrays and scalars of the same values give the same hash."""
-    if source.output_kind != VECTOR:
-        return source.converted()
-    vector = source.columns[0]
-    dtype = "float32" if source.spec.dtype is np.float32 else "float64"
-    return [sf.when(vector.isNotNull(), vector_to_array(vector, dtype))]
+    classes = tree.flatten(job.task.module).classes
+    module = from_bytes(b"".join(parts[1:]), "the trained model", classes)
+    chosen = Criterion.parse(criterion) if criterion else job.task.settings.criterion
+    return FitResult(module, history), chosen
 
 
 def _indicator(df: DataFrame, name: str | None) -> Column:

@@ -4,27 +4,46 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from sparknorm import kernels
 from sparknorm.collective import ALONE, Collective
-from sparknorm.core.module import Module, to_bytes
+from sparknorm.core.context import arrays_in, map_arrays
+from sparknorm.core.model_file import to_bytes
+from sparknorm.core.module import Module
+from sparknorm.core.signature import TensorType
+from sparknorm.core.type_inference import in_form_for
 from sparknorm.errors import DataError
-from sparknorm.optim.loop import Fit, FitResult
+from sparknorm.nn import Criterion
+from sparknorm.nn.classification import criterion_for, output_meaning
+from sparknorm.optim.inputs import empty_output, training_dtype, training_inputs, trial_net
+from sparknorm.optim.loop import Fit, FitResult, TargetError
 from sparknorm.optim.settings import FitSettings
-from sparknorm.optim.shard import Rows, RowShapes, Shard
-from sparknorm.optim.trainer import training_dtype
+from sparknorm.optim.shard import Rows, RowTypes, Shard
+from sparknorm.optim.virtual_shards import shard_count
 from sparknorm.spark.reader import ColumnSpec, Reader
 from sparknorm.spark.scoring import column_in_shape_errors
 from sparknorm.spark.training.meeting import Network, meeting, reportable
 from sparknorm.spark.training.progress import reporting
+from sparknorm.spark.typed_readers import reader_for
 
 RESULT_SCHEMA = "part int, content binary"
 _CHUNK_BYTES = 16 << 20
+
+
+class FitTask(NamedTuple):
+    """What to train, and how."""
+
+    module: Module
+    settings: FitSettings
+    # If set, workers replace the criterion by the classifier's default for the rows they find.
+    chooses_criterion: bool = False
+    shares_checkpoint_dir: bool = False
 
 
 @dataclass
@@ -34,8 +53,7 @@ class TrainingJob:
     Those have the columns x, target, weight, validation and hash, and come in hash order.
     """
 
-    module: Module
-    settings: FitSettings
+    task: FitTask
     features: ColumnSpec
     target: ColumnSpec
     weight: ColumnSpec
@@ -56,41 +74,61 @@ class TrainingJob:
                 except Exception as error:
                     raise reportable(error, 0) from error
         if result is not None:
-            # Part 0 is the history, and the rest the model file.
-            model = to_bytes(result.module)
+            # Part 0 has the history and any chosen criterion, and the rest is the model file.
+            (module, history), criterion = result
+            notes = [history, criterion.to_json() if self.task.chooses_criterion else None]
+            model = to_bytes(module)
             chunks = (model[at : at + _CHUNK_BYTES] for at in range(0, len(model), _CHUNK_BYTES))
-            for part, content in enumerate([json.dumps(result.history).encode(), *chunks]):
+            for part, content in enumerate([json.dumps(notes).encode(), *chunks]):
                 yield pa.record_batch(
                     [pa.array([part], pa.int32()), pa.array([content])], ["part", "content"]
                 )
 
-    def _train(self, batches: Iterator[Any], join: Callable[[], Collective]) -> FitResult | None:
+    def _train(
+        self, batches: Iterator[Any], join: Callable[[], Collective]
+    ) -> tuple[FitResult, Criterion] | None:
         with ExitStack() as stack:
             shards: list[Shard] = []
-            shapes = None
-            for rows, held_out, hashes in self._read(batches):
-                if shapes is None:
-                    shapes = RowShapes(rows.x.dtype, rows.x.shape[1:], rows.target.shape[1:])
-                    shards = self._shards(shapes, stack)
+            for rows, types, held_out, hashes in self._read(batches):
+                shards = shards or self._shards(types, stack)
                 for shard, chosen in zip(shards, (~held_out, held_out), strict=True):
-                    shard.append(Rows(*(array[chosen] for array in rows)), hashes[chosen])
+                    shard.append(rows.select(chosen), hashes[chosen])
             collective = join()
-            shapes = self._common_shapes(shapes, collective)
-            training, validation = shards or self._shards(shapes, stack)
+            types = self._common_types(shards[0].types if shards else None, collective)
+            training, validation = shards or self._shards(types, stack)
             endpoint = self.progress_endpoint if collective.rank == 0 else None
             report = stack.enter_context(reporting(self.network.credentials, endpoint))
-            result = Fit(self.module, self.settings, training, validation, collective, report).run()
-            return result if collective.rank == 0 else None
+            module, settings, _, shared = self.task
+            with column_in_shape_errors(self.features):
+                settings = replace(settings, criterion=self._criterion(types))
+            try:
+                fit = Fit(module, settings, training, validation, collective, report, shared)
+            except TargetError as error:
+                raise DataError(f"{self.target.label}: {error}") from None
+            result = fit.run()
+            return (result, settings.criterion) if collective.rank == 0 else None
 
-    def _shards(self, shapes: RowShapes, stack: ExitStack) -> list[Shard]:
+    def _criterion(self, types: RowTypes) -> Criterion:
+        """It also checks the net against the shapes that the rows turned out to have."""
+        trial = trial_net(self.task.module, types.inputs)
+        assert trial is not None
+        output = empty_output(trial, types.inputs)
+        if not self.task.chooses_criterion:
+            return self.task.settings.criterion
+        return criterion_for(output_meaning(trial, types.inputs), output)
+
+    def _shards(self, types: RowTypes, stack: ExitStack) -> list[Shard]:
         folder = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or None
         # Validation rows are read once an epoch and in order, so they suffer least on disk.
         budgets = self.memory_budget * 7 // 8, self.memory_budget // 8
-        return [stack.enter_context(closing(Shard(shapes, budget, folder))) for budget in budgets]
+        count = shard_count(self.task.settings.batch_size)
+        return [stack.enter_context(closing(Shard(types, count, b, folder))) for b in budgets]
 
-    def _read(self, batches: Iterable[Any]) -> Iterator[tuple[Rows, Any, Any]]:
-        features, targets, weights = Reader(self.features), Reader(self.target), Reader(self.weight)
-        empty_output = None
+    def _read(self, batches: Iterable[Any]) -> Iterator[tuple[Rows, RowTypes, Any, Any]]:
+        """Runs of valid rows, each with its types, its validation marks and its hashes."""
+        features = reader_for(self.features)
+        targets, weights = Reader(self.target), Reader(self.weight)
+        dtype = training_dtype(self.task.module)
         for batch in batches:
             start = 0
             for x, x_valid in features.tiles(batch.column("x")):
@@ -103,33 +141,30 @@ class TrainingJob:
                 valid = x_valid & target.valid & weight.valid
                 if not valid.any():
                     continue
-                rows = Rows(
-                    x[valid[x_valid]],
-                    target.x[valid[target.valid]],
-                    weight.x[valid[weight.valid], 0],
-                )
+                kept = map_arrays(itemgetter(valid[x_valid]), x)
+                inputs, types = training_inputs(self.task.module, kept, dtype)
+                rows = Rows(inputs, target.x[valid[target.valid]], weight.x[valid[weight.valid], 0])
                 if (rows.weights < 0).any():
                     raise DataError(f"{self.weight.label} holds a negative weight")
-                if empty_output is None:
-                    with column_in_shape_errors(self.features):
-                        empty_output = self.module.predict(x[:0])
-                try:
-                    self.settings.criterion.check_targets(empty_output, rows.target)
-                except DataError as error:
-                    raise DataError(f"{self.target.label}: {error}") from None
                 held_out = tile.column("validation").to_numpy(zero_copy_only=False)
-                yield rows, held_out[valid], tile.column("hash").to_numpy()[valid]
+                row_types = RowTypes(dtype, types, rows.target.shape[1:])
+                yield rows, row_types, held_out[valid], tile.column("hash").to_numpy()[valid]
 
-    def _common_shapes(self, mine: RowShapes | None, collective: Collective) -> RowShapes:
-        """Agree with the other workers on the shapes of a row, since this one may have no rows."""
-        told = json.dumps(mine[1:]).encode() if mine else b""
+    def _common_types(self, mine: RowTypes | None, collective: Collective) -> RowTypes:
+        """Agree with the other workers on the types of a row, since this one may have no rows."""
+        told = b""
+        if mine is not None:
+            inputs = [(kind.kind, kind.shape) for kind in arrays_in(mine.inputs)]
+            told = json.dumps([inputs, mine.target]).encode()
         heard = {part.tobytes() for part in collective.all_gather(np.frombuffer(told, np.uint8))}
-        shapes = [json.loads(text) for text in sorted(heard) if text]
-        if not shapes:
+        found = [json.loads(text) for text in sorted(heard) if text]
+        if not found:
             raise DataError(f"{self.features.label} has no valid rows to train on")
-        if len(shapes) > 1:
+        if len(found) > 1:
+            first, second = ([*(shape for _, shape in x), target] for x, target in found[:2])
             raise DataError(
                 f"{self.features.label} and {self.target.label} have rows of different shapes: "
-                f"{shapes[0]} and {shapes[1]}"
+                f"{first} and {second}"
             )
-        return RowShapes(training_dtype(self.module), *map(tuple, shapes[0]))
+        types = in_form_for(self.task.module, (TensorType(*pair) for pair in found[0][0]))
+        return RowTypes(training_dtype(self.task.module), types, tuple(found[0][1]))

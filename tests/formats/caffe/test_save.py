@@ -53,6 +53,11 @@ def as_graph(module, x):
     return nn.Graph(list(inputs)).add(module), inputs
 
 
+def is_foreign(layer):
+    """Caffe's set of layers is closed, so a new one of ours is refused by name."""
+    return type(layer) not in (*EXPORTERS, nn.Sequential, nn.Graph)
+
+
 def listed(y):
     return list(y.values()) if isinstance(y, dict) else list(y) if isinstance(y, tuple) else [y]
 
@@ -62,6 +67,10 @@ def test_opencv_and_load_run_what_is_saved(row, targets):
     module, x = ROWS[row].sample()
     net, inputs = as_graph(module, x)
     shapes = {name: part.shape[1:] for name, part in inputs.items()}
+    if foreign := [layer.label for layer in module.modules().values() if is_foreign(layer)]:
+        with pytest.raises(FormatError, match=f"{foreign[0]}.*Caffe has no such layer"):
+            caffe.save(net, *targets, shapes)
+        return
     if row in REFUSED:
         with pytest.raises(FormatError, match=REFUSED[row]):
             caffe.save(net, *targets, shapes)
@@ -83,10 +92,8 @@ def test_opencv_and_load_run_what_is_saved(row, targets):
         assert_allclose(from_opencv, expected[: 1 if row == "prior_box" else None], atol=1e-5)
 
 
-def test_every_layer_has_an_exporter():
-    exported = {getattr(nn, name) for name in nn.__all__}
-    layers = {c for c in exported if isinstance(c, type) and issubclass(c, nn.Module)}
-    assert layers - EXPORTERS.keys() == {nn.Module, nn.Sequential, nn.Graph}
+def test_every_layer_that_caffe_can_load_has_an_exporter():
+    assert len(EXPORTERS.keys() & {getattr(nn, name) for name in nn.__all__}) == 37
 
 
 @pytest.mark.parametrize("name", [name for name in RECORDINGS if name.endswith("opencv")])

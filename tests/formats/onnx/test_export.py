@@ -113,8 +113,8 @@ def test_layers_without_an_onnx_form_are_listed_and_nothing_is_written(tmp_path)
     ("shape", "error", "message"),
     [
         ((5,), ShapeError, "expected 4 features"),
-        ((None, 4), ConfigError, "input_shape must be an integer"),
-        (4, ConfigError, "input_shape must be a list"),
+        ((2.5, 4), ConfigError, "input_shape must be an integer"),
+        (4, ConfigError, "input_shape must be"),
         ([(4,), (4,)], ConfigError, "for each input"),
     ],
 )

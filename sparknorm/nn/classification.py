@@ -1,0 +1,69 @@
+"""What a classifier's output means, decided once from its graph, and the loss that suits it."""
+
+import math
+import warnings
+
+from sparknorm.core.context import Value, arrays_in
+from sparknorm.core.graph import OperationGraph, numbers_in
+from sparknorm.core.module import Module
+from sparknorm.core.tracing import trace
+from sparknorm.core.type_inference import Meaning, meanings
+from sparknorm.errors import ConfigError, SparknormWarning
+from sparknorm.nn.activations import Softmax
+from sparknorm.nn.criteria import (
+    BinaryCrossEntropy,
+    Criterion,
+    CrossEntropy,
+    NegativeLogLikelihood,
+    ProbabilityCrossEntropy,
+)
+
+
+def output_meaning(net: Module, like: Value = None) -> Meaning:
+    """The meaning of the net's first output, for inputs in the form of `like`."""
+    graph = trace(net, like)
+    return meanings(graph)[numbers_in(graph.outputs)[0]]
+
+
+def criterion_for(meaning: Meaning, output: Value) -> Criterion:
+    """The loss for an output like this one: binary for one value a row, and else over classes."""
+    if math.prod(arrays_in(output)[0].shape[1:]) != 1:
+        by_meaning = {
+            Meaning.PROBABILITIES: ProbabilityCrossEntropy(),
+            Meaning.LOG_PROBABILITIES: NegativeLogLikelihood(),
+        }
+        return by_meaning.get(meaning, CrossEntropy())
+    if meaning is Meaning.LOG_PROBABILITIES:
+        raise ConfigError(
+            "the net gives one log-probability a row; give it an output for each class, or remove "
+            "the logarithm"
+        )
+    return BinaryCrossEntropy(from_logits=meaning is not Meaning.PROBABILITIES)
+
+
+def check_default_is_trainable(net: Module, like: Value = None) -> None:
+    """Refuse a net whose output is that of one Softmax, whatever shape it is then given."""
+    graph: OperationGraph = trace(net, like)
+    writer = graph.writers.get(numbers_in(graph.outputs)[0])
+    while writer and isinstance(writer.inputs, int) and not isinstance(writer.module, Softmax):
+        passes_on = all(writer.module.output_meaning(given) is given for given in Meaning)
+        writer = graph.writers.get(writer.inputs) if passes_on else None
+    if writer and isinstance(writer.module, Softmax):
+        raise ConfigError(
+            "the net ends in Softmax, which the loss would apply again: "
+            "remove it, or use LogSoftmax"
+        )
+
+
+def warn_of_misreading(net: Module, meaning: Meaning, criterion: Criterion | None) -> None:
+    """Warn where the criterion, or without one the default, may misread the output."""
+    takes_scores = type(criterion) is CrossEntropy or (
+        type(criterion) is BinaryCrossEntropy and criterion.from_logits
+    )
+    if meaning is Meaning.PROBABILITIES and takes_scores:
+        problem = f"gives probabilities, which {criterion} squashes again; leave criterion unset"
+    elif meaning is Meaning.UNCLEAR and criterion is None:
+        problem = f"gives {meaning.value}, which are taken for raw scores; set criterion to say"
+    else:
+        return
+    warnings.warn(f"{net.label} {problem}", SparknormWarning, stacklevel=3)

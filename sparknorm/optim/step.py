@@ -1,0 +1,152 @@
+"""The forward and backward pass of a training step, run layer by layer from the net's graph."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from sparknorm import kernels
+from sparknorm.arrays import Array
+from sparknorm.collective import Collective
+from sparknorm.core.context import Context, Pullback, Value, arrays_in, unread_gradient
+from sparknorm.core.fields import child
+from sparknorm.core.graph import Operation, OperationGraph
+from sparknorm.core.module import Module
+from sparknorm.core.tracing import trace
+from sparknorm.nn import BatchNorm, Criterion, ReLU
+from sparknorm.optim.buffers import FlatBuffers
+
+
+class StepInput(NamedTuple):
+    """One worker's part of a batch. Outside a fit there are no keys and no virtual shards."""
+
+    x: Value
+    target: Array
+    weights: Array | None = None
+    row_keys: Array | None = None
+    shard_edges: Array | None = None
+
+
+class BatchNormReLU(Module):
+    """The operation that stands for a BatchNorm and the ReLU after it: one pass over memory."""
+
+    norm: BatchNorm = child()
+
+    def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
+        return self.norm.normalize(x, ctx, relu=True)
+
+
+def training_graph(net: Module, like: Value) -> OperationGraph:
+    """The net's graph, with each BatchNorm that feeds only a ReLU fused with it."""
+    graph, operations, fused = trace(net, like, training=True), [], set()
+    for op in graph.operations:
+        reader = graph.only_reader(op) if type(op.module).apply is BatchNorm.apply else None
+        if reader is not None and type(reader.module).apply is ReLU.apply:
+            assert isinstance(op.module, BatchNorm)
+            operations.append(Operation(BatchNormReLU(op.module), op.inputs, reader.outputs))
+            fused.add(id(reader))
+        elif id(op) not in fused:
+            operations.append(op)
+    return dataclasses.replace(graph, operations=operations)
+
+
+def layer_uses(graph: OperationGraph) -> Counter[int]:
+    """How many operations hold each layer, by its `id`."""
+    return Counter(id(layer) for op in graph.operations for layer in op.module.modules().values())
+
+
+class Step:
+    """Fills `buffers.message` with this worker's gradients, loss and weight."""
+
+    def __init__(
+        self,
+        graph: OperationGraph,
+        criterion: Criterion,
+        buffers: FlatBuffers,
+        collective: Collective,
+    ) -> None:
+        self._graph = graph
+        self._criterion = criterion
+        self._buffers = buffers
+        self._collective = collective
+        self._learners = {
+            id(member)
+            for op in graph.operations
+            for member in op.module.modules().values()
+            if any(not owner.frozen for _, owner, _ in member.parameter_slots())
+        }
+
+    def __call__(self, batch: StepInput) -> Callable[[], None]:
+        """Returns the function that updates the running statistics, once the loss proves finite."""
+        self._buffers.message.fill(0)
+        ctx = _StepContext(self._collective, batch, self._buffers, self._learners)
+        output, pullback = self._graph.apply(batch.x, ctx)
+        totals, gradient = self._loss(output, batch)
+        pullback(gradient)
+        self._buffers.loss_and_weight[:] = totals
+        return ctx.commit
+
+    def _loss(self, output: Value, batch: StepInput) -> tuple[Array, Value]:
+        """The sums of the rows' weighted losses and of their weights, and the gradient."""
+        criterion, by_row = (
+            self._criterion,
+            np.zeros((len(batch.target), 2), self._buffers.weights.dtype),
+        )
+        by_row[:, 1] = 1 if batch.weights is None else batch.weights
+        if type(criterion).weighted is Criterion.weighted:
+            by_row[:, 0], gradient = criterion.weighted_rows(output, batch.target, batch.weights)
+        else:  # A user's own way to weigh the rows gives only their total.
+            by_row[:1, 0], gradient = criterion.weighted(output, batch.target, batch.weights)
+        return kernels.active().sum_rows(by_row, batch.shard_edges), gradient
+
+
+class _StepContext(Context):
+    """Skips the backward pass wherever nothing further down learns, as in a frozen trunk."""
+
+    def __init__(
+        self, collective: Collective, batch: StepInput, buffers: FlatBuffers, learners: set[int]
+    ) -> None:
+        super().__init__(collective, batch.row_keys, batch.shard_edges)
+        self._buffers = buffers
+        self._learners = learners
+        self._uses: dict[tuple[int, str], int] = {}
+        self._constants = {id(array): array for array in arrays_in(batch.x)}
+
+    def call(self, module: Module, x: Value) -> tuple[Value, Pullback]:
+        y, pullback = module.apply(x, self)
+        if id(module) in self._learners or self.wants_gradient(x):
+            return y, pullback
+        self._constants.update((id(array), array) for array in arrays_in(y))
+        return y, lambda g: unread_gradient(x)
+
+    def _next_gradient(self, module: Module, name: str) -> tuple[Array, bool]:
+        """Where this use of a parameter puts its gradient, and whether that still holds zeros."""
+        by_use, key = self._buffers.gradients_by_use(module, name), (id(module), name)
+        use = self._uses[key] = self._uses.get(key, -1) + 1
+        return by_use[min(use, len(by_use) - 1)], use < len(by_use)
+
+    def accumulate(self, module: Module, name: str, gradient: Array) -> None:
+        if not module.frozen:
+            total = self._next_gradient(module, name)[0]
+            total += gradient
+
+    def accumulate_in_place(
+        self, module: Module, name: str, write: Callable[[Array], object]
+    ) -> None:
+        if not module.frozen:
+            total, is_fresh = self._next_gradient(module, name)
+            write(gradient := total if is_fresh else np.zeros_like(total))
+            if not is_fresh:
+                total += gradient
+
+    def is_training(self, module: Module) -> bool:
+        return True
+
+    def uses_batch_statistics(self, module: Module, use_global_stats: bool | None) -> bool:
+        # A frozen layer must train as it will predict, since its statistics will not follow.
+        return not (module.frozen if use_global_stats is None else use_global_stats)
+
+    def wants_gradient(self, x: Value) -> bool:
+        return any(id(array) not in self._constants for array in arrays_in(x))
