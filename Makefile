@@ -2,9 +2,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL_OLDEST := .venv-oldest/bin/python -m pip install --quiet --constraint constraints-oldest.txt
+OLDEST_PYTEST := PATH=$(CURDIR)/.venv-oldest/bin:$$PATH .venv-oldest/bin/pytest
+# Arguments for the tests with a marker. Only their files are collected, as others import torch.
+marked = -m $(1) $$(grep -rlE --include='test_*.py' 'mark\.$(1)\b' tests | sort)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test lint test-slow test-clusters test-oldest bench bench-growth clean
+.PHONY: check-api short-oldest short-connect short-killed-executor
 
 demo: .venv/has-product
 	$(BIN)/sparknorm demo --overwrite
@@ -18,6 +23,20 @@ lint: .venv/has-test .venv/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Compares the public names, arguments, params, flags and job-file keys with the released commit.
+check-api: .venv/has-test
+	$(BIN)/python tools/check_api.py
+
+# About a minute each of what `make test` leaves out. CI runs these; the full suites are below.
+short-oldest: .venv-oldest/has-pytest
+	$(OLDEST_PYTEST) $(call marked,oldest)
+
+short-connect: .venv/has-test
+	docker/with-cluster.sh connect $(BIN)/pytest $(call marked,connect)
+
+short-killed-executor: .venv/has-test
+	SPARKNORM_TEST_MASTER='local-cluster[2,2,1024]' $(BIN)/pytest $(call marked,killed_executor)
+
 # Faults, two hosts, large rows, real models, spark-submit and the wheel.
 test-slow: .venv/has-test
 	$(BIN)/pytest -m slow
@@ -30,8 +49,7 @@ test-clusters: .venv/has-test
 
 # Spark 3.5, and the oldest version of every other dependency.
 test-oldest: .venv-oldest/has-test
-	PATH=$(CURDIR)/.venv-oldest/bin:$$PATH .venv-oldest/bin/pytest \
-		tests/nn tests/optim tests/spark tests/cli tests/formats/caffe tests/formats/bigdl
+	$(OLDEST_PYTEST) tests/nn tests/optim tests/spark tests/cli tests/formats/caffe tests/formats/bigdl
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ROWS)
@@ -53,8 +71,12 @@ $(BIN)/python:
 	$(INSTALL) '.[$*]'
 	touch $@
 
-.venv-oldest/has-test: pyproject.toml constraints-oldest.txt
+# Spark 3.5 imports distutils, which from Python 3.12 on only setuptools has.
+.venv-oldest/has-pytest: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet --constraint constraints-oldest.txt \
-		--editable . pytest hypothesis scikit-learn 'opencv-python-headless<5' torch==2.13.0
+	$(INSTALL_OLDEST) --editable . pytest hypothesis scikit-learn setuptools
+	touch $@
+
+.venv-oldest/has-test: .venv-oldest/has-pytest
+	$(INSTALL_OLDEST) --editable . 'opencv-python-headless<5' torch==2.13.0
 	touch $@

@@ -10,7 +10,7 @@ from sparknorm.errors import DataError
 from sparknorm.nn import statistics
 from sparknorm.spark.columns import Source, quoted
 from sparknorm.spark.reader import Reader
-from sparknorm.spark.shipping import plain_errors
+from sparknorm.spark.remote_errors import plain_errors
 
 _MOST_CELLS = 100_000
 

@@ -21,8 +21,8 @@ from sparknorm.kernels.norms import Norm
 from sparknorm.plan import Pointwise
 from sparknorm.spark.columns import Source, scratch_name
 from sparknorm.spark.reader import invalid_message
+from sparknorm.spark.remote_errors import sql_error
 from sparknorm.spark.scoring import ColumnPerValue, Scorer, column_per_tensor
-from sparknorm.spark.shipping import sql_error
 from sparknorm.spark.writer import TENSOR_TYPES, Output
 
 # Past this Spark's generated method outgrows what the JVM will compile, and Arrow is faster.

@@ -7,10 +7,6 @@ from typing import Any, TypeVar
 from pyspark import cloudpickle
 
 import sparknorm
-from sparknorm.spark.internals import full_text as full_text
-from sparknorm.spark.remote_errors import plain_errors as plain_errors
-from sparknorm.spark.remote_errors import remote_cause as remote_cause
-from sparknorm.spark.remote_errors import sql_error as sql_error
 
 T = TypeVar("T")
 

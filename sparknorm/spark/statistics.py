@@ -23,10 +23,11 @@ from sparknorm.spark.inputs import Columns, sized_by_table, source_for
 from sparknorm.spark.nets import checked_module
 from sparknorm.spark.pandas_bridge import to_arrow
 from sparknorm.spark.reader import ColumnSpec, Reader
+from sparknorm.spark.remote_errors import plain_errors
 from sparknorm.spark.routes import ROUTE, refusal
 from sparknorm.spark.scoring import column_in_shape_errors
 from sparknorm.spark.session import checked_dataframe
-from sparknorm.spark.shipping import plain_errors, ship
+from sparknorm.spark.shipping import ship
 from sparknorm.spark.typed_readers import reader_for
 
 # The most that one pass sends to the driver.

@@ -116,6 +116,7 @@ def test_output_is_replaced_only_when_asked_and_only_by_a_whole_result(run, tmp_
     }
 
 
+@pytest.mark.oldest
 def test_train_then_predict_from_one_job_file(run, tmp_path):
     x, y = blobs(120)
     frame = pd.DataFrame(x, columns=list("pqrs")).assign(Label=y, held=np.arange(120) < 20)

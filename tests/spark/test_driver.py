@@ -32,6 +32,8 @@ def df(spark):
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", None], ids=["live", "out of reach"])
+@pytest.mark.oldest
+@pytest.mark.connect
 def test_each_epoch_is_reported_once_on_the_callers_thread(df, address, monkeypatch):
     monkeypatch.setattr(cluster, "driver_address", lambda spark, network: address)
     reports = []
@@ -44,6 +46,8 @@ def test_each_epoch_is_reported_once_on_the_callers_thread(df, address, monkeypa
     assert reports == [(threading.current_thread(), epoch, 20) for epoch in (1, 2)]
 
 
+@pytest.mark.oldest
+@pytest.mark.connect
 def test_ctrl_c_cancels_the_job(spark, df, tmp_path):
     endless = classifier(nn.Linear(4, 3), numWorkers=1, maxEpochs=10**6, checkpointDir=tmp_path)
 
@@ -65,6 +69,8 @@ def test_ctrl_c_cancels_the_job(spark, df, tmp_path):
         assert spark.interruptAll() == []
 
 
+@pytest.mark.oldest
+@pytest.mark.connect
 def test_an_executors_error_keeps_all_its_lines(spark):
     message = "the rows were:\n  first\n\n  second"
 
@@ -91,6 +97,8 @@ def test_a_lost_lone_worker_is_named_by_its_host():
     )
 
 
+@pytest.mark.slow
+@pytest.mark.connect
 def test_slots_are_counted_without_the_scheduler(spark, monkeypatch):
     monkeypatch.setattr(slots, "task_slots", lambda spark: None)
     assert slots.slots(spark) == 4

@@ -31,6 +31,7 @@ def kill_executor(spark):
     assert cluster.settled_slots(spark, 4) > 0
 
 
+@pytest.mark.killed_executor
 def test_an_executor_killed_during_statistics_and_transform(spark, kill_executor, tmp_path):
     marker = tmp_path / "struck"
 
@@ -49,6 +50,7 @@ def test_an_executor_killed_during_statistics_and_transform(spark, kill_executor
     assert_allclose(out[:, 0], (values - values.mean()) / values.std(ddof=1), rtol=1e-14)
 
 
+@pytest.mark.killed_executor
 def test_an_executor_killed_during_training(spark, kill_executor, tmp_path):
     net = mlp().add(saboteur(tmp_path / "struck", kill_executor))
     with pytest.warns(SparknormWarning, match=r"resuming .* was lost \(worker \d of 2"):

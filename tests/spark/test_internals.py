@@ -83,6 +83,7 @@ def test_params_can_be_declared_without_sparks_placeholder(monkeypatch):
     assert stage.depth.parent == stage.uid
 
 
+@pytest.mark.connect
 def test_a_folder_is_seen_literally(any_platform, tmp_path):
     for name in ("run[1]/notes.txt", "run1/_SUCCESS", "twin/twin", "file"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -100,6 +101,8 @@ def test_a_folder_is_seen_literally(any_platform, tmp_path):
     assert not folder("run").covers(f"{tmp_path}/run1")
 
 
+@pytest.mark.oldest
+@pytest.mark.connect
 def test_a_stage_is_overwritten_in_the_dynamic_partition_mode(any_platform, tmp_path):
     path = str(tmp_path / "stage")
     ModuleTransformer(module=nn.ReLU(), inputCol="x").save(path)

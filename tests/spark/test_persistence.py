@@ -116,6 +116,7 @@ def test_a_failed_overwrite_leaves_the_old_stage(spark, tmp_path, monkeypatch):
     assert [entry.name for entry in tmp_path.iterdir()] == ["stage"]
 
 
+@pytest.mark.oldest
 def test_a_pipeline_saved_in_format_1_opens(spark):
     recorded = np.load(FORMAT_1 / "expected.npz")
     out = PipelineModel.load(str(FORMAT_1 / "pipeline")).transform(table(spark, recorded["rows"]))

@@ -364,6 +364,8 @@ def scored_by(spark, way):
 
 
 @pytest.mark.parametrize("way", ["sql", "parquet", "arrow", "pandas", "module_udf"])
+@pytest.mark.oldest
+@pytest.mark.connect
 def test_a_stage_sees_only_the_rows_that_reach_it(spark, with_a_null_row, way):
     score, df = scored_by(spark, way), with_a_null_row
     wanted = spark.range(0, 4, 1, 1).where("id != 1")

@@ -54,6 +54,8 @@ def test_matches_the_scalers_of_spark_and_scikit_learn(spark, rng):
     assert_allclose(column(biased), preprocessing.StandardScaler().fit_transform(x), atol=1e-12)
 
 
+@pytest.mark.oldest
+@pytest.mark.connect
 def test_stacked_layers_are_each_exact(spark, rng):
     x = rng.normal(2, 3, (30, 2, 3, 3))
     net = nn.Sequential(nn.BatchNorm(2, fuse_relu=True), nn.Convolution(2, 3, 2), nn.BatchNorm(3))

@@ -112,6 +112,7 @@ def test_one_output_is_a_binary_classifier_of_scalar_columns(df):
     assert_allclose(column(out, "rawPrediction").sum(axis=1), 0)
 
 
+@pytest.mark.oldest
 def test_two_logits_are_ranked_by_their_margin(spark):
     # The second logit alone ranks these rows backwards.
     logits = np.array([[9.0, 8.0], [7.0, 5.0], [0.0, 1.0], [-4.0, -1.0]])
@@ -189,6 +190,8 @@ def saboteur(marker, act):
     return Saboteur()
 
 
+@pytest.mark.oldest
+@pytest.mark.connect
 def test_a_workers_own_error_ends_the_fit_and_the_session_fits_again(df, tmp_path):
     def fail():
         raise ValueError("first\n\n  second")

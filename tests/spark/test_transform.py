@@ -80,6 +80,8 @@ def test_dense_and_sparse_vectors_feed_logistic_regression(spark, route):
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.oldest
+@pytest.mark.connect
 def test_vectors_straight_from_parquet(spark, route, tmp_path):
     table(spark, X).withColumn("x", array_to_vector("x")).write.parquet(path := str(tmp_path / "t"))
     df = spark.read.parquet(path)
@@ -104,6 +106,8 @@ def test_nested_and_shaped_arrays_agree(spark, route, rng):
 
 
 @pytest.mark.parametrize("route", ["sql", "arrow", "pandas"])
+@pytest.mark.oldest
+@pytest.mark.connect
 def test_scalar_columns_of_any_numeric_type(spark, route):
     rows = [(int(a), decimal.Decimal(b), float(c)) for a, b, c in X]
     df = scalars(spark, rows, "tinyint, decimal(9,2), float")
@@ -152,6 +156,7 @@ def test_invalid_rows_are_skipped_or_kept(spark, route):
 
 
 @pytest.mark.parametrize("route", ["sql", "arrow", "pandas"])
+@pytest.mark.oldest
 def test_invalid_scalars_name_their_column(spark, route):
     df = scalars(
         spark, [X[2].tolist(), [1.0, None, 1.0], [1.0, 1.0, math.inf], [math.nan, 0.0, 0.0]]
@@ -174,6 +179,7 @@ def test_a_row_of_the_wrong_length_names_both_lengths(spark):
         stage().transform(df.where("id = 1")).collect()
 
 
+@pytest.mark.oldest
 def test_other_columns_come_back_untouched(spark, route):
     df = table(spark, X).selectExpr(
         "id",
@@ -223,6 +229,8 @@ def test_a_stream_gives_the_rows_of_a_batch(spark, route, tmp_path):
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.oldest
+@pytest.mark.connect
 def test_module_udf(spark, route):
     df = table(spark, X, "array<float>")
     udf = module_udf(scaler(), route=route)

@@ -1,0 +1,1 @@
+"""Checks that CI runs on the project itself."""
