@@ -10,13 +10,14 @@ from pyspark.sql import types as st
 from sparknorm.cli import config
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.spark.folders import Folder
+from sparknorm.spark.images import IMAGE_ENDINGS
 from sparknorm.spark.internals import UNCHECKED_LOCAL_FILES, escape_glob
 from sparknorm.spark.paths import InputFiles, files_of
 
 _SUFFIXES = {
     "csv": (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz"),
     "parquet": (".parquet", ".pq"),
-    "images": (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"),
+    "images": IMAGE_ENDINGS,
 }
 # By default a stream passes over files that are a week older than the newest that it has seen.
 _ANY_AGE = "1000000d"
@@ -47,6 +48,7 @@ class FileSource:
                 "start with '_' or '.'"
             )
         kind = source.format or format_by_name(path) or _commonest_format(found.files, path)
+        found.warn_of_passed_over(_SUFFIXES[kind])
         recursive = True if kind == "images" and source.recursive is None else source.recursive
         return cls(spark, path, found, kind, recursive)
 

@@ -13,6 +13,7 @@ from sparknorm.errors import ConfigError, DataError
 from sparknorm.spark.paths import InputFiles
 
 MAX_PIXELS = 120_000_000
+IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 
 
 def _per_channel(value: Any) -> Any:
@@ -120,9 +121,11 @@ def read_images(spark: SparkSession, folder: str) -> DataFrame:
     """The columns `path` and `content` of the files in a folder and below it.
 
     Pass `content` with an `ImageOptions` as `image=` to a stage, `module_udf` or
-    `fit_statistics`. Spark skips empty files, and names that start with "." or "_".
+    `fit_statistics`. Spark skips empty files, and names that start with "." or "_";
+    in a folder on the driver's machine, an image that is lost this way gives a warning.
     A path that exists is taken literally, and any other as a pattern such as "photos/*.jpg".
     """
     found = InputFiles.at(spark, str(folder))
+    found.warn_of_passed_over(IMAGE_ENDINGS)
     reader = spark.read.format("binaryFile").options(**found.options, recursiveFileLookup="true")
     return reader.load(found.path).select("path", "content")

@@ -1,13 +1,17 @@
 """Paths as users write them, spelt so that Hadoop does not take their characters for syntax."""
 
+import os
 import re
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from urllib.parse import unquote
 
 from pyspark.errors import AnalysisException, IllegalArgumentException
 from pyspark.sql import DataFrame, SparkSession
 
-from sparknorm.errors import ConfigError
+from sparknorm.errors import ConfigError, SparknormWarning
 from sparknorm.spark.internals import UNCHECKED_LOCAL_FILES, escape_glob, literal_read_options
 
 _ROOT = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*:(?=/)(//[^/]*)?)?")
@@ -77,6 +81,31 @@ class InputFiles:
         if any(name.startswith("file:") and ":" in name.rpartition("/")[2] for name in files):
             options = options | UNCHECKED_LOCAL_FILES
         return cls(path, options, literal, files)
+
+    def warn_of_passed_over(self, endings: tuple[str, ...]) -> None:
+        """Warn of files with these endings that no Spark reader opens, such as _DSC0001.JPG.
+
+        Spark does not list them either, so they are found only in a folder on this machine.
+        """
+        if self.literal is None or not all(name.startswith("file:") for name in self.files):
+            return
+        if names := sorted(_passed_over(_split_root(self.literal)[1], endings)):
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            message = (
+                f"{names[0]}{more} will not be read, as Spark passes over empty files and names "
+                "that start with '_'; rename or remove such files"
+            )
+            warnings.warn(message, SparknormWarning, stacklevel=3)
+
+
+def _passed_over(root: str, endings: tuple[str, ...]) -> Iterator[str]:
+    """Hidden folders and names with a leading dot are left out, as they hold no data."""
+    for folder, folders, names in os.walk(root):
+        folders[:] = [name for name in folders if not name.startswith(("_", "."))]
+        for path in (Path(folder, name) for name in names if name.lower().endswith(endings)):
+            is_empty = path.is_file() and not path.stat().st_size
+            if path.name.startswith("_") or (is_empty and not path.name.startswith(".")):
+                yield str(path)
 
 
 def files_of(df: DataFrame) -> list[str]:

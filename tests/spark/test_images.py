@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, PngImagePlugin
 
-from sparknorm.errors import DataError
+from sparknorm.errors import DataError, SparknormWarning
 from sparknorm.spark import ImageOptions, read_images
 from sparknorm.spark.reader import ColumnSpec, Reader
 
@@ -99,3 +99,16 @@ def test_names_that_hadoop_would_take_for_syntax_are_read(spark, tmp_path):
     for name in names:
         (folder / name).write_text(name)
     assert sorted(row.content.decode() for row in read_images(spark, folder).collect()) == names
+
+
+def test_images_that_spark_passes_over_give_a_warning(spark, tmp_path):
+    for name, content in {
+        "a.png": "x",
+        "_DSC1.JPG": "x",
+        "b.png": "",
+        "._a.png": "x",
+        "_SUCCESS": "",
+    }.items():
+        (tmp_path / name).write_text(content)
+    with pytest.warns(SparknormWarning, match=r"_DSC1\.JPG and 1 more will not be read"):
+        read_images(spark, tmp_path)
