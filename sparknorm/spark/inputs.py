@@ -21,7 +21,8 @@ from sparknorm.errors import ConfigError, DataError
 from sparknorm.spark.columns import Source, column_names, find
 from sparknorm.spark.images import ImageOptions
 from sparknorm.spark.reader import ColumnSpec
-from sparknorm.spark.shipping import plain_errors, ship
+from sparknorm.spark.remote_errors import plain_errors
+from sparknorm.spark.shipping import ship
 from sparknorm.spark.typed_readers import reader_for
 
 # One column or a list of scalar columns, or such for each input of a net, by its name.

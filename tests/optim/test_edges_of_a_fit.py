@@ -37,7 +37,9 @@ def test_a_checkpoint_in_format_1_keeps_its_short_last_batch(tmp_path):
 def test_a_checkpoint_in_format_2_resumes(tmp_path):
     shutil.copy(DATA / "format2/checkpoint.safetensors", tmp_path)
     net, reports = sparknorm.load(DATA / "format1_short_rest/start.safetensors"), []
-    resumed = fit(net, *blobs(41), max_epochs=3, checkpoint_dir=tmp_path, on_progress=reports.append)
+    resumed = fit(
+        net, *blobs(41), max_epochs=3, checkpoint_dir=tmp_path, on_progress=reports.append
+    )
     assert reports[0]["epoch"] == 2
     expected = fit(net, *blobs(41), max_epochs=3).module
     assert_allclose(resumed.module.predict(X), expected.predict(X), atol=1e-6)

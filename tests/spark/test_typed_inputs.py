@@ -79,7 +79,9 @@ def test_ids_beside_floats_transform_alike_everywhere_and_export(spark, tmp_path
     expected = model.module.predict((ids, x))
     assert_allclose(expected.std(axis=0, ddof=1), 1, rtol=1e-4)
     as_udf = module_udf(model.module, output_type="array<float>")("i", "x")
-    for row, y in zip(model.transform(df).select("output", as_udf).collect(), expected, strict=True):
+    for row, y in zip(
+        model.transform(df).select("output", as_udf).collect(), expected, strict=True
+    ):
         assert row[0] == row[1] == y.tolist()
     onnx.save(model.module, tmp_path / "net.onnx", {"ids": (), "x": (3,)})
     assert_allclose(run(tmp_path / "net.onnx", ids, x)[0], expected, atol=1e-5)
@@ -126,8 +128,16 @@ def test_each_fit_of_a_cross_validator_has_its_own_checkpoint(spark, tmp_path):
     )
     estimator = NNClassifier(module=nn.Linear(None, 1), maxEpochs=1, checkpointDir=tmp_path)
     evaluator = MulticlassClassificationEvaluator()
-    best = CrossValidator(
-        estimator=estimator, estimatorParamMaps=[{}], evaluator=evaluator, numFolds=2, foldCol="fold"
-    ).fit(df).bestModel
+    best = (
+        CrossValidator(
+            estimator=estimator,
+            estimatorParamMaps=[{}],
+            evaluator=evaluator,
+            numFolds=2,
+            foldCol="fold",
+        )
+        .fit(df)
+        .bestModel
+    )
     assert len(list(tmp_path.glob("*/checkpoint.safetensors"))) == 3
     assert best.getCriterion() == nn.BinaryCrossEntropy().to_json()
