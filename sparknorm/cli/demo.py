@@ -1,5 +1,6 @@
 """`sparknorm demo`: the whole product on the handwritten digits."""
 
+from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
 
@@ -14,7 +15,6 @@ from sparknorm.arrays import Array
 from sparknorm.cli import config, terminal
 from sparknorm.cli.session import open_session
 from sparknorm.cli.writing import TableTarget
-from sparknorm.core.tree import flatten
 from sparknorm.errors import SparknormError
 from sparknorm.formats import catalog
 from sparknorm.ml import ModuleTransformer, NNClassifier
@@ -47,7 +47,7 @@ def run(folder: Path, overwrite: bool, section: config.Spark) -> None:
         f"and the Arrow route ({route})"
     )
 
-    fitted = _train_both_ways(df)
+    fitted = _train_every_way(df)
     job = {
         "columns": ["pixels"],
         "task": "classification",
@@ -74,25 +74,27 @@ def _fit_every_way(df: DataFrame, pixels: Array) -> nn.Module:
         "16 partitions, 13 or more empty": df.repartition(16, sf.col("label") % 3),
     }
     expected = (pixels / 16).mean(axis=0), (pixels / 16).var(axis=0, ddof=1)
-    errors = {}
+    errors, fingerprints = {}, {}
     for name, layout in layouts.items():
         with terminal.working(f"fitting on {name}"):
             fitted = fit_statistics(net, layout, "pixels")
         layer = fitted.modules()["1"]
         pairs = zip((layer.running_mean, layer.running_var), expected, strict=True)
         errors[name] = [np.abs(found - wanted).max() for found, wanted in pairs]
+        fingerprints[name] = _short_fingerprint(fitted)
     terminal.say("\n1. Cluster-wide statistics, and their largest difference from NumPy's")
     terminal.show_table(
-        ["Layout", "Mean", "Variance"],
-        [(k, f"{m:.1e}", f"{v:.1e}") for k, (m, v) in errors.items()],
+        ["Layout", "Mean", "Variance", "Fingerprint"],
+        [(k, f"{m:.1e}", f"{v:.1e}", fingerprints[k]) for k, (m, v) in errors.items()],
     )
     if not np.max(list(errors.values())) <= 1e-12:
         raise SparknormError("the statistics differ from NumPy's by more than 1e-12")
     terminal.say("All agree with NumPy to 1e-12")
+    _compare(fingerprints.values())
     return fitted
 
 
-def _train_both_ways(df: DataFrame) -> nn.Module:
+def _train_every_way(df: DataFrame) -> nn.Module:
     sparknorm.seed(0)
     net = nn.Sequential(
         nn.MulConstant(1 / 16),
@@ -100,7 +102,7 @@ def _train_both_ways(df: DataFrame) -> nn.Module:
         nn.Linear(128, 10),
     )
     estimator = NNClassifier(
-        module=net.astype(np.float64),
+        module=net,
         optimizer=optim.SGD(0.1, momentum=0.9, weight_decay=1e-3, schedule=optim.Cosine()),
         featuresCol="pixels",
         batchSize=64,
@@ -110,21 +112,33 @@ def _train_both_ways(df: DataFrame) -> nn.Module:
     training, held_out = df.where("id % 5 != 0"), df.where("id % 5 = 0")
     runs = {
         "1 worker": (1, training),
-        "2 workers, rows sorted by label": (2, training.orderBy("label")),
+        "2 workers, sorted by label": (2, training.orderBy("label")),
+        "2 workers, 7 partitions": (2, training.repartition(7)),
     }
-    rows, modules = [], []
+    rows = []
     for name, (workers, data) in runs.items():
         with terminal.working(f"training on {name}"):
             model = estimator.setParams(numWorkers=workers).fit(data)
             right = sf.avg((sf.col("prediction") == sf.col("label")).cast("double"))
             accuracy = model.transform(held_out).select(right).collect()[0][0]
-        rows.append((name, f"{model.history[-1]['loss']:.12f}", f"{accuracy:.2%}"))
-        modules.append(model.module)
+        loss = model.history[-1]["loss"]
+        rows.append((name, f"{loss:.9f}", f"{accuracy:.2%}", _short_fingerprint(model.module)))
     terminal.say(
-        "\n3. Training with synchronized batch norm and dropout, a fifth of the rows held out"
+        "\n3. Training in float32 with batch norm and dropout, a fifth of the rows held out"
     )
-    terminal.show_table(["Run", "Final loss", "Held-out accuracy"], rows)
-    first, second = (flatten(module).arrays for module in modules)
-    difference = max(np.abs(first[name] - second[name]).max() for name in first)
-    terminal.say(f"Largest difference between the two models' weights: {difference:.1e}")
-    return modules[-1]
+    terminal.show_table(["Run", "Final loss", "Accuracy", "Fingerprint"], rows)
+    _compare(row[-1] for row in rows)
+    return model.module
+
+
+def _short_fingerprint(module: nn.Module) -> str:
+    return module.fingerprint()[:16]
+
+
+def _compare(fingerprints: Iterable[str]) -> None:
+    if len(set(fingerprints)) == 1:
+        terminal.say("The fingerprints are equal: every bit is the same")
+    elif kernels.active().name == "numpy":
+        terminal.say("The fingerprints differ, as only the Numba kernels promise the same bits")
+    else:
+        raise SparknormError("the fingerprints differ, though they must not")

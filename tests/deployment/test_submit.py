@@ -133,7 +133,9 @@ def test_the_demo_runs_from_a_wheel(wheel, tmp_path):
     printed = call(python, "-m", "sparknorm", "demo", cwd=tmp_path, PYSPARK_PYTHON=str(python))
     assert "All agree with NumPy to 1e-12" in printed
     assert min(map(float, re.findall(r"(\d+\.\d+)%", printed))) >= 97
-    assert float(re.findall(r"models' weights: (\S+)", printed)[0]) < 1e-9
+    fingerprints = re.findall(r"\b[0-9a-f]{16}\b", printed)
+    assert (len(fingerprints), len(set(fingerprints))) == (7, 2)
+    assert printed.count("The fingerprints are equal") == 2
 
 
 def test_a_zip_serves_executors_that_lack_the_package(wheel, tmp_path):
