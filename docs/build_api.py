@@ -39,7 +39,7 @@ def signature(name, value):
 
 
 def prose(value):
-    text = inspect.cleandoc(value.__doc__ or "")
+    text = inspect.cleandoc(value.__doc__ or "").partition("\n\nParams:\n")[0]
     before, _, arguments = text.partition("Args:\n")
     bullets = re.sub(r"^    (\w+):", r"- `\1`:", arguments, flags=re.M)
     return (before + re.sub(r"\n +", " ", bullets)).strip()

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 from sparknorm.optim.loop import ProgressCallback
+from sparknorm.optim.reporting import epoch_line, progress_bar
 
 console = Console(markup=False, highlight=False, emoji=False)
 _errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -47,34 +47,16 @@ def working(text: str) -> Iterator[None]:
 @contextmanager
 def training_progress() -> Iterator[ProgressCallback]:
     """A live bar on a terminal. A log file gets a line for each epoch instead."""
-    columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
     last: dict[str, float] = {}
-
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("starting the workers", total=None)
+    with progress_bar(console) as draw:
 
         def show(record: Mapping[str, float]) -> None:
             if last and record["epoch"] != last["epoch"] and not console.is_terminal:
                 say(epoch_line(last))
             last.clear()
             last.update(record)
-            bar.update(
-                task,
-                description=epoch_line(record),
-                completed=record["step"],
-                total=record["total_steps"],
-            )
+            draw(record)
 
         yield show
     if last:
         say(epoch_line(last))
-
-
-def epoch_line(record: Mapping[str, float]) -> str:
-    line = f"epoch {record['epoch']:.0f}  loss {record['loss']:.4f}"
-    line += f"  {record['rows_per_second']:,.0f} rows/s"
-    for key in ("validation_loss", "validation_accuracy"):
-        line += f"  {key.replace('_', ' ')} {record[key]:.4f}" if key in record else ""
-    return line

@@ -79,6 +79,14 @@ def text(value: object) -> str:
     return value
 
 
+def class_name(value: object) -> object:
+    """What a label column can hold: text, a whole number or a boolean."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(value, str | int):
+        raise ExpectedError("made of strings, integers or booleans")
+    return value
+
+
 def one_of(*choices: str) -> Check:
     def check(value: object) -> object:
         if not isinstance(value, str) or value not in choices:

@@ -11,6 +11,8 @@ from sparknorm.core.records import encode
 if TYPE_CHECKING:
     from sparknorm.core.module import Module
 
+_MOST_NAMES_SHOWN = 10
+
 
 def describe(module: Module, source: str) -> dict[str, Any]:
     """The account of one layer, which reads `source`, with those of its children."""
@@ -30,7 +32,9 @@ def text_of(module: Module) -> str:
     parts = [repr(member) for _, member in tree.children_of(module)]
     nested = bool(parts)
     for name, value in _shown_config(module).items():
-        if fields[name].required or value != fields[name].starting_value:
+        if name == "class_names" and len(value) > _MOST_NAMES_SHOWN:
+            parts.append(f"{name}=<{len(value)} names>")
+        elif fields[name].required or value != fields[name].starting_value:
             parts.append(f"{name}={value!r}")
     if not nested:
         return f"{type(module).__name__}({', '.join(parts)})"

@@ -99,6 +99,13 @@ class Module(_Declarative):
     multipliers: Mapping[str, tuple[float, float]] = config(
         checks.mapping(checks.sequence(checks.number(0), 2)), default={}, init=False
     )
+    # On a classifier as a whole: the name of each class, in the order of its outputs.
+    class_names: tuple[Any, ...] | None = config(
+        checks.optional(checks.sequence(checks.class_name)),
+        default=None,
+        init=False,
+        omit_default=True,
+    )
     is_training: bool = mode(True)
     frozen: bool = mode(False)
     output: Value = transient()

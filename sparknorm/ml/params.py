@@ -1,5 +1,8 @@
 """Declaring a stage's params once: the check, default, getter and setter follow."""
 
+import functools
+import inspect
+import textwrap
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
@@ -16,6 +19,7 @@ from sparknorm.spark.scoring import ENGINE
 
 C = TypeVar("C", bound=type)
 
+_PARAMS_HEADING = "\n\nParams:\n"
 NAME = checks.optional(checks.text)
 NAMES = checks.optional(checks.sequence(checks.text))
 
@@ -28,6 +32,7 @@ _KNOWN_ELSEWHERE_AS = {
     "optimizer": ("solver",),
     "module": ("layers", "model"),
     "criterion": ("loss",),
+    "classWeights": ("scaleposweight",),
 }
 
 
@@ -66,6 +71,7 @@ class KeywordParams(Params):
         for name, value in list(vars(cls).items()):
             if isinstance(value, Param):
                 _add_accessors(cls, name)
+        _show_params(cls)
 
     def setParams(self, **params: Any) -> Self:
         """Set several params. None clears one."""
@@ -104,9 +110,39 @@ def with_params(declared: Mapping[str, Param[Any]]) -> Callable[[C], C]:
         for name in [name for name in declared if not hasattr(cls, name)]:
             setattr(cls, name, declared[name])
             _add_accessors(cls, name)
+        _show_params(cls)
         return cls
 
     return add
+
+
+def _show_params(cls: Any) -> None:
+    """List the params in the signature and the docstring, where editors and `help` look."""
+    found = dict(inspect.getmembers(cls, lambda member: isinstance(member, _Param)))
+    shown = {name: (p.default, p.doc) for name, p in found.items()}
+    if hasattr(cls, "setModule"):
+        shown = {"module": shown.pop("module", (None, "the net that transforms rows")), **shown}
+    lines = [
+        textwrap.fill(f"{name}: {doc}", 92, initial_indent=" " * 4, subsequent_indent=" " * 8)
+        for name, (_, doc) in shown.items()
+    ]
+    own = inspect.cleandoc(cls.__doc__ or "").partition(_PARAMS_HEADING)[0]
+    cls.__doc__ = own + _PARAMS_HEADING + "\n".join(lines)
+
+    written = cls.__init__
+    if list(inspect.signature(inspect.unwrap(written)).parameters) != ["self", "params"]:
+        return  # A user's subclass with arguments of its own.
+    is_own = "__init__" in vars(cls)
+
+    @functools.wraps(written)
+    def __init__(self: Any, **params: Any) -> None:  # noqa: N807
+        (written if is_own else super(cls, type(self)).__init__)(self, **params)
+
+    kinds = inspect.Parameter
+    keywords = [kinds(name, kinds.KEYWORD_ONLY, default=both[0]) for name, both in shown.items()]
+    signature = inspect.Signature([kinds("self", kinds.POSITIONAL_OR_KEYWORD), *keywords])
+    vars(__init__)["__signature__"] = signature
+    cls.__init__ = __init__
 
 
 def _add_accessors(cls: type, name: str) -> None:

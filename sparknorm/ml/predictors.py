@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from pyspark.ml import Model
 from pyspark.sql import DataFrame
 
@@ -13,14 +13,19 @@ from sparknorm.arrays import Array
 from sparknorm.core import checks
 from sparknorm.core.context import Value
 from sparknorm.core.module import Module
-from sparknorm.errors import ShapeError
+from sparknorm.errors import SchemaError, ShapeError
 from sparknorm.ml.bases import ModuleModel
+from sparknorm.ml.labels import by_class, label_index
 from sparknorm.ml.params import NAME, NAMES, TensorParams, param
-from sparknorm.nn import MSE, BinaryCrossEntropy, Criterion, Meaning, ProbabilityCrossEntropy
-from sparknorm.nn.classification import criterion_for, output_meaning, warn_of_misreading
-from sparknorm.nn.sums import sum_over
+from sparknorm.nn import MSE, Criterion
+from sparknorm.nn.classification import (
+    class_names_of,
+    output_meaning,
+    warn_of_misreading,
+)
+from sparknorm.nn.predictions import Classes, are_named
 from sparknorm.optim.settings import History
-from sparknorm.spark.columns import Source
+from sparknorm.spark.columns import Source, matching, quoted, scratch_name
 from sparknorm.spark.inputs import float_type_of, source_for
 from sparknorm.spark.scoring import Head
 from sparknorm.spark.transform import add_columns
@@ -30,7 +35,7 @@ from sparknorm.spark.writer import TENSOR_TYPES, VECTOR, Output
 class PredictorParams(TensorParams):
     featuresCol = param("featuresCol", NAME, "a Vector, array or scalar column", "features")
     featuresCols = param("featuresCols", NAMES, "scalar columns, read in this order as one vector")
-    labelCol = param("labelCol", NAME, "the label; classes start at 0", "label")
+    labelCol = param("labelCol", NAME, "the column to predict", "label")
     predictionCol = param("predictionCol", NAME, "the column of predictions", "prediction")
     criterion = param(
         "criterion", Criterion.parse, "the loss; by default it suits what the net gives"
@@ -56,6 +61,24 @@ class ClassifierParams(PredictorParams):
     probabilityCol = param(
         "probabilityCol", NAME, 'class probabilities; "" for none', "probability"
     )
+    predictedLabelCol = param(
+        "predictedLabelCol",
+        NAME,
+        'for named classes, such as text labels: the predicted name; "" for none',
+        "predictedLabel",
+    )
+    labelIndexCol = param(
+        "labelIndexCol",
+        NAME,
+        "for named classes, in a table that has the label: its class number, which MLlib's "
+        'evaluators take as their labelCol; "" for none',
+        "labelIndex",
+    )
+    threshold = param(
+        "threshold",
+        checks.number(0, 1),
+        "for two classes: predict the second where its probability is above this",
+    )
 
 
 class NNModel(PredictorParams, ModuleModel, Model):
@@ -65,7 +88,7 @@ class NNModel(PredictorParams, ModuleModel, Model):
         super().__init__(**params)
         self.history: History = []
 
-    def _outputs(self, features: Source) -> tuple[list[Output], Head]:
+    def _outputs(self, input_types: Value) -> tuple[list[Output], Head]:
         raise NotImplementedError
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
@@ -75,7 +98,7 @@ class NNModel(PredictorParams, ModuleModel, Model):
             dataset,
             self.module,
             features,
-            *self._outputs(features),
+            *self._outputs(features.input_types),
             skip=self._value("handleInvalid") == "skip",
             route=self._value("route"),
             engine=self._value("engine"),
@@ -90,52 +113,47 @@ class NNModel(PredictorParams, ModuleModel, Model):
         self.history = extras["history"]
 
 
-@dataclass(frozen=True)
-class _Classes:
-    """Reads an output as `criterion` does, or without one as its `meaning` says."""
-
-    criterion: Criterion | None
-    meaning: Meaning
-    wanted: Sequence[bool] = (True, True, True)
-
-    def __call__(self, output: Value) -> Sequence[Array]:
-        criterion = self.criterion or criterion_for(self.meaning, output)
-        raw = criterion.main_output(output).astype(np.float64)
-        raw = raw.reshape(len(raw), math.prod(raw.shape[1:]))
-        probabilities = criterion.probabilities(output)
-        if probabilities is None or math.prod(probabilities.shape[2:]) != 1:
-            raise ShapeError(f"{criterion} does not give one class a row for this net")
-        probabilities = probabilities.reshape(*probabilities.shape[:2]).astype(np.float64)
-        probabilities /= sum_over(probabilities, [1])
-        if isinstance(criterion, ProbabilityCrossEntropy) or (
-            isinstance(criterion, BinaryCrossEntropy) and not criterion.from_logits
-        ):
-            raw = probabilities
-        elif probabilities.shape[1] == 2:
-            # BinaryClassificationEvaluator ranks rows by the second score alone, so that must be
-            # the margin between the classes, as in MLlib's LogisticRegression.
-            margin = raw[:, 1:] - raw[:, :1] if raw.shape[1] == 2 else raw
-            raw = np.hstack([-margin, margin])
-        columns = raw, probabilities, probabilities.argmax(axis=1)
-        return [column for column, wanted in zip(columns, self.wanted, strict=True) if wanted]
-
-
 class NNClassificationModel(ClassifierParams, NNModel):
     """Adds raw scores and probabilities as Vectors, and the likeliest class as a double.
 
-    For two classes the raw scores are (-m, m), where m is the log-odds of class 1.
+    For two classes the raw scores are (-m, m), where m is the log-odds of class 1. Where the
+    classes have names, it also adds the predicted name, and the class number of any label.
     """
 
     __module__ = "sparknorm.ml"
 
-    def _outputs(self, features: Source) -> tuple[list[Output], Head]:
+    @property
+    def labels(self) -> list[Any] | None:
+        """The classes, in the order in which predictions count. None for a net without names."""
+        names = class_names_of(self.module)
+        return None if names is None else list(names)
+
+    def _outputs(self, input_types: Value) -> tuple[list[Output], Head]:
         kinds = {"rawPredictionCol": VECTOR, "probabilityCol": VECTOR, "predictionCol": "double"}
         outputs = [Output(self._value(name), kind) for name, kind in kinds.items()]
         criterion = checks.optional(Criterion.parse)(self._value("criterion"))
-        meaning = output_meaning(self.module, features.input_types)
+        meaning = output_meaning(self.module, input_types)
         warn_of_misreading(self.module, meaning, criterion)
-        head = _Classes(criterion, meaning, [bool(out.name) for out in outputs])
+        wanted = [bool(out.name) for out in outputs]
+        head = Classes(criterion, meaning, self._value("threshold"), wanted)
         return [out for out in outputs if out.name], head
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        classes, prediction = self.labels, self._value("predictionCol")
+        if classes is None or not are_named(classes):
+            return super()._transform(dataset)
+        if not prediction:
+            scratch = scratch_name()
+            return self.copy().setParams(predictionCol=scratch).transform(dataset).drop(scratch)
+        scored, label = super()._transform(dataset), self._value("labelCol")
+        added = {self._value("predictedLabelCol"): by_class(classes, quoted(prediction))}
+        with suppress(SchemaError):  # New rows have no label.
+            added[self._value("labelIndexCol")] = label_index(dataset, label, classes)
+        added.pop("", None)
+        for name in added:
+            if matching(scored, name):
+                raise SchemaError(f"the output column {name!r} already exists")
+        return scored.select("*", *(column.alias(name) for name, column in added.items()))
 
 
 @dataclass(frozen=True)
@@ -162,7 +180,7 @@ class NNRegressionModel(NNModel):
         "double",
     )
 
-    def _outputs(self, features: Source) -> tuple[list[Output], Head]:
+    def _outputs(self, input_types: Value) -> tuple[list[Output], Head]:
         kind = self._value("predictionType")
         criterion = Criterion.parse(self._value("criterion") or MSE())
         return [Output(self._value("predictionCol"), kind)], _Estimates(criterion, kind == "double")

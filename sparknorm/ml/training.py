@@ -1,7 +1,7 @@
 """Estimators that train a net with synchronized batch norm."""
 
 import dataclasses
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from pyspark.ml import Estimator
@@ -10,6 +10,7 @@ from pyspark.sql import DataFrame
 from sparknorm import nn
 from sparknorm.core import checks
 from sparknorm.errors import ConfigError, SchemaError
+from sparknorm.ml import labels
 from sparknorm.ml.bases import ModuleEstimator
 from sparknorm.ml.params import NAME, param, with_params
 from sparknorm.ml.predictors import (
@@ -21,6 +22,7 @@ from sparknorm.ml.predictors import (
 )
 from sparknorm.nn.classification import (
     check_default_is_trainable,
+    class_names_of,
     criterion_for,
     output_meaning,
     warn_of_misreading,
@@ -28,6 +30,7 @@ from sparknorm.nn.classification import (
 from sparknorm.optim import Adam, Optimizer
 from sparknorm.optim.inputs import training_dtype, trial_net
 from sparknorm.optim.loop import ProgressCallback
+from sparknorm.optim.reporting import reporters
 from sparknorm.optim.settings import FitSettings, Resources, options_of, param_name
 from sparknorm.spark.columns import Source
 from sparknorm.spark.training.driver import FitColumns, train
@@ -44,6 +47,14 @@ _OPTION_PARAMS = {
     )
     for name, option in options_of(FitSettings, Resources).items()
 }
+
+
+class _Target(NamedTuple):
+    """What the net learns to give, and how much each row counts."""
+
+    values: Source
+    weight: Source | None
+    classes: tuple[Any, ...] | None = None
 
 
 @with_params(_OPTION_PARAMS)
@@ -83,33 +94,40 @@ class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
     def _new_model(self, target: Source) -> M:
         raise NotImplementedError
 
+    def _target(self, dataset: DataFrame) -> _Target:
+        weight = self._value("weightCol")
+        return _Target(
+            self._doubles(dataset, self._value("labelCol")),
+            self._doubles(dataset, weight) if weight else None,
+        )
+
+    def _doubles(self, dataset: DataFrame, name: str) -> Source:
+        invalid = self._value("handleInvalid")
+        return Source.of(dataset, name, handle_invalid=invalid, dtype=np.float64)
+
     def _criterion(self, features: Source) -> nn.Criterion | None:
         """The loss, or None where it depends on a width that only the rows can tell."""
         raise NotImplementedError
 
     def _fit(self, dataset: DataFrame) -> M:
         self._check_dataset(dataset)
-        module, invalid = self._module(), self._value("handleInvalid")
+        module = self._module()
         training_dtype(module)
-
-        def doubles(name: str) -> Source:
-            return Source.of(dataset, self._value(name), handle_invalid=invalid, dtype=np.float64)
-
-        features, target = self._features(dataset, module), doubles("labelCol")
+        features = self._features(dataset, module)
         criterion = self._criterion(features)
-        model = self._with_own_params(self._new_model(target))
-        # Whatever transform would refuse is refused now, before any job.
+        target = self._target(dataset)
+        model = self._with_own_params(self._new_model(target.values))
+        # Whatever transform would refuse is refused now, before the training.
         if (trial := trial_net(module, features.input_types)) is not None:
-            model.setParams(module=trial, criterion=criterion).transform(dataset)
-        weight = doubles("weightCol") if self._value("weightCol") else None
+            model.setParams(module=_named(trial, target), criterion=criterion).transform(dataset)
         resources = {name: self._value(param_name(name)) for name in options_of(Resources)}
         task = FitTask(module, self._settings(criterion), criterion is None, self._is_copy)
-        columns = FitColumns(
-            features, target, weight, self._value("validationIndicatorCol") or None
-        )
-        result, criterion = train(dataset, task, columns, Resources(**resources), self._on_progress)
+        validation = self._value("validationIndicatorCol") or None
+        columns = FitColumns(features, target.values, target.weight, validation)
+        with reporters(self._on_progress) as report:
+            result, criterion = train(dataset, task, columns, Resources(**resources), report)
         model.history = result.history
-        return model.setParams(module=result.module, criterion=criterion)
+        return model.setParams(module=_named(result.module, target), criterion=criterion)
 
     def _settings(self, criterion: nn.Criterion | None) -> FitSettings:
         options = {name: self._value(param_name(name)) for name in options_of(FitSettings)}
@@ -124,6 +142,15 @@ class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
         return FitSettings(**options)
 
 
+def _named(net: nn.Module, target: _Target) -> nn.Module:
+    """`net`, or a copy that has the target's classes as its names."""
+    if class_names_of(net) == target.classes or target.classes is None:
+        return net
+    named = net.clone()
+    named.class_names = target.classes
+    return named
+
+
 class NNClassifier(ClassifierParams, _NNEstimator[NNClassificationModel]):
     """Trains `module` to give a score for each class, with the same result on any `numWorkers`.
 
@@ -132,6 +159,32 @@ class NNClassifier(ClassifierParams, _NNEstimator[NNClassificationModel]):
     """
 
     __module__ = "sparknorm.ml"
+
+    classWeights = param(
+        "classWeights",
+        labels.class_weights,
+        'multiplies the weight of each row: "balanced", or a dict from a label to its weight',
+    )
+
+    def _target(self, dataset: DataFrame) -> _Target:
+        label, choice = self._value("labelCol"), self._value("classWeights")
+        is_text, invalid = labels.holds_text(dataset, label), self._value("handleInvalid")
+        if not is_text and choice is None:
+            return super()._target(dataset)
+        counts = labels.count_labels(dataset, label)
+        known = class_names_of(self._module()) or ()
+        classes = known if counts.keys() <= set(known) else labels.classes_among(list(counts))
+        index = labels.label_index(dataset, label, classes)
+        weight = self._doubles(dataset, name) if (name := self._value("weightCol")) else None
+        if choice is not None:
+            factor = labels.by_class(labels.weights_by_class(choice, classes, counts), index)
+            if weight is None:
+                weight = labels.computed(label, factor, invalid)
+            elif weight.is_scalar:
+                weight = labels.computed(name, factor * weight.column(), invalid)
+        if not is_text:
+            return _Target(self._doubles(dataset, label), weight)
+        return _Target(labels.computed(label, index, invalid), weight, classes)
 
     def _new_model(self, target: Source) -> NNClassificationModel:
         if not target.is_scalar:

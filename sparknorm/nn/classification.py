@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from typing import Any
 
 from sparknorm.core.context import Value, arrays_in
 from sparknorm.core.graph import OperationGraph, numbers_in
@@ -17,12 +18,22 @@ from sparknorm.nn.criteria import (
     NegativeLogLikelihood,
     ProbabilityCrossEntropy,
 )
+from sparknorm.nn.sequential import Sequential
 
 
 def output_meaning(net: Module, like: Value = None) -> Meaning:
     """The meaning of the net's first output, for inputs in the form of `like`."""
     graph = trace(net, like)
     return meanings(graph)[numbers_in(graph.outputs)[0]]
+
+
+def class_names_of(net: Module) -> tuple[Any, ...] | None:
+    """The net's `class_names`, or those of the part of a Sequential that gives its scores."""
+    if net.class_names is None and isinstance(net, Sequential):
+        for layer in reversed(net.layers):
+            if (names := class_names_of(layer)) is not None or not layer.keeps_shape:
+                return names
+    return net.class_names
 
 
 def criterion_for(meaning: Meaning, output: Value) -> Criterion:

@@ -24,6 +24,8 @@ from sparknorm.optim.trainer import Trainer
 
 ProgressCallback = Callable[[Mapping[str, float]], None]
 
+# A report has this key while its epoch goes on.
+MID_EPOCH = "mid_epoch"
 _SECONDS_BETWEEN_REPORTS = 0.25
 
 
@@ -152,7 +154,7 @@ class Fit:
                 self._save()
             if position.epoch_seconds - reported > _SECONDS_BETWEEN_REPORTS:
                 reported = position.epoch_seconds
-                self._report(self._summary(epoch))
+                self._report(self._summary(epoch) | {MID_EPOCH: 1})
         record = self._close_epoch(epoch)
         self._save()
         self._report(record)

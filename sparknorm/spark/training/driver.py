@@ -2,10 +2,8 @@
 
 import dataclasses
 import json
-import logging
 import os
 import warnings
-from collections.abc import Mapping
 from contextlib import closing
 from typing import NamedTuple
 
@@ -36,8 +34,6 @@ from sparknorm.spark.training import cluster, placement, progress
 from sparknorm.spark.training.background import in_background
 from sparknorm.spark.training.failures import BarrierRefusedError, explained
 from sparknorm.spark.training.worker import RESULT_SCHEMA, FitTask, TrainingJob
-
-_log = logging.getLogger("sparknorm")
 
 
 class FitColumns(NamedTuple):
@@ -120,10 +116,9 @@ def _run(
     rows: DataFrame, job: TrainingJob, on_progress: ProgressCallback | None
 ) -> tuple[FitResult, Criterion]:
     shards = placement.by_owner(rows, job.workers, shard_count(job.task.settings.batch_size))
-    callback = on_progress or (_log_progress if _log.isEnabledFor(logging.INFO) else None)
     spark = rows.sparkSession
     address = cluster.driver_address(spark, job.network)
-    with closing(progress.Listener(job.network, address, callback)) as listener:
+    with closing(progress.Listener(job.network, address, on_progress)) as listener:
         job.progress_endpoint = listener.endpoint
         receive = ship(job)
         results = shards.mapInArrow(
@@ -169,11 +164,3 @@ def _with_absolute_folder(settings: FitSettings) -> FitSettings:
             f"checkpointDir must be a folder that every executor mounts, not {folder}"
         )
     return dataclasses.replace(settings, checkpoint_dir=os.path.abspath(folder))  # noqa: PTH100
-
-
-def _log_progress(record: Mapping[str, float]) -> None:
-    _log.info(
-        "epoch %(epoch)d, step %(step)d of %(total_steps)d: "
-        "loss %(loss).4f, %(rows_per_second).0f rows/s",
-        record,
-    )
