@@ -6,10 +6,13 @@ them read that order from the strides, so a whole net runs without one transposi
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from sparknorm.arrays import Array, Shape
+
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -48,3 +51,11 @@ def to_channels_last(images: Array) -> Array:
 def to_channels_first(images: Array) -> Array:
     """(N, H, W, C) as a view of shape (N, C, H, W)."""
     return images.transpose(0, 3, 1, 2)
+
+
+def aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """An empty array whose vectors do not straddle cache lines."""
+    size = math.prod(shape) * dtype.itemsize
+    block = np.empty(size + CACHE_LINE, np.uint8)
+    start = -block.ctypes.data % CACHE_LINE
+    return block[start : start + size].view(dtype).reshape(shape)

@@ -9,6 +9,7 @@ import numpy as np
 from sparknorm.arrays import Array
 from sparknorm.core import tree
 from sparknorm.core.module import Module
+from sparknorm.kernels.layout import aligned
 
 
 class Run(NamedTuple):
@@ -45,8 +46,9 @@ class FlatBuffers:
         ]
         sizes = [(getattr(owner, name).size, uses.get(id(owner), 1)) for *_, owner, name in slots]
         total = sum(size for size, _ in sizes)
-        self.weights = np.empty(total, dtype)
-        self.message = np.zeros(sum(size * count for size, count in sizes) + 2, dtype)
+        self.weights = aligned((total,), dtype)
+        self.message = aligned((sum(size * count for size, count in sizes) + 2,), dtype)
+        self.message.fill(0)
         self.gradients, self.loss_and_weight = self.message[:total], self.message[-2:]
         self.state = np.zeros((len(state_names), total), dtype)
         self.runs: list[Run] = []

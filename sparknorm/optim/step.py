@@ -1,7 +1,9 @@
-"""The forward and backward pass of a training step, run layer by layer from the net's graph."""
+"""The forward and backward pass of a training step, run from the net's graph.
 
-import dataclasses
-from collections import Counter
+Chains of common layers, and the common criteria, run as compiled programs. The rest runs layer by
+layer, which is the *plain path*. Both give the same bits.
+"""
+
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,12 +13,12 @@ from sparknorm import kernels
 from sparknorm.arrays import Array
 from sparknorm.collective import Collective
 from sparknorm.core.context import Context, Pullback, Value, arrays_in, unread_gradient
-from sparknorm.core.fields import child
-from sparknorm.core.graph import Operation, OperationGraph
+from sparknorm.core.graph import OperationGraph
 from sparknorm.core.module import Module
-from sparknorm.core.tracing import trace
-from sparknorm.nn import BatchNorm, Criterion, ReLU
+from sparknorm.nn import Criterion
 from sparknorm.optim.buffers import FlatBuffers
+from sparknorm.optim.compiled.chain import with_chains
+from sparknorm.optim.compiled.criterion import CompiledCriterion
 
 
 class StepInput(NamedTuple):
@@ -29,34 +31,6 @@ class StepInput(NamedTuple):
     shard_edges: Array | None = None
 
 
-class BatchNormReLU(Module):
-    """The operation that stands for a BatchNorm and the ReLU after it: one pass over memory."""
-
-    norm: BatchNorm = child()
-
-    def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
-        return self.norm.normalize(x, ctx, relu=True)
-
-
-def training_graph(net: Module, like: Value) -> OperationGraph:
-    """The net's graph, with each BatchNorm that feeds only a ReLU fused with it."""
-    graph, operations, fused = trace(net, like, training=True), [], set()
-    for op in graph.operations:
-        reader = graph.only_reader(op) if type(op.module).apply is BatchNorm.apply else None
-        if reader is not None and type(reader.module).apply is ReLU.apply:
-            assert isinstance(op.module, BatchNorm)
-            operations.append(Operation(BatchNormReLU(op.module), op.inputs, reader.outputs))
-            fused.add(id(reader))
-        elif id(op) not in fused:
-            operations.append(op)
-    return dataclasses.replace(graph, operations=operations)
-
-
-def layer_uses(graph: OperationGraph) -> Counter[int]:
-    """How many operations hold each layer, by its `id`."""
-    return Counter(id(layer) for op in graph.operations for layer in op.module.modules().values())
-
-
 class Step:
     """Fills `buffers.message` with this worker's gradients, loss and weight."""
 
@@ -67,8 +41,9 @@ class Step:
         buffers: FlatBuffers,
         collective: Collective,
     ) -> None:
-        self._graph = graph
+        self._graph = graph = with_chains(graph, buffers)
         self._criterion = criterion
+        self._compiled_criterion = CompiledCriterion(criterion, buffers.weights.dtype)
         self._buffers = buffers
         self._collective = collective
         self._learners = {
@@ -90,10 +65,11 @@ class Step:
 
     def _loss(self, output: Value, batch: StepInput) -> tuple[Array, Value]:
         """The sums of the rows' weighted losses and of their weights, and the gradient."""
-        criterion, by_row = (
-            self._criterion,
-            np.zeros((len(batch.target), 2), self._buffers.weights.dtype),
-        )
+        compiled = self._compiled_criterion(output, batch.target, batch.weights, batch.shard_edges)
+        if compiled is not None:
+            return compiled
+        criterion = self._criterion
+        by_row = np.zeros((len(batch.target), 2), self._buffers.weights.dtype)
         by_row[:, 1] = 1 if batch.weights is None else batch.weights
         if type(criterion).weighted is Criterion.weighted:
             by_row[:, 0], gradient = criterion.weighted_rows(output, batch.target, batch.weights)

@@ -17,7 +17,8 @@ from sparknorm.nn import Criterion
 from sparknorm.optim.buffers import FlatBuffers
 from sparknorm.optim.inputs import empty_output, training_dtype, training_inputs
 from sparknorm.optim.optimizers import Optimizer, Update
-from sparknorm.optim.step import Step, StepInput, layer_uses, training_graph
+from sparknorm.optim.step import Step, StepInput
+from sparknorm.optim.training_graph import layer_uses, training_graph
 
 
 class Trainer:

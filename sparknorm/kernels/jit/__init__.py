@@ -23,8 +23,8 @@ from sparknorm.kernels.jit.compiler import read_only
 from sparknorm.kernels.jit.direct import Direct
 from sparknorm.kernels.jit.product import IN_PANELS, multiply_in_threads, packed_transposes
 from sparknorm.kernels.jit.tree import stack_height
-from sparknorm.kernels.jit.vector import aligned
 from sparknorm.kernels.jit.winograd import Winograd
+from sparknorm.kernels.layout import aligned
 from sparknorm.kernels.operands import PackedWeights, checked, checked_bags, checked_out
 from sparknorm.kernels.reference import NumpyKernels
 from sparknorm.kernels.shards import checked_edges, reduce_in_threads

@@ -21,6 +21,7 @@ def kernel(function: F) -> F:
     # an earlier version of a helper in another file. The cache's file names come from this name.
     function.__qualname__ += f"_{_digest_of_helpers(inspect.getmodule(function))}"
     options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": False}
+    options["no_cfunc_wrapper"] = True  # Nothing calls it, and it takes time to compile.
     try:
         return cast(F, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # Numba found no folder that it may write to.

@@ -15,7 +15,8 @@ from sparknorm.kernels.jit.product import (
     product_bytes,
     thread_scratch,
 )
-from sparknorm.kernels.jit.vector import address, aligned
+from sparknorm.kernels.jit.vector import address
+from sparknorm.kernels.layout import aligned
 from sparknorm.kernels.shards import checked_edges
 from sparknorm.kernels.threads import over_rows
 from sparknorm.kernels.window import Window

@@ -7,13 +7,31 @@ import numpy as np
 from sparknorm import hashing
 from sparknorm.arrays import Array
 from sparknorm.kernels.jit.compiler import kernel
+from sparknorm.kernels.jit.vector import GROUP, load_group, store_group, where_positive
 
 
 @kernel
 def relu_gradient(y: Array, g: Array, dx: Array) -> None:
-    for i in range(len(y)):
-        value = g[i]
-        dx[i] = value if y[i] > 0 else np.float32(0)
+    """`dx` may be `y`."""
+    for i in range(0, len(y), GROUP):
+        count = len(y) - i
+        store_group(dx, i, count, where_positive(load_group(y, i, count), load_group(g, i, count)))
+
+
+@kernel
+def copy(source: Array, target: Array) -> None:
+    for i in range(len(source)):
+        target[i] = source[i]
+
+
+@kernel
+def add_bias(y: Array, bias: Array) -> None:
+    """y += bias, for rows y."""
+    width = len(bias)
+    for n in range(len(y)):
+        for j in range(0, width, GROUP):
+            at, count = n * width + j, width - j
+            store_group(y, at, count, load_group(y, at, count) + load_group(bias, j, count))
 
 
 @kernel

@@ -10,6 +10,7 @@ import numpy as np
 
 from sparknorm.arrays import Array
 from sparknorm.kernels.jit.compiler import inlined, kernel
+from sparknorm.kernels.jit.vector import GROUP, load_group, rectified, store_group, where_positive
 
 
 @inlined
@@ -30,9 +31,13 @@ def _passed(g: Any, y: Any, relu: bool) -> Any:
 
 @kernel
 def affine_rows(x: Array, center: Array, scale: Array, shift: Array, relu: bool, y: Array) -> None:
+    channels = x.shape[1]
     for n in range(x.shape[0]):
-        for c in range(x.shape[1]):
-            y[n, c] = _clipped(_mapped(x[n, c], center[c], scale[c], shift[c]), relu)
+        for c in range(0, channels, GROUP):
+            at, count = n * channels + c, channels - c
+            deviation = load_group(x, at, count) - load_group(center, c, count)
+            value = deviation * load_group(scale, c, count) + load_group(shift, c, count)
+            store_group(y, at, count, rectified(value) if relu else value)
 
 
 @kernel
@@ -58,10 +63,17 @@ def gradient_rows(
     base: Array,
     dx: Array,
 ) -> None:
+    """`dx` may be `x`."""
+    channels = x.shape[1]
     for n in range(x.shape[0]):
-        for c in range(x.shape[1]):
-            passed = _passed(g[n, c], _mapped(x[n, c], center[c], scale[c], shift[c]), relu)
-            dx[n, c] = passed * scale[c] - _mapped(x[n, c], center[c], slope[c], base[c])
+        for c in range(0, channels, GROUP):
+            at, count = n * channels + c, channels - c
+            deviation = load_group(x, at, count) - load_group(center, c, count)
+            passed, gain = load_group(g, at, count), load_group(scale, c, count)
+            if relu:
+                passed = where_positive(deviation * gain + load_group(shift, c, count), passed)
+            through = deviation * load_group(slope, c, count) + load_group(base, c, count)
+            store_group(dx, at, count, passed * gain - through)
 
 
 @kernel

@@ -28,13 +28,13 @@ from sparknorm.kernels.jit.vector import (
     GROUP,
     REGISTER_BYTES,
     address,
-    aligned,
     load,
     load_group,
     register_lanes,
     store,
     store_group,
 )
+from sparknorm.kernels.layout import aligned
 from sparknorm.kernels.threads import over_rows
 
 # The length of one chain. Changing it changes the bits.
@@ -212,12 +212,17 @@ def multiply_arrays(
         multiply(first, second, target, rows, columns, cuts, shards, address(scratch, 0))
 
 
+def steps_of(left_row: int, left_column: int, right_row: int, out_row: int) -> Array:
+    """The `steps` of `multiply_arrays` for a single product."""
+    return np.array([0, left_row, left_column, 0, right_row, 0, 0, out_row, 0]).reshape(3, 3)
+
+
 def multiply_in_threads(
     left: Array, spacing: tuple[int, int], right: Array, right_step: int, edges: Array, out: Array
 ) -> Array:
     """Fill and return the matrix `out`, from contiguous factors. Threads share its rows."""
     left, right, columns = read_only(left.reshape(-1)), read_only(right.reshape(-1)), out.shape[1]
-    steps = np.array([0, *spacing, 0, right_step, 0, 0, columns, 0]).reshape(3, 3)
+    steps = steps_of(*spacing, right_step, columns)
 
     def fill(rows: slice) -> None:
         part, sizes = left[rows.start * spacing[0] :], (1, rows.stop - rows.start, columns)

@@ -8,19 +8,17 @@ everywhere. `+`, `-`, `*` and `/` work on vectors and numbers, and each rounds o
 and nothing checks them.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils, codegen
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from sparknorm.arrays import Array, Shape
 from sparknorm.kernels.jit.compiler import instruction
+from sparknorm.kernels.layout import CACHE_LINE
 
 
 def _target_has_avx512() -> bool:
@@ -32,16 +30,7 @@ def _target_has_avx512() -> bool:
 REGISTER_BYTES = 64 if _target_has_avx512() else 32
 GROUP = 16
 LOCAL_VALUES = 2048
-_CACHE_LINE = 64
 _INT32 = ir.IntType(32)
-
-
-def aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
-    """An empty array whose vectors do not straddle cache lines."""
-    size = math.prod(shape) * dtype.itemsize
-    block = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -block.ctypes.data % _CACHE_LINE
-    return block[start : start + size].view(dtype).reshape(shape)
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -163,7 +152,7 @@ def local_memory(typing: Any, like: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         with builder.goto_entry_block():
             memory = builder.alloca(context.get_value_type(dtype), LOCAL_VALUES)
-        memory.align = _CACHE_LINE
+        memory.align = CACHE_LINE
         return memory
 
     return types.CPointer(dtype)(like), generate

@@ -24,7 +24,6 @@ from sparknorm.kernels.jit.product import (
 )
 from sparknorm.kernels.jit.vector import (
     address,
-    aligned,
     fma,
     load,
     load_or_zeros,
@@ -32,6 +31,7 @@ from sparknorm.kernels.jit.vector import (
     register_lanes,
     store,
 )
+from sparknorm.kernels.layout import aligned
 from sparknorm.kernels.shards import checked_edges
 from sparknorm.kernels.threads import over_rows
 from sparknorm.kernels.window import Window
