@@ -127,6 +127,8 @@ def _flattened(params: Mapping[str, Any], prefix: str = "") -> Iterator[Any]:
 @contextmanager
 def _pyfunc_options(module: Module, input_shape: InputShape) -> Iterator[dict[str, Any]]:
     inputs, outputs = exported_signature(module, input_shape)
+    if len(outputs) == 1:  # A lone output is "output", whatever a Graph calls it.
+        outputs = named_outputs(*outputs.values())
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         # MLflow wants an example to check the signature with, but ours comes from the module.
         warnings.filterwarnings("ignore", ".*An input example was not provided")

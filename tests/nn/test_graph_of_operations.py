@@ -24,8 +24,7 @@ class Residual(nn.Module):
 
 class Peeking(Residual):
     def apply(self, x, ctx):
-        y, backward = ctx.call(self.body, x)
-        return (y, backward) if x.shape[1] > 2 else (x, lambda g: g)
+        return ctx.call(self.body, x) if x.shape[1] > 2 else (x, lambda g: g)
 
 
 def body():

@@ -93,7 +93,7 @@ def test_opencv_and_load_run_what_is_saved(row, targets):
 
 
 def test_every_layer_that_caffe_can_load_has_an_exporter():
-    assert len(EXPORTERS.keys() & {getattr(nn, name) for name in nn.__all__}) == 37
+    assert len(EXPORTERS.keys() & {getattr(nn, name) for name in nn.__all__}) == 38
 
 
 @pytest.mark.parametrize("name", [name for name in RECORDINGS if name.endswith("opencv")])
