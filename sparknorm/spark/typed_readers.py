@@ -37,7 +37,9 @@ class _Integers(Reader):
         return _GROWTH * super().row_width(column)
 
     def read(self, column: Any) -> Tile:
-        column = column.cast(_without_text(column.type))
+        # pyarrow refuses to cast Vectors with a null among them, even to their own type.
+        if (kind := _without_text(column.type)) != column.type:
+            column = column.cast(kind)
         floats, valid = super().read(column)
         if not len(floats):
             return Tile(floats, valid)
