@@ -16,6 +16,7 @@ from sparknorm.errors import ConfigError, SchemaError
 from sparknorm.formats import catalog
 from sparknorm.spark.columns import quoted
 from sparknorm.spark.folders import Folder
+from sparknorm.spark.parquet_table import write_parquet
 from sparknorm.spark.paths import anchored
 
 CSV_OPTIONS: dict[str, Any] = {
@@ -88,7 +89,7 @@ class TableTarget:
             )
 
     def write(self, df: DataFrame, kind: str) -> None:
-        writer = df.write.format(kind).options(**CSV_OPTIONS if kind == "csv" else {})
-        self.folder.write(
-            lambda path, mode: writer.save(path, mode=mode), overwrite=self._overwrite
-        )
+        if kind == "parquet":
+            write_parquet(df, self.folder.path, overwrite=self._overwrite)
+        else:
+            self.folder.write(df.write.options(**CSV_OPTIONS).csv, overwrite=self._overwrite)

@@ -8,6 +8,7 @@ from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError
 from sparknorm.ml.params import TensorParams, param
 from sparknorm.ml.persistence import StoredStage
+from sparknorm.ml.to_parquet import ToParquet
 from sparknorm.spark.internals import set_uid
 from sparknorm.spark.nets import checked_module
 from sparknorm.spark.session import checked_dataframe
@@ -41,7 +42,7 @@ class ModuleEstimator(TensorParams, StoredStage):
         self.setParams(module=module)
 
 
-class ModuleModel(TensorParams, StoredStage):
+class ModuleModel(TensorParams, StoredStage, ToParquet):
     """A stage that runs a net. Like an MLlib model's coefficients, the net is not a param."""
 
     _net: Module | None = None

@@ -182,7 +182,7 @@ class Source:
         if self.parts:
             return [part.column(for_pandas=for_pandas) for part in self.parts]
         if self.is_vector:
-            return [_with_indices(self.columns[0])]
+            return [vector_parts(self.columns[0])]
         pairs = zip(self.columns, self.types, strict=True)
         if self.spec.kind == INTEGER and for_pandas:
             # One null would make pandas round the others to floats.
@@ -280,7 +280,7 @@ def _with_elements(column: Column, kind: st.DataType, element: str) -> Column:
     return column if kind.simpleString() == wanted else column.cast(wanted)
 
 
-def _with_indices(vector: Column) -> Column:
+def vector_parts(vector: Column) -> Column:
     """The struct behind a Vector, with no indices instead of null ones where it is dense.
 
     To measure a batch, Spark walks over its trailing null lists again after every row.

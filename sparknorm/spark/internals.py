@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import pyspark
@@ -71,6 +72,14 @@ def setting(spark: SparkSession, name: str, default: str = "", *, hidden: str | 
         with suppress(Exception):
             value = spark.conf.get(name)
     return default if value is None else value.strip()
+
+
+def hadoop_settings(spark: SparkSession, pattern: str) -> dict[str, str] | None:
+    """The session's Hadoop settings whose names match a regular expression, or None if hidden."""
+    try:
+        return dict(spark._jsparkSession.sessionState().newHadoopConf().getValByRegex(pattern))
+    except Exception:
+        return None
 
 
 def submitted_settings() -> dict[str, str]:
@@ -256,7 +265,7 @@ def parquet_scan(df: DataFrame) -> ParquetScan | None:
 def has_plain_local_files(spark: SparkSession) -> bool:
     """Whether `file:` paths are known to mean to Spark what they mean to the operating system."""
     root = HadoopPath.of(spark, "file:/")
-    return root is not None and root.system_class() in _LOCAL_FILE_SYSTEMS
+    return root is not None and root.local_path() is not None
 
 
 # pyspark.ml
@@ -303,12 +312,13 @@ class HadoopPath:
     def __str__(self) -> str:
         return str(self._path.toString())
 
-    def system_class(self) -> str:
-        """The Java class of the file system, or an empty string if Spark will not tell."""
+    def local_path(self) -> Path | None:
+        """This path for the operating system, or None unless it is known to mean the same there."""
         try:
-            return str(self._system.getClass().getName())
+            is_local = self._system.getClass().getName() in _LOCAL_FILE_SYSTEMS
+            return Path(self._path.toUri().getPath()) if is_local else None
         except Exception:
-            return ""
+            return None
 
     def sibling(self, name: str) -> Self:
         """The path of that name in the same folder."""

@@ -6,9 +6,9 @@ row: the file's URI, the row's position, and the size and time with which the fi
 The worker then reads those rows with pyarrow.
 """
 
-from collections.abc import Iterable, Iterator
-from itertools import groupby
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -18,32 +18,69 @@ from sparknorm.arrays import Array
 from sparknorm.spark.parquet_files import StoredColumn, VettedFile
 
 
+class _ListedFile(NamedTuple):
+    uri: str
+    size: int
+    time: int
+
+
 def fetch(column: StoredColumn, locators: Iterable[Any]) -> Iterator[Any]:
     """The values of `column` for the located rows, in their order, a few megabytes at a time."""
-    for (uri, size, time), runs in groupby(_runs_by_file(locators), key=lambda run: run[0]):
-        with VettedFile(uri, [column]) as file:
-            file.check_unchanged(size, time)
-            cursor = _Cursor(file)
-            for _, rows in runs:
-                yield from cursor.take(rows) if file.names else [pa.nulls(len(rows))]
+    with RowFetcher([column]) as fetcher:
+        for batch in locators:
+            for (values,) in fetcher.fetch(batch):
+                yield values
 
 
-def _runs_by_file(locators: Iterable[Any]) -> Iterator[tuple[tuple[str, int, int], Array]]:
-    """For each run of rows from one file: its URI, size and time, and the rows' positions."""
-    for batch in locators:
-        uris, rows, sizes, times = batch.flatten()
-        start = 0
-        for end in pc.run_end_encode(uris).run_ends.to_pylist():
-            file = uris[start].as_py(), sizes[start].as_py(), times[start].as_py()
-            yield file, rows[start:end].to_numpy()
-            start = end
+class RowFetcher:
+    """Reads some columns of located rows, and keeps the last file open for the next rows."""
+
+    def __init__(self, columns: Sequence[StoredColumn]) -> None:
+        self._columns = columns
+        self._open = ExitStack()
+        self._current: tuple[_ListedFile, _Cursor] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._open.close()
+
+    def fetch(self, locators: Any) -> Iterator[list[Any]]:
+        """An array for each column, for a few megabytes of these rows at a time, in their order."""
+        for listed, rows in _runs_by_file(locators):
+            cursor = self._cursor_of(listed)
+            if not cursor.file.names:
+                yield [pa.nulls(len(rows))] * len(self._columns)
+                continue
+            for batch in cursor.take(rows):
+                found = dict(zip(batch.schema.names, batch.columns, strict=True))
+                yield [found.get(column.name, pa.nulls(len(batch))) for column in self._columns]
+
+    def _cursor_of(self, listed: _ListedFile) -> "_Cursor":
+        if self._current is None or self._current[0] != listed:
+            self._open.close()
+            file = self._open.enter_context(VettedFile(listed.uri, self._columns))
+            file.check_unchanged(listed.size, listed.time)
+            self._current = listed, _Cursor(file)
+        return self._current[1]
+
+
+def _runs_by_file(locators: Any) -> Iterator[tuple[_ListedFile, Array]]:
+    """For each run of rows from one file: that file, and the rows' positions in it."""
+    uris, rows, sizes, times = locators.flatten()
+    start = 0
+    for end in pc.run_end_encode(uris).run_ends.to_pylist():
+        listed = _ListedFile(uris[start].as_py(), sizes[start].as_py(), times[start].as_py())
+        yield listed, rows[start:end].to_numpy()
+        start = end
 
 
 class _Cursor:
     """Goes forward through one file, and starts a row group afresh to go back or skip."""
 
     def __init__(self, file: VettedFile) -> None:
-        self._file = file
+        self.file = file
         self._group_ends = np.cumsum(file.group_rows)
         self._batches: Iterator[Any] = iter(())
         self._chunk: Any = pa.nulls(0)
@@ -62,8 +99,8 @@ class _Cursor:
         if not self._start <= row < self._group_end:
             group = int(np.searchsorted(self._group_ends, row, side="right"))
             self._group_end = int(self._group_ends[group])
-            self._start, self._chunk = self._group_end - self._file.group_rows[group], pa.nulls(0)
-            self._batches = self._file.batches(group)
+            self._start, self._chunk = self._group_end - self.file.group_rows[group], pa.nulls(0)
+            self._batches = self.file.batches(group)
         while row >= self._start + len(self._chunk):
             self._start += len(self._chunk)
-            self._chunk = next(self._batches).column(0)
+            self._chunk = next(self._batches)

@@ -1,4 +1,4 @@
-"""Verifying a file against the `.crc` file that Hadoop keeps beside it on a local disk.
+"""The `.crc` file that Hadoop keeps beside a file on a local disk, and verifies as it reads.
 
 That file holds a header, and then a big-endian CRC-32 for each block of usually 512 bytes.
 """
@@ -13,11 +13,21 @@ import numpy as np
 _MAGIC = b"crc\0"
 _HEADER_BYTES = 8
 _BYTES_AT_ONCE = 256 << 10
+# Hadoop takes the size of a block from the header. Large blocks need few calls from Python.
+_WRITTEN_BLOCK = 16 << 10
 
 
 def checksum_path(path: Path) -> Path:
     """Where Hadoop looks for the checksums of `path`."""
     return path.with_name(f".{path.name}.crc")
+
+
+def write_checksums(path: Path) -> None:
+    """Write the checksums of `path`, so that Spark refuses the file if it is ever damaged."""
+    with path.open("rb") as file, checksum_path(path).open("wb") as sums:
+        sums.write(_MAGIC + _WRITTEN_BLOCK.to_bytes(4))
+        while block := file.read(_WRITTEN_BLOCK):
+            sums.write(zlib.crc32(block).to_bytes(4))
 
 
 def matches_checksums(path: Path, descriptor: int, start: int, end: int) -> bool:

@@ -3,7 +3,7 @@
 Only what is known to be safe is allowed. Anything else gives a reason, and Spark's reader is used.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -71,9 +71,30 @@ def locate_column(df: DataFrame, column: Column, *, at_any_cost: bool) -> Locate
 
     With `at_any_cost`, every footer is read, however many there are.
     """
+    found = _locate(df, [column], at_any_cost=at_any_cost)
+    return found if isinstance(found, str) else LocatedColumn(found[0][0], found[1])
+
+
+def locate_columns(
+    df: DataFrame, columns: Mapping[str, Column], *, at_any_cost: bool
+) -> tuple[dict[str, StoredColumn], Column] | None:
+    """Those of `columns` that workers can read from the files, under their keys, and the locator.
+
+    The result is None if there is no such column, or if any file is in doubt.
+    """
+    keys = [key for key in columns if not isinstance(vetted_scan(df.select(columns[key])), str)]
+    if not keys:
+        return None
+    found = _locate(df, [columns[key] for key in keys], at_any_cost=at_any_cost)
+    return None if isinstance(found, str) else (dict(zip(keys, found[0], strict=True)), found[1])
+
+
+def _locate(
+    df: DataFrame, columns: Sequence[Column], *, at_any_cost: bool
+) -> tuple[list[StoredColumn], Column] | str:
     if df.isStreaming:
         return "the DataFrame is a stream"
-    if isinstance(found := vetted_scan(df.select(column)), str):
+    if isinstance(found := vetted_scan(df.select(*columns)), str):
         return found
     names = [*df.columns, *found.scan.schema.names, *found.scan.partition_columns]
     if _SPARKS_OWN_COLUMNS & {name.lower() for name in names}:
@@ -93,7 +114,7 @@ def locate_column(df: DataFrame, column: Column, *, at_any_cost: bool) -> Locate
             pass
     except UnsuitableFileError as error:
         return str(error)
-    return LocatedColumn(found.columns[0], locator)
+    return found.columns, locator
 
 
 def vetted_scan(df: DataFrame) -> VettedScan | str:
