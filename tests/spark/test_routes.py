@@ -21,6 +21,7 @@ from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
 from sparknorm import nn
+from sparknorm.core.signature import object_array
 from sparknorm.errors import ConfigError, SparknormWarning
 from sparknorm.ml import ModuleTransformer, NNClassificationModel
 from sparknorm.spark import fit_statistics, internals, module_udf, parquet_scan
@@ -341,6 +342,103 @@ def test_encrypted_files_take_the_ordinary_route(tmp_path):
         """
     done = subprocess.run([sys.executable, "-c", textwrap.dedent(job)], capture_output=True)
     assert done.stdout.decode().count("[2.0, 4.0]") == 2, done.stderr.decode()
+
+
+# Integers, text, free lengths and several inputs.
+
+
+class Shout(nn.Module):
+    """Text or bytes in capitals."""
+
+    kind: str = nn.config()
+
+    @property
+    def input_type(self):
+        return nn.TensorType(self.kind)
+
+    def output_type(self, x):
+        return x
+
+    def apply(self, x, ctx):
+        return object_array([row.upper() for row in x]), None
+
+
+def passing(*kinds):
+    """A net that gives back its inputs, which have these types."""
+    types = {f"in{i}": nn.TensorType(*kind) for i, kind in enumerate(kinds)}
+    net = nn.Graph(list(types), [f"{name}_out" for name in types], input_types=types)
+    for name in types:
+        net.add(nn.Identity(), name, f"{name}_out")
+    return net
+
+
+TYPED_COLUMNS = {
+    "large": [2**63 - 1, None, -(2**53) - 1, 0],
+    "small": pa.array([1, 2, None, 0], pa.int32()),
+    "pair": [[2**62 + 1, 1], [0, None], None, [2, 3]],
+    "tags": pa.array([[1, 2, 3], [], None, [0, None]], pa.list_(pa.int32())),
+    "series": [[0.5], [1.0, 2.0], [math.nan], []],
+    "x": ROWS,
+    "text": ["é", "", None, "a\0b"],
+    "blob": [b"\xffa", None, b"", b"b"],
+}
+ONE, PAIRS, MANY = (("integer", shape) for shape in ((), (2,), (None,)))
+# The net, the columns that it takes, and the number of rows that are valid.
+TYPED = {
+    "integer array": (lambda: passing(PAIRS), ["pair"], 2),
+    "several": (
+        lambda: passing(ONE, MANY, ("float", (2,)), ("text",)),
+        ["large", "tags", "v", "text"],
+        1,
+    ),
+    "text": (lambda: Shout("text"), ["text"], 3),
+    "bytes": (lambda: Shout("bytes"), ["blob"], 3),
+    "one integer": (lambda: passing(ONE), ["large"], 3),
+    "integer columns": (lambda: passing(PAIRS), [["large", "small"]], 2),
+    "integers in a Vector": (lambda: passing(PAIRS), ["v"], 3),
+    "ids of any length": (lambda: nn.Embedding(4, 2, "sum"), ["tags"], 2),
+    "floats of any length": (lambda: passing(("float", (None,))), ["series"], 3),
+    "one column twice": (lambda: passing(("float", (2,)), PAIRS), ["x", "x"], 3),
+    "scalar groups": (lambda: passing(("float", (2,)), ONE), [["small", "id"], "small"], 3),
+}
+
+
+@pytest.fixture(scope="module")
+def typed_table(spark, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("typed")
+    pq.write_table(pa.table({"id": range(4), **TYPED_COLUMNS}), folder / "a.parquet")
+    df = spark.read.parquet(str(folder))
+    return df.withColumn("v", sf.when(df.x.isNotNull(), array_to_vector("x")))
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (i > 1)) for i, name in enumerate(TYPED)]
+)
+def test_every_route_agrees_on_typed_inputs_or_declines(spark, typed_table, tmp_path, name):
+    make, columns, valid = TYPED[name]
+    net = make()
+    inputs = dict(zip(net.input_names or ["input"], columns, strict=True))
+    df = typed_table.select("id", *{*np.hstack(columns).tolist()} - {"id"})
+
+    def stage(route):
+        return ModuleTransformer(module=net, inputMap=inputs, handleInvalid="keep", route=route)
+
+    def content(scored):
+        return scored.dtypes, sorted(map(repr, scored.collect()))
+
+    expected = content(stage("pandas").transform(df))
+    assert sum("output=None" not in row for row in expected[1]) == valid
+    for route in ("sql", "parquet", "arrow"):
+        try:
+            with no_jobs(spark):
+                scored = stage(route).transform(df)
+        except ConfigError as error:
+            assert f"the {route} route takes" in str(error)  # noqa: PT017
+            assert route != ordinary(spark)
+        else:
+            assert content(scored) == expected
+    stage("auto").transformToParquet(df, tmp_path / "out")
+    assert content(spark.read.parquet(str(tmp_path / "out"))) == expected
 
 
 # Filters and joins before and after the stage.
