@@ -12,6 +12,7 @@ ON_ARRAYS = {"batch-norm": kernels.batch_norm, "inference": kernels.inference}
 ON_SPARK = {
     "statistics": pipelines.statistics,
     "transforms": pipelines.transforms,
+    "files": pipelines.files,
     "scalars": pipelines.scalars,
     "mlp": training.mlp,
     "convolutional": training.convolutional,

@@ -1,4 +1,4 @@
-"""Statistics and transforms on Spark, from Parquet to a sink that discards the rows."""
+"""Statistics and transforms on Spark, from Parquet to Parquet or to a sink that discards rows."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 from pyspark.ml import PipelineModel
 from pyspark.ml.feature import Normalizer, StandardScaler, VectorAssembler
-from pyspark.ml.functions import array_to_vector, predict_batch_udf
+from pyspark.ml.functions import array_to_vector, predict_batch_udf, vector_to_array
 from pyspark.sql.types import ArrayType, FloatType
 
 from benchmarks import data
@@ -122,13 +122,34 @@ def transforms(spark, scratch):
             module=net, inputCol="v", outputCol="y", route="arrow"
         ).transform(stored),
     }
-    yield _race(
-        f"Transform, 200,000 x {WIDTH}, Vector in and out",
-        frames,
-        [],
-        {"MLlib": 1},
-        stored.select("v"),
+    work = f"Transform, 200,000 x {WIDTH}, Vector in and out"
+    yield _race(work, frames, [], {}, stored.select("v"))
+
+
+def files(spark, scratch):
+    df = spark.read.parquet(data.write(scratch / "files", 200_000, _features))
+    vectors = df.withColumn("v", array_to_vector("x"))
+    net, mllib = _fitted(vectors, "v")
+    stage = ModuleTransformer(module=net, inputCol="x", outputCol="y")
+    # MLlib's Vectors hold doubles. Like us, it writes floats here, which are half the bytes.
+    theirs = mllib.transform(vectors).select(
+        *df.columns, vector_to_array("y", "float32").alias("y")
     )
+    writers = {
+        OURS: partial(stage.transformToParquet, df, overwrite=True),
+        "MLlib": partial(theirs.write.parquet, mode="overwrite"),
+        "sparknorm, Spark's writer": partial(stage.transform(df).write.parquet, mode="overwrite"),
+    }
+    paths = {name: str(scratch / f"files-{i}") for i, name in enumerate(writers)}
+    contestants = {name: partial(write, paths[name]) for name, write in writers.items()}
+    seconds = interleaved(contestants, ROUNDS)
+    ours, *others = (spark.read.parquet(path) for path in paths.values())
+    for other in others:
+        assert (other.schema, other.count()) == (ours.schema, ours.count())
+        assert_allclose(
+            data.first_rows(other, "x", "y"), data.first_rows(ours, "x", "y"), atol=1e-6
+        )
+    yield Result(f"Parquet to Parquet, 200,000 x {WIDTH}", seconds, {"MLlib": 3})
 
 
 def scalars(spark, scratch):
