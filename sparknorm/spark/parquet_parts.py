@@ -23,6 +23,8 @@ from sparknorm.spark.scoring import Scorer
 
 # The column in which Spark says where each row lies, if any column is read from the files.
 LOCATOR = "locator"
+# Filling a dictionary of the usual 1 MiB with floats that never repeat takes a third of the time.
+_DICTIONARY_BYTES = 128 << 10
 
 # Some rows, as an Arrow array under the key of each column.
 Rows = dict[str, Any]
@@ -121,7 +123,11 @@ def write_part(folder: Path, index: int, form: FileFormat, row_groups: Iterable[
     with (
         pa.OSFile(str(path), "wb") as file,
         pq.ParquetWriter(
-            file, form.schema, compression=form.codec, write_statistics=summarized
+            file,
+            form.schema,
+            compression=form.codec,
+            write_statistics=summarized,
+            dictionary_pagesize_limit=_DICTIONARY_BYTES,
         ) as writer,
     ):
         for table in row_groups:
