@@ -16,13 +16,14 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as st
 
-from sparknorm.core.signature import FLOAT
+from sparknorm.core.signature import BYTES, FLOAT, INTEGER, TEXT
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.spark import internals
 from sparknorm.spark.columns import matching, quoted, vector_parts
 from sparknorm.spark.folders import Folder
 from sparknorm.spark.origins import ORIGINS, Origin
 from sparknorm.spark.parquet_checksums import checksum_path
+from sparknorm.spark.parquet_files import StoredColumn
 from sparknorm.spark.parquet_format import FileFormat, file_format, types_within
 from sparknorm.spark.parquet_parts import LOCATOR, PartWriter, write_part
 from sparknorm.spark.parquet_scan import arrow_type, locate_columns
@@ -107,7 +108,7 @@ def _run(origin: Origin, kept: list[st.StructField], form: FileFormat, path: str
     for each task, however often it ran, and only the files that those name join the table.
     """
     place = internals.HadoopPath.of(origin.request.df.sparkSession, path)
-    table = place and place.local_path()
+    table = None if place is None else place.local_path()
     assert table is not None
     attempts = table / "_attempts"
     attempts.mkdir(parents=True)
@@ -135,7 +136,7 @@ def _plan(
     sent: dict[str, Column] = {} if own else {"input": request.source.column()}
 
     tensors = [name for name, field in fields.items() if _is_tensor(field.dataType)]
-    fetched = {}
+    fetched: dict[str, StoredColumn] = {}
     if request.route != "arrow":
         columns = {keys[name]: quoted(name) for name in tensors}
         if located := locate_columns(df, columns, at_any_cost=request.route == "parquet"):
@@ -168,8 +169,9 @@ def _readable_input(request: Request) -> st.StructField | None:
     spec = request.source.spec
     if spec.parts or len(spec.names) > 1 or not (fields := matching(request.df, spec.names[0])):
         return None
-    needs_no_cast = spec.kind != FLOAT or spec.image is not None
-    return fields[0] if needs_no_cast or _is_tensor(fields[0].dataType) else None
+    if spec.kind == FLOAT:
+        return fields[0] if spec.image is not None or _is_tensor(fields[0].dataType) else None
+    return fields[0] if spec.kind in (INTEGER, TEXT, BYTES) else None
 
 
 def _is_tensor(kind: st.DataType) -> bool:
