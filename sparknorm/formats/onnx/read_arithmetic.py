@@ -10,8 +10,10 @@ import numpy as np
 from sparknorm import nn
 from sparknorm.arrays import Array, Shape
 from sparknorm.errors import FormatError
-from sparknorm.formats.onnx.operators import operator
+from sparknorm.formats.onnx.patterns import as_gelu, as_row_norm
+from sparknorm.formats.onnx.read_row_norms import absorbing, normalized
 from sparknorm.formats.onnx.read_shapes import Integers, fold_elementwise, reshaped
+from sparknorm.formats.onnx.rules import reads
 from sparknorm.formats.onnx.values import (
     Magnitude,
     Tensor,
@@ -24,8 +26,10 @@ from sparknorm.formats.onnx.values import (
     tensor,
 )
 
+_ONE_AXIS_LEFT = "it must leave exactly one axis of each row"
 
-@operator("Add")
+
+@reads("Add")
 def add(trace: Trace, a: Value, b: Value) -> Value:
     if is_known(a, b):
         return fold_elementwise(trace, np.add, a, b)
@@ -37,24 +41,30 @@ def add(trace: Trace, a: Value, b: Value) -> Value:
     return _with_constant(trace, tensor(a), constant(b), adding=True)
 
 
-@operator("Sub")
+@reads("Sub")
 def subtract(trace: Trace, a: Value, b: Value) -> Value:
     if is_known(a) or is_known(b):
         return add(trace, a, negate(trace, b))
     return trace.add(nn.Add([1, -1]), a, b)
 
 
-@operator("Mul")
+@reads("Mul")
 def multiply(trace: Trace, a: Value, b: Value) -> Value:
     if is_known(a, b):
         return fold_elementwise(trace, np.multiply, a, b)
     a, b = (b, a) if is_known(a) else (a, b)
     if is_known(b):
-        return _with_constant(trace, tensor(a), constant(b), adding=False)
-    return trace.add(nn.Multiply(), a, b)
+        if isinstance(tensor(a).layer, nn.Power) and constant(b).shape == () and scalar(b) == 1:
+            return a  # PyTorch writes 1 / x as Reciprocal(x) * 1
+        y = _with_constant(trace, tensor(a), constant(b), adding=False)
+    elif norm := as_row_norm(tensor(a), tensor(b)) or as_row_norm(tensor(b), tensor(a)):
+        return normalized(trace, norm)
+    else:
+        y = trace.add(nn.Multiply(), a, b)
+    return trace.add(*gelu) if (gelu := as_gelu(tensor(y))) else y
 
 
-@operator("Div")
+@reads("Div")
 def divide(trace: Trace, a: Value, b: Value) -> Value:
     if is_known(a, b):
         return fold_elementwise(trace, _quotient, a, b)
@@ -65,22 +75,33 @@ def divide(trace: Trace, a: Value, b: Value) -> Value:
     return multiply(trace, a, trace.add(nn.Power(-1), b))
 
 
+@reads("Reciprocal")
+def reciprocal(trace: Trace, x: Value) -> Value:
+    return power(trace, x, np.array(-1, np.float32))
+
+
+@reads("ai.onnx.ml.Scaler")
+def scaler(trace: Trace, x: Value, *, offset: Sequence[float], scale: Sequence[float]) -> Value:
+    centered = subtract(trace, x, np.array(offset, np.float32))
+    return multiply(trace, centered, np.array(scale, np.float32))
+
+
 def _quotient(a: Array, b: Array) -> Array:
     """ONNX divides integers towards zero."""
     return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
 
 
-@operator("Neg")
+@reads("Neg")
 def negate(trace: Trace, x: Value) -> Value:
     return trace.fold(np.negative, x) if is_known(x) else trace.add(nn.MulConstant(-1), x)
 
 
-@operator("Abs")
+@reads("Abs")
 def absolute(trace: Trace, x: Value) -> Value:
     return trace.fold(np.abs, x) if is_known(x) else trace.add(nn.LeakyReLU(-1), x)
 
 
-@operator("Pow")
+@reads("Pow")
 def power(trace: Trace, x: Value, exponent: Value) -> Value:
     if is_known(x, exponent):
         return fold_elementwise(trace, lambda a, b: np.power(a, b).astype(a.dtype), x, exponent)
@@ -89,24 +110,24 @@ def power(trace: Trace, x: Value, exponent: Value) -> Value:
     return trace.add(nn.Power(scalar(exponent)), x)
 
 
-@operator("Sqrt")
+@reads("Sqrt")
 def square_root(trace: Trace, x: Value) -> Value:
     return power(trace, x, np.array(0.5, np.float32))
 
 
-@operator("Sum")
+@reads("Sum")
 def total(trace: Trace, *terms: Value) -> Value:
     return trace.add(nn.Add(), *terms)
 
 
-@operator("Max")
+@reads("Max")
 def maximum(trace: Trace, *terms: Value) -> Value:
     if len(terms) == 2 and is_known(terms[1]):
         return clip(trace, *terms)
     return trace.add(nn.Maximum(), *terms)
 
 
-@operator("Clip")
+@reads("Clip")
 def clip(
     trace: Trace, x: Value, min: Value | float | None = None, max: Value | float | None = None
 ) -> Value:
@@ -130,6 +151,8 @@ def _with_constant(trace: Trace, x: Tensor, values: Array, adding: bool) -> Valu
         spread = np.broadcast_to(values.reshape(shape)[0], x.shapes[0][1:]).ravel()
         flat = _with_constant(trace, trace.add(nn.Flatten(), x), spread, adding)
         return reshaped(trace, flat, lambda _, probe: x.shapes[probe])
+    if axes and (norm := absorbing(x, values.ravel(), axes[0], adding)) is not None:
+        return trace.add(norm, *x.sources)
     if adding and _awaits_bias(x, axes, values.size):
         assert isinstance(x.layer, nn.Linear | nn.Scale)
         biased = x.layer.clone()
@@ -162,24 +185,28 @@ def _normalizer(norm: Magnitude) -> nn.Module:
     return nn.ClampedNormalize(norm.p, floor, norm.axes[0])
 
 
-@operator("LpNormalization")
+@reads("LpNormalization")
 def lp_normalization(trace: Trace, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     return divide(trace, x, _magnitude(tensor(x), [axis], p, 1 / p))
 
 
-@operator("ReduceL1", keepdims=(1,), noop_with_empty_axes=(0,))
+@reads("ReduceL1", keepdims=(1,), noop_with_empty_axes=(0,))
 def reduce_l1(trace: Trace, x: Value, axes: Integers | None = None) -> Value:
     return _magnitude(tensor(x), axes, 1)
 
 
-@operator("ReduceL2", keepdims=(1,), noop_with_empty_axes=(0,))
+@reads("ReduceL2", keepdims=(1,), noop_with_empty_axes=(0,))
 def reduce_l2(trace: Trace, x: Value, axes: Integers | None = None) -> Value:
     return _magnitude(tensor(x), axes, 2, 0.5)
 
 
-@operator("ReduceSum", keepdims=(1,), noop_with_empty_axes=(0,))
-def reduce_sum(trace: Trace, x: Value, axes: Integers | None = None) -> Value:
+@reads("ReduceSum", noop_with_empty_axes=(0,))
+def reduce_sum(trace: Trace, x: Value, axes: Integers | None = None, keepdims: int = 1) -> Value:
     x, p = tensor(x), 1.0
+    if not keepdims:
+        if (bag := _bag(x, _axes(x, axes), "sum")) is None:
+            raise FormatError("without keepdims it is supported only over a row's embeddings")
+        return trace.add(bag, *x.sources)
     if isinstance(x.layer, nn.Power) and (x.layer.scale, x.layer.shift) == (1, 0):
         p, x = x.layer.power, x.sources[0]
     if _is_absolute(x):
@@ -189,7 +216,7 @@ def reduce_sum(trace: Trace, x: Value, axes: Integers | None = None) -> Value:
     return _magnitude(x, axes, p)
 
 
-@operator("ReduceMax", noop_with_empty_axes=(0,))
+@reads("ReduceMax", noop_with_empty_axes=(0,))
 def reduce_max(trace: Trace, x: Value, axes: Integers | None = None, keepdims: int = 1) -> Value:
     x = tensor(x)
     if _is_absolute(x) and keepdims:
@@ -197,9 +224,28 @@ def reduce_max(trace: Trace, x: Value, axes: Integers | None = None, keepdims: i
     return _pooled(trace, nn.GlobalMaxPool(bool(keepdims)), x, axes)
 
 
-@operator("ReduceMean", noop_with_empty_axes=(0,))
+@reads("ReduceMean", noop_with_empty_axes=(0,))
 def reduce_mean(trace: Trace, x: Value, axes: Integers | None = None, keepdims: int = 1) -> Value:
-    return _pooled(trace, nn.GlobalAvgPool(bool(keepdims)), tensor(x), axes)
+    x = tensor(x)
+    over = _axes(x, axes)
+    if not keepdims and (bag := _bag(x, over, "mean")) is not None:
+        return trace.add(bag, *x.sources)
+    if keepdims and len(over) != x.rank - 2:
+        y = trace.add_step(
+            "ReduceMean", f"{_ONE_AXIS_LEFT}, or be part of a normalization", x, over
+        )
+    else:
+        y = _pooled(trace, nn.GlobalAvgPool(bool(keepdims)), x, over)
+    y.mean_of = (x, over) if keepdims else None
+    return y
+
+
+def _bag(x: Tensor, axes: Shape, pooling: str) -> nn.Embedding | None:
+    """An Embedding that also pools, if `x` is a list of embeddings that nothing else reads."""
+    layer = x.layer
+    if not isinstance(layer, nn.Embedding) or (x.rank, axes) != (3, (1,)) or x.readers > 1:
+        return None
+    return nn.Embedding(layer.num_embeddings, layer.dim, pooling, weight_init=layer.weight)
 
 
 def _is_absolute(x: Tensor) -> bool:
@@ -215,7 +261,15 @@ def _magnitude(x: Tensor, axes: Integers | None, p: float, exponent: float = 1.0
     return Magnitude(x, _axes(x, axes), p, exponent)
 
 
-def _pooled(trace: Trace, pool: nn.Module, x: Tensor, axes: Integers | None) -> Tensor:
-    if _axes(x, axes) != tuple(range(2, x.rank)):
-        raise FormatError("it is supported only over all the axes after the channels")
-    return trace.add(pool, x)
+def _pooled(
+    trace: Trace, pool: nn.GlobalAvgPool | nn.GlobalMaxPool, x: Tensor, axes: Integers | None
+) -> Tensor:
+    """The layers keep axis 1, so another axis to keep is moved there."""
+    over = _axes(x, axes)
+    if len(over) != x.rank - 2:
+        raise FormatError(_ONE_AXIS_LEFT)
+    if 1 not in over:
+        return trace.add(pool, x)
+    order = [*(axis for axis in range(x.rank) if axis not in over), *over]
+    y = trace.add(pool, trace.add(nn.Permute(order), x))
+    return trace.add(nn.Permute(np.argsort(order).tolist()), y) if pool.keepdims else y

@@ -8,8 +8,9 @@ import numpy as np
 from sparknorm import nn
 from sparknorm.errors import FormatError
 from sparknorm.formats.guards import check_window
-from sparknorm.formats.onnx.operators import operator
+from sparknorm.formats.onnx.patterns import ERF
 from sparknorm.formats.onnx.read_shapes import reshaped
+from sparknorm.formats.onnx.rules import reads
 from sparknorm.formats.onnx.values import Tensor, Trace, Value, constant, scalar, tensor
 
 Pair = Sequence[int]
@@ -29,33 +30,43 @@ def _plain(build: Callable[[], nn.Module]) -> Callable[[Trace, Value], Value]:
     return lambda trace, x: trace.add(build(), x)
 
 
-operator("Relu")(_plain(nn.ReLU))
-operator("Sigmoid")(_plain(nn.Sigmoid))
-operator("Log")(_plain(nn.Log))
-operator("Tanh")(_plain(nn.Tanh))
-operator("HardSwish")(_plain(nn.HardSwish))
-operator("GlobalAveragePool")(_plain(nn.GlobalAvgPool))
-operator("GlobalMaxPool")(_plain(nn.GlobalMaxPool))
+reads("Relu")(_plain(nn.ReLU))
+reads("Sigmoid")(_plain(nn.Sigmoid))
+reads("Log")(_plain(nn.Log))
+reads("Tanh")(_plain(nn.Tanh))
+reads("HardSwish")(_plain(nn.HardSwish))
+reads("GlobalAveragePool")(_plain(nn.GlobalAvgPool))
+reads("GlobalMaxPool")(_plain(nn.GlobalMaxPool))
 
 
-@operator("LeakyRelu")
+@reads("Gelu")
+def gelu(trace: Trace, x: Value, *, approximate: str = "none") -> Value:
+    return trace.add(nn.GELU(approximate), x)
+
+
+@reads("Erf")
+def erf(trace: Trace, x: Value) -> Value:
+    return trace.add_step(ERF, "it is supported only as part of a GELU", tensor(x))
+
+
+@reads("LeakyRelu")
 def leaky_relu(trace: Trace, x: Value, *, alpha: float = 0.01) -> Value:
     return trace.add(nn.LeakyReLU(alpha), x)
 
 
-@operator("HardSigmoid")
+@reads("HardSigmoid")
 def hard_sigmoid(trace: Trace, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return trace.add(nn.HardSigmoid(alpha, beta), x)
 
 
-@operator("LRN")
+@reads("LRN")
 def lrn(
     trace: Trace, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     return trace.add(nn.LRN(size, alpha, beta, bias), x)
 
 
-@operator("PRelu")
+@reads("PRelu")
 def prelu(trace: Trace, x: Value, slope: Value) -> Value:
     slope, rank = constant(slope), tensor(x).rank
     shape = (1,) * (rank - slope.ndim) + slope.shape
@@ -64,12 +75,12 @@ def prelu(trace: Trace, x: Value, slope: Value) -> Value:
     return trace.add(nn.PReLU(slope.size, weight_init=slope.ravel()), x)
 
 
-@operator("Softmax")
+@reads("Softmax")
 def softmax(trace: Trace, x: Value, *, axis: int | None = None) -> Value:
     return _along_axis(trace, nn.Softmax, tensor(x), axis)
 
 
-@operator("LogSoftmax")
+@reads("LogSoftmax")
 def log_softmax(trace: Trace, x: Value, *, axis: int | None = None) -> Value:
     return _along_axis(trace, nn.LogSoftmax, tensor(x), axis)
 
@@ -85,7 +96,7 @@ def _along_axis(
     return reshaped(trace, y, lambda _, probe: x.shapes[probe])
 
 
-@operator("Dropout")
+@reads("Dropout")
 def dropout(
     trace: Trace,
     x: Value,
@@ -99,7 +110,7 @@ def dropout(
     return trace.add(nn.Dropout(0.5 if ratio is None else scalar(ratio)), x)
 
 
-@operator("BatchNormalization", training_mode=(0,), spatial=(1,))
+@reads("BatchNormalization", training_mode=(0,), spatial=(1,))
 def batch_normalization(
     trace: Trace,
     x: Value,
@@ -128,12 +139,12 @@ def _vector(value: Value) -> Any:
     return value
 
 
-@operator("MatMul")
+@reads("MatMul")
 def matmul(trace: Trace, x: Value, weight: Value) -> Value:
     return gemm(trace, x, weight)
 
 
-@operator("Gemm", transa=(0,))
+@reads("Gemm", transa=(0,))
 def gemm(
     trace: Trace,
     x: Value,
@@ -187,7 +198,7 @@ def _filters(weight: Value, bias: Value | None) -> dict[str, Any]:
     }
 
 
-@operator("Conv", kernel_shape=_PLANAR)
+@reads("Conv", kernel_shape=_PLANAR)
 def convolution(
     trace: Trace,
     x: Value,
@@ -213,7 +224,7 @@ def convolution(
     return trace.add(layer, x)
 
 
-@operator("ConvTranspose", kernel_shape=_PLANAR, auto_pad=("NOTSET", "VALID"))
+@reads("ConvTranspose", kernel_shape=_PLANAR, auto_pad=("NOTSET", "VALID"))
 def deconvolution(
     trace: Trace,
     x: Value,
@@ -243,7 +254,7 @@ def deconvolution(
     return trace.add(layer, x)
 
 
-@operator("MaxPool", kernel_shape=_PLANAR, storage_order=(0, 1))
+@reads("MaxPool", kernel_shape=_PLANAR, storage_order=(0, 1))
 def max_pool(
     trace: Trace,
     x: Value,
@@ -260,7 +271,7 @@ def max_pool(
     return trace.add(nn.MaxPool(kernel_shape, strides, padding, dilations, rounding=rounding), x)
 
 
-@operator("AveragePool", kernel_shape=_PLANAR)
+@reads("AveragePool", kernel_shape=_PLANAR)
 def average_pool(
     trace: Trace,
     x: Value,

@@ -8,16 +8,20 @@ import numpy as np
 
 from sparknorm import nn
 from sparknorm.arrays import Array, Shape
+from sparknorm.core.signature import FLOAT, INTEGER
 from sparknorm.errors import FormatError
 from sparknorm.formats.guards import check_window
-from sparknorm.formats.onnx.operators import operator
+from sparknorm.formats.onnx.patterns import as_group_norm
+from sparknorm.formats.onnx.rules import reads
 from sparknorm.formats.onnx.tensors import dtype_of
 from sparknorm.formats.onnx.values import (
     COMPUTED,
     FIXED,
+    MAX_ROW_VALUES,
     PROBES,
     PRODUCT,
     Magnitude,
+    Tensor,
     Trace,
     Value,
     constant,
@@ -33,7 +37,7 @@ from sparknorm.formats.onnx.values import (
 Integers = Value | Sequence[int]
 
 
-@operator("Constant")
+@reads("Constant")
 def constant_node(
     trace: Trace,
     *,
@@ -50,12 +54,12 @@ def constant_node(
     return np.array(value_floats if value_float is None else value_float, np.float32)
 
 
-@operator("Identity")
+@reads("Identity")
 def identity(trace: Trace, x: Value) -> Value:
     return x
 
 
-@operator("Shape")
+@reads("Shape")
 def shape_of(trace: Trace, x: Value, *, start: int = 0, end: int | None = None) -> Value:
     if is_known(x):
         return np.array(probed(x, 0).shape[start:end], np.int64)
@@ -63,16 +67,22 @@ def shape_of(trace: Trace, x: Value, *, start: int = 0, end: int | None = None) 
     return sizes(arrays, np.array(tensor(x).origins[start:end], np.int64))
 
 
-@operator("Cast")
+@reads("Cast")
 def cast(trace: Trace, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     return _cast(trace, x, dtype_of(to))  # the other attributes concern 8-bit floats only
 
 
-@operator("CastLike")
+@reads("CastLike")
 def cast_like(
     trace: Trace, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
 ) -> Value:
-    return _cast(trace, x, probed(like, 0).dtype if is_known(like) else np.dtype(np.float32))
+    if is_known(like):
+        return _cast(trace, x, probed(like, 0).dtype)
+    return _cast(trace, x, np.dtype(np.int64 if _holds_integers(like) else np.float32))
+
+
+def _holds_integers(x: Value) -> bool:
+    return isinstance(x, Tensor) and x.kind == INTEGER
 
 
 def _cast(trace: Trace, x: Value, dtype: np.dtype) -> Value:
@@ -80,12 +90,19 @@ def _cast(trace: Trace, x: Value, dtype: np.dtype) -> Value:
         # A size stays the same size in either of the usual integer types.
         apply = trace.rearrange if dtype in (np.int32, np.int64) else trace.fold
         return apply(lambda array: array.astype(dtype), x)
-    if dtype not in (np.float32, np.float64):
+    if dtype not in (np.float32, np.float64, np.int64):
         raise FormatError(f"a batch cannot be cast to {dtype}")
-    return x
+    if (dtype == np.int64) == _holds_integers(x):
+        return x
+    if tensor(x).truncated:
+        raise FormatError("floats may be cast to integers only to look up an embedding")
+    # An Embedding also takes whole floats, and an input comes as floats if any layer needs them.
+    y = trace.add(nn.Identity(), x)
+    y.kind, y.truncated = (INTEGER, True) if dtype == np.int64 else (FLOAT, False)
+    return y
 
 
-@operator("Equal")
+@reads("Equal")
 def equal(trace: Trace, a: Value, b: Value) -> Value:
     return fold_elementwise(trace, np.equal, a, b)
 
@@ -100,10 +117,16 @@ def _sizes_only(*values: Value) -> tuple[Value, ...]:
     return values
 
 
-@operator("Gather")
+@reads("Gather")
 def gather(trace: Trace, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    _sizes_only(x, indices)
+    if isinstance(indices, Tensor):
+        table = constant(x)
+        if table.ndim != 2 or axis not in (0, -2) or table.dtype.kind != "f":
+            raise FormatError("ids can only choose rows of a matrix of floats")
+        return trace.add(nn.Embedding(*table.shape, weight_init=table.astype(np.float32)), indices)
     chosen = constant(indices)
+    if not is_known(x):
+        return _picked(trace, tensor(x), tensor(x).axis(axis), chosen)
 
     def take(array: Array) -> Any:
         trace.budget.spend(chosen.size * math.prod(np.delete(array.shape, axis).tolist()))
@@ -112,7 +135,19 @@ def gather(trace: Trace, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return trace.rearrange(take, x)
 
 
-@operator("Slice")
+def _picked(trace: Trace, x: Tensor, axis: int, places: Array) -> Value:
+    """Such as x[:, 0] or x[:, [0, 2]]."""
+    size = x.row[axis - 1]
+    if size is None or places.ndim > 1:
+        raise FormatError("it needs an axis of fixed size, and one place or a list of them")
+    starts = [range(size)[place] for place in integers(places)]
+    parts = [_slice_axis(trace, x, axis, slice(start, start + 1, 1)) for start in starts]
+    if places.ndim == 0:
+        return squeeze(trace, parts[0], [axis])
+    return trace.add(nn.Concat(axis), *parts)
+
+
+@reads("Slice")
 def slice_of(
     trace: Trace,
     x: Value,
@@ -133,6 +168,8 @@ def slice_of(
 def _slice_axis(trace: Trace, x: Value, axis: int, part: slice) -> Value:
     if is_known(x):
         return trace.rearrange(lambda array: array.swapaxes(0, axis)[part].swapaxes(0, axis), x)
+    if (part.start, part.step) == (0, 1) and part.stop >= MAX_ROW_VALUES - 1:
+        return x  # how exporters write ":", also for the batch axis
     axis = tensor(x).axis(axis)
     size = tensor(x).row[axis - 1]
     if size is None or part.step != 1 or not (kept := range(size)[part]):
@@ -144,12 +181,18 @@ def _slice_axis(trace: Trace, x: Value, axis: int, part: slice) -> Value:
     return trace.add(nn.Graph(outputs="kept").add(nn.Slice(cuts, axis), outputs=names), x)
 
 
-@operator("ConstantOfShape")
+@reads("ConstantOfShape")
 def constant_of_shape(trace: Trace, shape: Value, *, value: Array | None = None) -> Value:
     return expand(trace, np.zeros((), np.float32) if value is None else value.reshape(()), shape)
 
 
-@operator("Expand")
+@reads("Range")
+def range_of(trace: Trace, start: Value, stop: Value, step: Value) -> Value:
+    trace.budget.spend(math.ceil((scalar(stop) - scalar(start)) / scalar(step)))
+    return np.arange(scalar(start), scalar(stop), scalar(step)).astype(constant(start).dtype)
+
+
+@reads("Expand")
 def expand(trace: Trace, x: Value, shape: Value) -> Value:
     def expanded(array: Array) -> Array:
         return np.broadcast_to(array, np.broadcast_shapes(array.shape, integers(shape)))
@@ -162,7 +205,7 @@ def expand(trace: Trace, x: Value, shape: Value) -> Value:
     return trace.rearrange(expanded, x)
 
 
-@operator("Concat")
+@reads("Concat")
 def concat(trace: Trace, *parts: Value, axis: int) -> Value:
     def joined(*arrays: Array) -> Array:
         trace.budget.spend(sum(array.size for array in arrays))
@@ -173,7 +216,7 @@ def concat(trace: Trace, *parts: Value, axis: int) -> Value:
     return trace.add(nn.Concat(tensor(parts[0]).axis(axis)), *parts)
 
 
-@operator("Transpose")
+@reads("Transpose")
 def transpose(trace: Trace, x: Value, *, perm: Sequence[int] | None = None) -> Value:
     if is_known(x):
         return trace.rearrange(lambda array: array.transpose(perm), x)
@@ -183,7 +226,7 @@ def transpose(trace: Trace, x: Value, *, perm: Sequence[int] | None = None) -> V
     return trace.add(nn.Permute(order), x)
 
 
-@operator("Reshape")
+@reads("Reshape")
 def reshape(trace: Trace, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     def target(before: Shape, probe: int) -> Shape:
         wanted = integers(probed(shape, probe))
@@ -198,20 +241,25 @@ def reshape(trace: Trace, x: Value, shape: Value, *, allowzero: int = 0) -> Valu
         constant(shape)
         return reshaped(trace, x, target)
     origins = origins_of(shape)
+    if (found := as_group_norm(tensor(x))) is not None:
+        norm, source = found
+        shapes = tuple(target(before, probe) for probe, before in enumerate(tensor(x).shapes))
+        if shapes == source.shapes and np.array_equal(origins[1:], source.origins[1:]):
+            return trace.add(norm, source)
     if not np.isin(origins, (FIXED, PRODUCT, *tensor(x).origins)).all():
         # What is left for a -1 then depends on a size that the probes cannot vouch for.
         origins = np.where(probed(shape, 0) == -1, COMPUTED, origins)
     return reshaped(trace, x, target, origins)
 
 
-@operator("Flatten")
+@reads("Flatten")
 def flatten(trace: Trace, x: Value, *, axis: int = 1) -> Value:
     return reshaped(
         trace, x, lambda before, _: (math.prod(before[:axis]), math.prod(before[axis:]))
     )
 
 
-@operator("Squeeze")
+@reads("Squeeze")
 def squeeze(trace: Trace, x: Value, axes: Integers | None = None) -> Value:
     def target(before: Shape, probe: int) -> Shape:
         if axes is None:
@@ -224,7 +272,7 @@ def squeeze(trace: Trace, x: Value, axes: Integers | None = None) -> Value:
     return reshaped(trace, x, target)
 
 
-@operator("Unsqueeze")
+@reads("Unsqueeze")
 def unsqueeze(trace: Trace, x: Value, axes: Integers) -> Value:
     def target(before: Shape, probe: int) -> Shape:
         return np.expand_dims(np.broadcast_to(False, before), integers(axes)).shape
@@ -278,7 +326,7 @@ def reshaped(
     return trace.add(nn.Reshape(row), old)
 
 
-@operator("Pad", mode=("constant",))
+@reads("Pad", mode=("constant",))
 def pad(
     trace: Trace,
     x: Value,

@@ -11,12 +11,14 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoPro
 
 from sparknorm import nn
 from sparknorm.arrays import Shape
+from sparknorm.core.signature import FLOAT, INTEGER
+from sparknorm.core.type_inference import named_inputs
 from sparknorm.errors import FormatError
 from sparknorm.files import PathLike
 from sparknorm.formats import guards
 from sparknorm.formats.onnx import read_arithmetic, read_layers, read_shapes  # noqa: F401
-from sparknorm.formats.onnx.operators import OPERATORS
-from sparknorm.formats.onnx.tensors import FLOATS, TensorReader
+from sparknorm.formats.onnx.rules import OPERATORS
+from sparknorm.formats.onnx.tensors import FLOATS, INTEGERS, TensorReader
 from sparknorm.formats.onnx.values import (
     MAX_ROW_VALUES,
     PROBES,
@@ -26,7 +28,6 @@ from sparknorm.formats.onnx.values import (
     scalar,
     tensor,
 )
-from sparknorm.kernels import engine
 
 MIN_OPSET = 7
 _KIND = "an ONNX model"
@@ -42,7 +43,7 @@ def load(path: PathLike) -> nn.Graph:
     Raises:
         FormatError: For a damaged or oversized file, or with a list of all that is unsupported.
     """
-    with guards.reading(path, _KIND), engine("numpy"), np.errstate(all="ignore"):
+    with guards.reading(path, _KIND), np.errstate(all="ignore"):
         content = guards.read_file(path)
         budget = guards.Budget()
         budget.earn(len(content))
@@ -100,6 +101,7 @@ class _Reader:
         if len(nodes) > guards.MAX_LAYERS:
             raise FormatError(f"{len(nodes):,} nodes are over the limit of {guards.MAX_LAYERS:,}")
         self.graph = model.graph
+        self.opsets = {entry.domain: entry.version for entry in model.opset_import} | {"": opset}
         self.trace = Trace(opset, budget)
         self.stored = TensorReader(folder, budget)
         self.readers = Counter(name for node in nodes for name in node.input)
@@ -113,6 +115,10 @@ class _Reader:
         if not inputs or len({tuple(shape[0] for shape in x.shapes) for x in inputs}) > 1:
             raise FormatError("it needs at least one input, and the same batch size on all")
         self._run(self.graph)
+        results = [self.values.get(info.name) for info in self.graph.output]
+        for y in _needed(self.trace.tensors, [y for y in results if isinstance(y, Tensor)]):
+            if y.problem:
+                self.problems[f"{y.operator}: {y.problem}"].append(y.name)
         guards.refuse(self.problems)
         outputs: list[Tensor] = []
         for info in self.graph.output:
@@ -121,8 +127,9 @@ class _Reader:
 
     def _input(self, info: ValueInfoProto) -> Tensor:
         declared = _declared(info)
-        if info.type.tensor_type.elem_type not in FLOATS or not declared:
-            raise FormatError(f"the input {info.name!r} must be floats with a declared batch axis")
+        element = info.type.tensor_type.elem_type
+        if element not in (*FLOATS, *INTEGERS) or not declared:
+            raise FormatError(f"the input {info.name!r} must be numbers with a declared batch axis")
         shapes = tuple(
             tuple(size or _probe_size(axis, probe) for axis, size in enumerate(declared))
             for probe in PROBES
@@ -130,6 +137,7 @@ class _Reader:
         if len(declared) > 32 or math.prod(filter(None, declared[1:])) > MAX_ROW_VALUES:
             raise FormatError(f"the input {info.name!r} is over the limit of 2^31 values a row")
         x = Tensor(shapes, self.trace.origins(shapes), name=info.name)
+        x.kind = FLOAT if element in FLOATS else INTEGER
         self._define(info.name, x)
         return x
 
@@ -139,6 +147,8 @@ class _Reader:
             y = tensor(value)
         except FormatError as error:
             raise FormatError(f"the output {name!r}: {error}") from None
+        if y.kind != FLOAT:
+            raise FormatError(f"the output {name!r} holds integers, but layers give floats")
         if y.name != name and y in taken:
             y = self.trace.add(nn.Identity(), y)
         y.name = name
@@ -182,12 +192,14 @@ class _Reader:
 
     def _convert(self, node: NodeProto, inputs: list[Any], blocked: bool) -> list[Value | None]:
         """The node's outputs, or none. A `blocked` node's attributes are still checked."""
-        if node.domain not in _STANDARD_DOMAINS or node.op_type not in (*OPERATORS, "If"):
-            self._report(node, f"the operator {f'{node.domain}.{node.op_type}'.lstrip('.')}")
-            return []
-        if node.op_type == "If":
+        domain = "" if node.domain in _STANDARD_DOMAINS else node.domain
+        name = f"{domain}.{node.op_type}" if domain else node.op_type
+        if name == "If":
             return [] if blocked else self._branch(node, inputs[0])
-        operator, attributes = OPERATORS[node.op_type], self._attributes(node)
+        if name not in OPERATORS:
+            self._report(node, f"the operator {name}")
+            return []
+        operator, attributes = OPERATORS[name], self._attributes(node, domain)
         refused = [
             key for key, value in attributes.items() if not operator.supports(key.lower(), value)
         ]
@@ -218,15 +230,18 @@ class _Reader:
         finally:
             self.values = outer
 
-    def _attributes(self, node: NodeProto) -> dict[str, Any]:
-        if not defs.has(node.op_type, self.trace.opset):
-            raise FormatError(f"it does not exist in opset {self.trace.opset}")
-        schema = defs.get_schema(node.op_type, self.trace.opset)
+    def _attributes(self, node: NodeProto, domain: str) -> dict[str, Any]:
+        if not node.output or not node.output[0]:
+            raise FormatError("it has no output")
+        opset = self.opsets.get(domain, 1)
+        if domain and not defs.has(node.op_type, domain):  # only its rule knows a custom operator
+            return {attribute.name: self._attribute(attribute) for attribute in node.attribute}
+        if not defs.has(node.op_type, opset, domain):
+            raise FormatError(f"it does not exist in opset {opset}")
+        schema = defs.get_schema(node.op_type, opset, domain)
         required = node.input[: schema.min_input]
         if not schema.min_input <= len(node.input) <= schema.max_input or not all(required):
             raise FormatError("it has the wrong number of inputs")
-        if not node.output or not node.output[0]:
-            raise FormatError("it has no output")
         values = {}
         for attribute in node.attribute:
             declared: Any = schema.attributes.get(attribute.name)
@@ -246,13 +261,17 @@ class _Reader:
         return helper.get_attribute_value(attribute)
 
 
-def _assemble(inputs: list[Tensor], traced: list[Tensor], outputs: list[Tensor]) -> nn.Graph:
-    """A Graph of the layers that the outputs need."""
+def _needed(traced: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
     needed = set(outputs)
     for y in reversed(traced):
         if y in needed:
             needed.update(y.sources)
-    steps = [y for y in traced if y in needed]
+    return [y for y in traced if y in needed]
+
+
+def _assemble(inputs: list[Tensor], traced: list[Tensor], outputs: list[Tensor]) -> nn.Graph:
+    """A Graph of the layers that the outputs need."""
+    steps = _needed(traced, outputs)
     fixed = {*inputs, *outputs}
     taken = {y.name for y in fixed}
     for index, y in enumerate(steps):
@@ -260,6 +279,9 @@ def _assemble(inputs: list[Tensor], traced: list[Tensor], outputs: list[Tensor])
             y.name += f"_{index}"
         taken.add(y.name)
     net = nn.Graph([x.name for x in inputs], list(dict.fromkeys(y.name for y in outputs)))
-    return net.extend(
-        (y.layer, [x.name for x in y.sources], y.name) for y in steps if y.layer is not None
-    )
+    net.extend((y.layer, [x.name for x in y.sources], y.name) for y in steps if y.layer is not None)
+    if inputs[1:] or inputs[0].kind != FLOAT:
+        # Spark's columns are flat, and `inputShape` can describe only one input of floats.
+        types = named_inputs(net, {x.name: x.row for x in inputs})
+        net.input_types = {x.name: types[x.name] for x in inputs if None not in x.row[1:]}
+    return net

@@ -1,14 +1,50 @@
-"""The table of the functions that write each class of layer as ONNX nodes."""
+"""The tables of the rules that read each ONNX operator, and that write each class of layer."""
 
-from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+import inspect
+from collections.abc import Callable, Collection, Container, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from sparknorm.core.module import Module
+from sparknorm.formats.onnx.values import Value
 
 Rule: TypeAlias = Callable[..., str | list[str]]
 R = TypeVar("R", bound=Rule)
 
+Converter = TypeVar("Converter", bound=Callable[..., Value])
+
+
+class Operator(NamedTuple):
+    convert: Callable[..., Value]
+    parameters: Collection[str]
+    allowed: Mapping[str, Container[Any]]
+
+    def supports(self, attribute: str, value: object) -> bool:
+        if attribute in self.allowed:
+            return value in self.allowed[attribute]
+        return attribute in self.parameters
+
+
+OPERATORS: dict[str, Operator] = {}
 _RULES: dict[type[Module], Rule] = {}
+
+
+def reads(operator: str, /, **allowed: Container[Any]) -> Callable[[Converter], Converter]:
+    """Register the decorated function as the way to import an operator.
+
+    It gets a `Trace` and the node's inputs, of which a constant is an array. An attribute goes to
+    the parameter of its name in lower case, and one that has no parameter is refused. It returns
+    the node's first output, as a rule `trace.add(layer, *inputs)`.
+
+    Args:
+        operator: Such as "Softplus", or with a domain "com.example.Swish".
+        allowed: The values that an attribute may have. It then needs no parameter.
+    """
+
+    def register(convert: Converter) -> Converter:
+        OPERATORS[operator] = Operator(convert, inspect.signature(convert).parameters, allowed)
+        return convert
+
+    return register
 
 
 def writes(*kinds: type[Module]) -> Callable[[R], R]:

@@ -12,11 +12,11 @@ from sparknorm.errors import FormatError
 from sparknorm.formats.guards import Budget
 
 FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
-_INTEGERS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT32, TensorProto.INT64)
+INTEGERS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT32, TensorProto.INT64)
 
 
 def dtype_of(data_type: int) -> np.dtype:
-    if data_type not in (*FLOATS, *_INTEGERS, TensorProto.BOOL):
+    if data_type not in (*FLOATS, *INTEGERS, TensorProto.BOOL):
         raise FormatError(f"the type {TensorProto.DataType.Name(data_type)} is not supported")
     return np.dtype(helper.tensor_dtype_to_np_dtype(data_type))
 

@@ -20,6 +20,9 @@ import numpy as np
 
 from sparknorm import nn
 from sparknorm.arrays import Array, Shape
+from sparknorm.core.signature import FLOAT, TensorType
+from sparknorm.core.tracing import trace
+from sparknorm.core.type_inference import in_form_for, output_types
 from sparknorm.errors import FormatError
 from sparknorm.formats.guards import Budget
 from sparknorm.nn.sliding import Sliding
@@ -34,7 +37,14 @@ COMPUTED, PRODUCT, FIXED, BATCH = -2, -1, 0, 1
 
 @dataclass(eq=False)
 class Tensor:
-    """A batch of rows that depends on the input: `layer` applied to `sources`, or an input."""
+    """A batch of rows that depends on the input: `layer` applied to `sources`, or an input.
+
+    Attributes:
+        operator: Set in place of `layer` where no layer computes the tensor. It may still turn out
+            to be a step within one, as Erf is in GELU. If not, `problem` says why it is refused.
+        mean_of: The tensor and the axes of which this is the mean, with those axes kept.
+        truncated: Whether these integers were cast from floats, which no layer really does.
+    """
 
     shapes: tuple[Shape, ...]
     origins: Shape
@@ -42,6 +52,11 @@ class Tensor:
     sources: tuple[Tensor, ...] = ()
     name: str = ""
     readers: int = 0
+    kind: str = FLOAT
+    operator: str = ""
+    problem: str = ""
+    mean_of: tuple[Tensor, Shape] | None = None
+    truncated: bool = False
 
     @property
     def rank(self) -> int:
@@ -94,7 +109,7 @@ Value: TypeAlias = Tensor | Sizes | Magnitude | Array
 
 
 class Trace:
-    """The layers found so far, in order."""
+    """The layers found so far, in order. A reading rule calls `add`, and may ask for `opset`."""
 
     def __init__(self, opset: int, budget: Budget) -> None:
         self.opset = opset
@@ -123,23 +138,37 @@ class Trace:
         """Record that `layer` is applied to `sources`, and give its output."""
         tensors = tuple(map(tensor, sources))
         self.budget.spend(sum(array.size for array in layer.parameters().values()))
-        rows: dict[tuple[Shape, ...], Shape] = {}
-        shapes = []
+        if len(tensors) != 1 and not layer.takes_several:
+            raise FormatError(f"{layer.label} cannot take {len(tensors)} inputs")
+        graph, shapes = trace(layer, in_form_for(layer, tensors)), []
         for probe in PROBES:
-            given = tuple(source.shapes[probe][1:] for source in tensors)
-            if given not in rows:
-                empty = tuple(np.empty((0, *row), np.float32) for row in given)
-                rows[given] = layer.predict(empty if layer.takes_several else empty[0]).shape[1:]
-            if math.prod(rows[given]) > MAX_ROW_VALUES:
-                raise FormatError(f"rows of shape {rows[given]} are over the limit of 2^31 values")
-            shapes.append((tensors[0].shapes[probe][0], *rows[given]))
+            given = (TensorType(source.kind, source.shapes[probe][1:]) for source in tensors)
+            result = output_types(graph, in_form_for(layer, given))
+            if not isinstance(result, TensorType) or result.first_axis:
+                raise FormatError(f"{layer.label} must give one tensor, with the rows first")
+            if math.prod(row := result.batch_shape[1:]) > MAX_ROW_VALUES:
+                raise FormatError(f"rows of shape {row} are over the limit of 2^31 values")
+            shapes.append((tensors[0].shapes[probe][0], *row))
         if isinstance(layer, Sliding):
             # A long stride can shrink both probes to one size, though the axis is still free.
             for axis in (2, 3):
                 if tensors[0].origins[axis] != FIXED and shapes[0][axis] == shapes[1][axis]:
                     shapes[1] = (*shapes[1][:axis], shapes[1][axis] + 1, *shapes[1][axis + 1 :])
-        self.tensors.append(Tensor(tuple(shapes), self.origins(shapes, tensors), layer, tensors))
-        return self.tensors[-1]
+        y = Tensor(tuple(shapes), self.origins(shapes, tensors), layer, tensors, kind=result.kind)
+        y.truncated = y.kind != FLOAT and any(source.truncated for source in tensors)
+        self.tensors.append(y)
+        return y
+
+    def add_step(self, operator: str, problem: str, x: Tensor, shrunk: Shape = ()) -> Tensor:
+        """Record what no layer computes alone. It has the shape of `x`, with 1 on `shrunk`."""
+        shapes = tuple(
+            tuple(1 if axis in shrunk else size for axis, size in enumerate(shape))
+            for shape in x.shapes
+        )
+        y = Tensor(shapes, self.origins(shapes, [x]), None, (x,), kind=x.kind)
+        y.operator, y.problem = operator, problem
+        self.tensors.append(y)
+        return y
 
     def fold(self, function: Callable[..., Any], *values: Value) -> Array | Sizes:
         """Compute an element-wise function of constants and sizes now."""

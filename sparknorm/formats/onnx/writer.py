@@ -49,6 +49,7 @@ def serialize(net: nn.Module, input_shape: InputShape | None = None) -> bytes:
     if any((b.nodes, b.initializers) != (builder.nodes, builder.initializers) for b in others):
         raise FormatError(f"the ONNX form of {net.label} needs fixed lengths in input_shape")
     opsets = [helper.make_opsetid("", builder.opset)]
+    other_domains = sorted({node.domain for node in builder.nodes} - {""})
     content = helper.make_graph(
         builder.nodes,
         net.name or type(net).__name__,
@@ -58,7 +59,7 @@ def serialize(net: nn.Module, input_shape: InputShape | None = None) -> bytes:
     )
     model = helper.make_model(
         content,
-        opset_imports=opsets,
+        opset_imports=[*opsets, *(helper.make_opsetid(domain, 1) for domain in other_domains)],
         ir_version=helper.find_min_ir_version_for(opsets),
         producer_name="sparknorm",
     )

@@ -120,8 +120,8 @@ def test_matmul_and_add_become_one_linear_layer(tmp_path):
 def test_everything_unsupported_is_listed_in_one_error(tmp_path):
     nodes = [
         node("Softmax", ["x"], ["s"], "across", axis=0),
-        node("Erf", ["x"], ["a"], "erf1"),
-        node("Erf", ["a"], ["b"], "erf2"),
+        node("Cos", ["x"], ["a"], "cos1"),
+        node("Cos", ["a"], ["b"], "cos2"),
         node("Gemm", ["b", "w"], ["c"], "fc", transA=1),
         node("MaxPool", ["c"], ["d"], "pool", kernel_shape=[2, 2, 2]),
         node("Relu", ["d"], ["y"], "fused", domain="com.example"),
@@ -130,7 +130,7 @@ def test_everything_unsupported_is_listed_in_one_error(tmp_path):
         onnx.load(written(tmp_path, model_of(nodes, w=WEIGHT)))
     assert str(raised.value).splitlines()[1:] == [
         "  - Softmax: it works along the batch axis, which would mix rows (at 'across')",
-        "  - the operator Erf (at 'erf1' and 1 more)",
+        "  - the operator Cos (at 'cos1' and 1 more)",
         "  - the attribute transA=1 of Gemm (at 'fc')",
         "  - the attribute kernel_shape=[2, 2, 2] of MaxPool (at 'pool')",
         "  - the operator com.example.Relu (at 'fused')",

@@ -12,9 +12,9 @@ import pytest
 from onnx import ModelProto, TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
-from sparknorm.errors import FormatError
+from sparknorm.errors import FormatError, ShapeError
 from sparknorm.formats import onnx
-from sparknorm.formats.onnx.operators import OPERATORS
+from sparknorm.formats.onnx.rules import OPERATORS
 from tests.formats.onnx.models import listed, written
 
 JOINS = ("Add", "Sub", "Mul", "Div", "Sum", "Max", "Concat")
@@ -38,9 +38,9 @@ def outcome(case, folder):
             model.graph.initializer.append(numpy_helper.from_array(array, info.name))
     try:
         net = onnx.load(written(folder, model))
-    except FormatError as error:
+        actual = listed(net.predict(tuple(fed) if len(fed) > 1 else fed[0]))
+    except (FormatError, ShapeError) as error:
         return "refused", str(error).splitlines()[-1]
-    actual = listed(net.predict(tuple(fed) if len(fed) > 1 else fed[0]))
     for got, wanted in zip(actual, expected, strict=True):
         assert got.shape == wanted.shape, case.name
         np.testing.assert_allclose(got, wanted, case.rtol, max(case.atol, 1e-6), err_msg=case.name)
