@@ -52,8 +52,8 @@ def _evaluated(y: Tensor, known: dict[Tensor, Array | None], within: list[Tensor
         known[y] = None
         if y in within and _is_smooth(y):
             given = [_evaluated(x, known, within) for x in y.sources]
-            if all(part is not None for part in given):
-                known[y] = _applied(y.layer, given)
+            if len(found := [part for part in given if part is not None]) == len(given):
+                known[y] = _applied(y.layer, found)
     return known[y]
 
 

@@ -47,7 +47,7 @@ def normalized(
     sizes = [x.row[axis - 1] or 0 for axis in axes]
     if 0 in sizes:
         raise FormatError("it normalizes over an axis of free size")
-    layer = kind(math.prod(sizes), eps, affine=False)
+    layer: Norm = kind(math.prod(sizes), eps, affine=False)
     if weight is not None:
         trace.budget.spend(2 * math.prod(sizes))
         arrays = [_spread(constant(part), sizes) for part in (weight, bias) if part is not None]

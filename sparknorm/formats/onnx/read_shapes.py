@@ -123,7 +123,7 @@ def gather(trace: Trace, x: Value, indices: Value, *, axis: int = 0) -> Value:
         table = constant(x)
         if table.ndim != 2 or axis not in (0, -2) or table.dtype.kind != "f":
             raise FormatError("ids can only choose rows of a matrix of floats")
-        return trace.add(nn.Embedding(*table.shape, weight_init=table.astype(np.float32)), indices)
+        return trace.add(nn.Embedding(len(table), table.shape[1], weight_init=table), indices)
     chosen = constant(indices)
     if not is_known(x):
         return _picked(trace, tensor(x), tensor(x).axis(axis), chosen)

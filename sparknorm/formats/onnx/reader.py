@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +87,11 @@ def _all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
                 yield from _all_nodes(attribute.g)
 
 
+def _values_read(node: NodeProto) -> Sequence[str]:
+    """Without the inputs of which the node needs only the shape or the type."""
+    return node.input[: {"Shape": 0, "CastLike": 1}.get(node.op_type)]
+
+
 class _Reader:
     def __init__(self, model: ModelProto, folder: Path, budget: guards.Budget) -> None:
         opsets = [
@@ -104,7 +109,7 @@ class _Reader:
         self.opsets = {entry.domain: entry.version for entry in model.opset_import} | {"": opset}
         self.trace = Trace(opset, budget)
         self.stored = TensorReader(folder, budget)
-        self.readers = Counter(name for node in nodes for name in node.input)
+        self.readers = Counter(name for node in nodes for name in _values_read(node))
         self.readers.update(info.name for info in model.graph.output)
         # None stands for the output of a node with a problem.
         self.values: MutableMapping[str, Value | None] = {}
