@@ -11,9 +11,9 @@ from benchmarks.data import drain, mlp
 from sparknorm import nn, optim
 from sparknorm.collective import run_on_threads
 from sparknorm.ml import ModuleTransformer, NNClassifier
-from sparknorm.moments import Moments
 from sparknorm.spark import fit_statistics, statistics
 from sparknorm.spark.local import start_spark
+from sparknorm.summaries.exact import ExactMoments
 
 # rows, features, partitions
 SIZES = {
@@ -82,12 +82,12 @@ def many_partitions(spark):
     def moments(batches):
         for batch in batches:
             for part in batch.column("id").to_pylist():
-                mean, zeros = np.full(WIDE, float(part)), np.zeros(WIDE)
-                yield statistics._batch([("layer", part, Moments(1, mean, zeros, zeros))])
+                found = ExactMoments.of(np.full((1, WIDE), float(part)))
+                yield from statistics._batches([(("layer", 0), found)])
 
     def merge():
         parts = spark.range(PARTITIONS, numPartitions=20).mapInArrow(moments, statistics._SCHEMA)
-        merged = statistics._collected(statistics._merged_in_groups(parts, 64))["layer"]
+        merged = statistics._collected(statistics._merged_on_executors(parts, 64))["layer"]
         assert_allclose(merged.variance(), np.arange(PARTITIONS).var(), rtol=1e-12)
 
     return measured(merge)

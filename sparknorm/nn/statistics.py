@@ -8,16 +8,15 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from sparknorm import kernels
-from sparknorm.arrays import Array
+from sparknorm.arrays import Array, as_float
 from sparknorm.core import checks
 from sparknorm.core.context import HaltedError, InferenceContext, Value, arrays_in, map_arrays
 from sparknorm.core.fields import Kind, arrays_of
 from sparknorm.core.module import Module
 from sparknorm.errors import DataError, SparknormWarning
-from sparknorm.kernels.layout import ChannelLayout
-from sparknorm.moments import Moments
 from sparknorm.nn.batch_norm import BatchNorm
+from sparknorm.nn.sequential import Sequential
+from sparknorm.summaries.exact import ExactMoments
 
 # Of float64 input. Wider activations than the input's then still fit the cache, or at least memory.
 _TILE_BYTES = 1 << 20
@@ -26,7 +25,7 @@ _TILE_BYTES = 1 << 20
 _LEAST_VARIANCE_IN_EPS = 10
 
 T = TypeVar("T")
-LayerMoments = dict[str, Moments]
+LayerMoments = dict[str, ExactMoments]
 
 
 class _Observer(InferenceContext):
@@ -45,12 +44,13 @@ class _Observer(InferenceContext):
 
     def observe(self, module: Module, x: Array) -> None:
         if isinstance(module, BatchNorm) and (path := self._pending.get(id(module))) is not None:
-            grouped = ChannelLayout.of(x, module.channel_axis).view(x)
-            merge_into(self.found, {path: kernels.active().moments(grouped)})
+            rows = np.moveaxis(x, module.channel_axis, -1).reshape(-1, module.num_features)
+            known = self.found.get(path)
+            self.found[path] = ExactMoments.of(rows) if known is None else known.absorb(rows)
             raise HaltedError
 
 
-def merge_into(total: LayerMoments, part: Mapping[str, Moments]) -> None:
+def merge_into(total: LayerMoments, part: Mapping[str, ExactMoments]) -> None:
     for path, moments in part.items():
         total[path] = total[path].merge(moments) if path in total else moments
 
@@ -67,12 +67,20 @@ def fitted_layers(net: Module) -> dict[str, BatchNorm]:
 def observe(net: Module, pending: Collection[str], batches: Iterable[Value]) -> LayerMoments:
     """Moments of the inputs of the `pending` layers that no other pending layer feeds.
 
-    It computes in float64: BLAS rounds float32 differently for each batch size, and multiplying
-    by a constant would blur a deviation that is small beside its mean.
+    It computes in float64, as multiplying a float32 by a constant would blur a deviation that is
+    small beside its mean. A row's activations ignore the other rows, and the sums are exact, so
+    the result ignores how the rows are ordered and batched.
     """
     net = net.astype(np.float64)
     modules = net.modules()
     observer = _Observer({id(modules[path]): path for path in pending})
+    first = net[0] if type(net) is Sequential and len(net) else net
+    if type(first) is BatchNorm and any(modules[path] is first for path in pending):
+        for batch in batches:  # Nothing is computed before the sums, which take any float.
+            first.check_shape(batch.shape)
+            with suppress(HaltedError):
+                observer.observe(first, as_float(batch))
+        return observer.found
     for batch in batches:
         parts = arrays_in(batch)
         rows = max(_TILE_BYTES // max(sum(part[:1].size for part in parts) * 8, 1), 1)
@@ -108,15 +116,30 @@ def fit_by_depth(
             raise DataError(f"no row reached {next(iter(pending.values())).label}")
         for path, moments in found.items():
             layer = pending.pop(path)
-            if not np.isfinite(moments.pack()).all():
-                raise DataError(f"the input of {layer.label} overflows or is NaN")
-            layer.running_mean, layer.running_var = moments.mean, moments.variance(ddof)
+            layer.running_mean, layer.running_var = _rounded(moments, ddof, layer)
             if path in scaling_inputs:
                 _warn_if_eps_swamps(layer)
             if layer.average_weight is not None:
                 # Caffe's files hold statistics times this weight, so it must not stay 0.
                 layer.average_weight[0] = max(layer.average_weight[0], 1)
     return fitted
+
+
+def _rounded(moments: ExactMoments, ddof: int, layer: BatchNorm) -> tuple[Array, Array]:
+    """The mean and the variance, if a float64 can hold them."""
+    if moments.gaps.any() or not moments.is_finite.all():
+        raise DataError(f"the input of {layer.label} overflows or is NaN")
+    variance = moments.variance(ddof)
+    remedy = "change the unit, or use a Scaler, which takes any"
+    if not np.isfinite(variance).all():
+        raise DataError(f"the variance of the input of {layer.label} overflows; {remedy}")
+    if len(lost := np.flatnonzero((variance == 0) & (moments.lowest < moments.highest))):
+        warnings.warn(
+            f"{layer.label}: the variance of channel {lost[0]} rounds to 0; {remedy}",
+            SparknormWarning,
+            stacklevel=4,
+        )
+    return moments.mean, variance
 
 
 def _before_any_weights(net: Module) -> set[str]:

@@ -12,7 +12,6 @@ from sparknorm.collective import Collective
 from sparknorm.core import tree, type_inference
 from sparknorm.core.module import Module
 from sparknorm.errors import DataError, TrainingError
-from sparknorm.moments import Moments
 from sparknorm.nn import statistics
 from sparknorm.optim.checkpoint import Checkpoint
 from sparknorm.optim.inputs import empty_output, with_id_counts
@@ -21,6 +20,7 @@ from sparknorm.optim.settings import FitSettings, History, Position
 from sparknorm.optim.shard import Shard
 from sparknorm.optim.step import StepInput
 from sparknorm.optim.trainer import Trainer
+from sparknorm.summaries.exact import ExactMoments
 
 ProgressCallback = Callable[[Mapping[str, float]], None]
 
@@ -227,12 +227,19 @@ class Fit:
         batches = (rows.x for _, rows in self._training.scan(self._settings.batch_size))
         local = statistics.observe(module, pending, batches)
         total: statistics.LayerMoments = {}
-        for path in pending:
-            packed = local[path].pack() if path in local else np.empty(0)
-            for part in self._collective.all_gather(packed):
-                if len(part):
-                    statistics.merge_into(total, {path: Moments.unpack(part)})
+        for path, layer in statistics.fitted_layers(module).items():
+            reached = np.array([path in local], np.int64)
+            self._collective.all_reduce(reached)
+            if reached[0]:
+                mine = local[path] if path in local else ExactMoments.empty(layer.num_features)
+                packed = self._collective.combined(np.frombuffer(mine.pack(), np.uint8), _merged)
+                total[path] = ExactMoments.unpack(packed.tobytes())
         return total
+
+
+def _merged(left: Array, right: Array) -> Array:
+    both = ExactMoments.unpack(left.tobytes()).merge(ExactMoments.unpack(right.tobytes()))
+    return np.frombuffer(both.pack(), np.uint8)
 
 
 def _copy(source: dict[str, Array], target: dict[str, Array]) -> None:

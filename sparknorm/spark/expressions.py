@@ -1,11 +1,13 @@
 """A chain of per-feature layers on scalar columns, as Spark SQL expressions: no Python runs.
 
-The SQL text holds only generated names and numbers. Users' column names enter through the
-Column API.
+The expressions do what the kernels do, operation for operation and in the same types, so a row gets
+the bits that `Module.predict` gives it. The SQL text holds only generated names and numbers. Users'
+column names enter through the Column API.
 """
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ from sparknorm.core.signature import FLOAT, TensorType
 from sparknorm.core.tracing import trace
 from sparknorm.kernels.affine import Affine
 from sparknorm.kernels.norms import Norm
+from sparknorm.kernels.reference import RESCALE, SMALLEST_SAFE_SUM
 from sparknorm.plan import Pointwise
 from sparknorm.spark.columns import Source, scratch_name
 from sparknorm.spark.reader import invalid_message
@@ -27,6 +30,8 @@ from sparknorm.spark.writer import TENSOR_TYPES, Output
 
 # Past this Spark's generated method outgrows what the JVM will compile, and Arrow is faster.
 MAX_COLUMNS = 32
+# The kernels add value i of a row to partial sum i mod 16.
+_PARTIAL_SUMS = 16
 
 
 class Formula(NamedTuple):
@@ -47,7 +52,7 @@ def formula_of(scorer: Scorer, source: Source) -> Formula | str:
         return "the input is not such a row"
     if not (scorer.head is column_per_tensor or isinstance(scorer.head, ColumnPerValue)):
         return "a prediction takes more than that"
-    formula = _fused(scorer.module, width)
+    formula = _fused(scorer.module, width, source.spec.dtype or np.float64)
     if formula is None or (formula.norm is not None and formula.norm.p not in (1, 2, math.inf)):
         return f"{scorer.module.label} is not such a chain"
     constants = [part for each in formula.maps for part in (each.center, each.scale, each.shift)]
@@ -58,13 +63,17 @@ def formula_of(scorer: Scorer, source: Source) -> Formula | str:
     return formula
 
 
-def _fused(module: Module, width: int) -> Formula | None:
+def _fused(module: Module, width: int, dtype: type[np.floating]) -> Formula | None:
     """The module's formula, if its whole plan is one pointwise step."""
     steps = [step.run for step in plan_of(trace(module)).instructions.values()]
     if len(steps) != 1 or not isinstance(step := steps[0], Pointwise):
         return None
-    maps = [affine.rounded(width, np.float64) for affine, _ in step.folded((0, width))]
-    return Formula(maps, step.norm)
+    maps, norm = [affine for affine, _ in step.folded((0, width))], step.norm
+    if norm is not None and norm.p == 2 and not maps:
+        maps = [Affine.of()]  # The kernel always maps first, which turns -0.0 into 0.0.
+    with np.errstate(over="ignore", invalid="ignore"):
+        norm = norm and replace(norm, weight=norm.weight.astype(dtype))
+        return Formula([affine.rounded(width, dtype) for affine in maps], norm)
 
 
 def through_sql(
@@ -75,24 +84,26 @@ def through_sql(
     inputs = [f"{prefix}_x{i}" for i in range(len(source.columns))]
     mapped = [f"{prefix}_y{i}" for i in range(len(source.columns))]
     pairs = zip(inputs, source.columns, strict=True)
-    df = df.withColumns({name: column.cast("double") for name, column in pairs})
-    df = df.selectExpr(
-        "*", *(f"{_mapped(formula, i, x)} AS {mapped[i]}" for i, x in enumerate(inputs))
-    )
+    computed = source.number_type
+    df = df.withColumns({name: column.cast(computed) for name, column in pairs})
+    # Without `coalesce`, a filter on the output would let Spark drop null inputs unchecked. With
+    # it, the generated code also need not test for null at every step.
+    cells = [_mapped(formula, i, f"coalesce({x}, 0F)") for i, x in enumerate(inputs)]
+    df = df.selectExpr("*", *(f"double({c}) AS {y}" for c, y in zip(cells, mapped, strict=True)))
+    rescale = None
+    if formula.norm is not None and computed == "double":
+        rescale = f"{prefix}_rescale"
+        df = _with_rescale(df, rescale, _total(formula.norm, mapped, None))
+        mapped = [f"({y} * {rescale})" for y in mapped]
     factor = f"{prefix}_factor"
-    df = _with_factor(df, factor, source, inputs, _inverse_norm(formula.norm, mapped))
+    df = _with_factor(df, factor, source, inputs, _inverse_norm(formula.norm, mapped, rescale))
     weights = np.ones(len(inputs)) * (1 if formula.norm is None else formula.norm.weight)
-    number = "FLOAT" if outputs[0].dtype is np.float32 else "DOUBLE"
+    number = "float" if outputs[0].dtype is np.float32 else "double"
     values = []
     for x, y, weight in zip(inputs, mapped, weights, strict=True):
-        # Without `coalesce`, a filter on the output would let Spark drop null inputs unchecked.
-        cell = (
-            f"IF({_finite([x])}, {y}, NULL)"
-            if source.spec.keeps_invalid_cells
-            else f"coalesce({y}, 0D)"
-        )
+        cell = f"IF({_finite([x])}, {y}, NULL)" if source.spec.keeps_invalid_cells else y
         weighted = "" if weight == 1 else f" * {_number(weight)}"
-        values.append(f"CAST({cell} * {factor}{weighted} AS {number})")
+        values.append(f"{number}({computed}({cell} * {factor}{weighted}))")
     if outputs[0].kind not in TENSOR_TYPES:
         return df, [sf.expr(value) for value in values]
     array = sf.expr(f"IF({factor} IS NULL, NULL, array({', '.join(values)}))")
@@ -123,16 +134,26 @@ def _mapped(formula: Formula, column: int, value: str) -> str:
     for center, scale, shift, relu in formula.maps:
         constants = [_number(values[column]) for values in (center, scale, shift)]
         value = "(({} - {}) * {} + {})".format(value, *constants)
-        value = f"greatest({value}, 0D)" if relu else value
+        value = f"greatest({value}, 0F)" if relu else value
     return value
 
 
 def _number(value: float) -> str:
-    return f"({float(value)!r}D)"
+    """A literal. One of float32 keeps Spark's arithmetic on floats in that type."""
+    text = f"({float(value)!r}D)"
+    return f"float{text}" if isinstance(value, np.float32) else text
 
 
 def _sum(terms: Sequence[str]) -> str:
     return " + ".join(terms)
+
+
+def _ordered_sum(terms: Sequence[str]) -> str:
+    """The sum in the order of the kernels' `sum_along`."""
+    partial = [f"({_sum(terms[i::_PARTIAL_SUMS])})" for i in range(min(len(terms), _PARTIAL_SUMS))]
+    for half in (8, 4, 2, 1):
+        partial = [f"({_sum(partial[i::half])})" for i in range(min(len(partial), half))]
+    return partial[0]
 
 
 def _finite(values: Sequence[str]) -> str:
@@ -140,17 +161,31 @@ def _finite(values: Sequence[str]) -> str:
     return f"({_sum([f'0D * {value}' for value in values])}) <=> 0D"
 
 
-def _inverse_norm(norm: Norm | None, values: Sequence[str]) -> str:
+def _total(norm: Norm, values: Sequence[str], rescale: str | None) -> str:
+    """The row's length, or for p = 2 its square. `values` are already times `rescale`."""
+    eps = _number(float(norm.eps))
+    if rescale is not None:
+        eps = " * ".join([eps, *[rescale] * (2 if norm.p == 2 else 1)])
+    terms = [f"{value} * {value}" if norm.p == 2 else f"abs({value})" for value in values]
+    whole = f"greatest(0D, {', '.join(terms)})" if norm.p == math.inf else _ordered_sum(terms)
+    return f"{whole} + {eps}"
+
+
+def _with_rescale(df: DataFrame, name: str, total: str) -> DataFrame:
+    """Add the power of two that brings a row whose `total` overflows or underflows into range."""
+    unscaled = f"{name}_total"
+    return df.selectExpr("*", f"{total} AS {unscaled}").selectExpr(
+        "*",
+        f"CASE WHEN {unscaled} < {_number(SMALLEST_SAFE_SUM)} THEN {_number(RESCALE)} "
+        f"WHEN {unscaled} = double('inf') THEN {_number(1 / RESCALE)} ELSE 1D END AS {name}",
+    )
+
+
+def _inverse_norm(norm: Norm | None, values: Sequence[str], rescale: str | None) -> str:
     if norm is None:
         return "1D"
-    eps = _number(norm.eps)
-    if norm.p == 2:
-        length = f"sqrt({_sum([f'{value} * {value}' for value in values])} + {eps})"
-    elif norm.p == 1:
-        length = f"{_sum([f'abs({value})' for value in values])} + {eps}"
-    else:
-        length = f"greatest(0D, {', '.join(f'abs({value})' for value in values)}) + {eps}"
-    return f"coalesce(try_divide(1D, {length}), 1D)"
+    total = _total(norm, values, rescale)
+    return f"coalesce(try_divide(1D, {f'sqrt({total})' if norm.p == 2 else total}), 1D)"
 
 
 _CAUSES = ("has a null row", "holds NaN", "holds infinity")

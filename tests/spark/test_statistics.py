@@ -1,3 +1,7 @@
+from functools import partial
+from statistics import mean as exact_mean
+from statistics import variance as exact_variance
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -7,8 +11,9 @@ from pyspark.sql import functions as sf
 from sklearn import preprocessing
 
 from sparknorm import nn
-from sparknorm.errors import DataError, SchemaError
+from sparknorm.errors import ConfigError, DataError, SchemaError
 from sparknorm.ml import BatchNormEstimator
+from sparknorm.nn.statistics import fit_by_depth, observe
 from sparknorm.spark import fit_statistics, statistics
 from tests.spark.support import ROUTES, column, no_jobs, table, with_empty_partitions
 
@@ -20,14 +25,18 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_statistics_ignore_the_partitioning(spark, layout, rng):
-    x = np.column_stack([rng.normal(3, 2, 3), 1e9 + np.array([1.0, 2, 3])])
-    net = nn.BatchNorm(2)
-    fitted = fit_statistics(net, LAYOUTS[layout](table(spark, x)), "x")
-    assert_allclose(fitted.running_mean, x.mean(axis=0), rtol=1e-15)
-    assert_allclose(fitted.running_var, [x[:, 0].var(ddof=1), 1], rtol=1e-14)
-    assert net == nn.BatchNorm(2)
+@pytest.mark.parametrize(
+    ("layout", "route"), [*((name, "auto") for name in LAYOUTS), ("three", "pandas")]
+)
+def test_statistics_ignore_the_partitioning(spark, layout, route, rng):
+    x = np.column_stack([rng.normal(3, 2, 40), 1e9 + rng.normal(size=40)])
+    net = nn.Sequential(nn.BatchNorm(2), nn.Linear(2, 3), nn.BatchNorm(3))
+    before = net.clone()
+    fitted = fit_statistics(net, LAYOUTS[layout](table(spark, x)), "x", route=route)
+    assert fitted[0].running_mean.tolist() == [exact_mean(values) for values in x.T.tolist()]
+    assert fitted[0].running_var.tolist() == [exact_variance(values) for values in x.T.tolist()]
+    assert fitted == fit_by_depth(net, partial(observe, batches=[x]), 1)
+    assert net == before
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -110,8 +119,22 @@ def test_the_driver_gets_a_bounded_number_of_moments(spark, monkeypatch, fewest_
     frame = type(spark.range(1))
     collect = frame.collect
     monkeypatch.setattr(frame, "collect", lambda df: collected.extend(rows := collect(df)) or rows)
-    monkeypatch.setattr(statistics, "DRIVER_BYTES", 3 * (24 + 256))
+    monkeypatch.setattr(statistics, "DRIVER_BYTES", 3 * (80 + 256))
     monkeypatch.setattr(statistics, "FEWEST_TASKS", fewest_tasks)
     fitted = fit_statistics(nn.BatchNorm(1), spark.range(100, numPartitions=12), "id")
     assert fitted.running_var == pytest.approx(np.arange(100).var(ddof=1), rel=1e-15)
     assert 0 < len(collected) <= 3
+
+
+def test_wide_moments_travel_in_slices(spark, monkeypatch, rng):
+    monkeypatch.setattr(statistics, "DRIVER_BYTES", 1)
+    x = rng.normal(size=(4, statistics.SLICE_FEATURES + 3))
+    net = nn.BatchNorm(x.shape[1], eps=0)
+    fitted = fit_statistics(net, table(spark, x).repartition(2), "x")
+    assert fitted == fit_by_depth(net, partial(observe, batches=[x]), 1)
+
+
+def test_statistics_too_wide_for_the_heap_are_refused_before_any_job(spark):
+    df = table(spark, np.ones((1, 1)))
+    with no_jobs(spark), pytest.raises(ConfigError, match=r"spark\.driver\.memory=5g"):
+        fit_statistics(nn.BatchNorm(10_000_000), df, "x")
