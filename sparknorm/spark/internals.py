@@ -26,6 +26,14 @@ _GLOB_CHARACTERS = "\\{}[]*?"
 # Sessions and settings
 
 
+def active_session() -> SparkSession | None:
+    """The session of this thread, or else of this process, if one is running."""
+    try:
+        return SparkSession.active()
+    except Exception:
+        return None
+
+
 def is_connect(spark: SparkSession) -> bool:
     """Whether the session is a client of a Spark Connect server."""
     return type(spark).__module__.startswith("pyspark.sql.connect")
@@ -163,6 +171,41 @@ def full_text(error: BaseException) -> str:
     """An error's message with the JVM's chain of causes, which PySpark leaves out of some."""
     traces = (getattr(error, name, None) for name in ("_stackTrace", "_stacktrace", "stackTrace"))
     return "\n".join([str(error), *(trace for trace in traces if isinstance(trace, str))])
+
+
+# Sending data to the executors
+
+
+def broadcast(context: Any, value: bytes) -> Any:
+    """A broadcast that leaves nothing behind once no plan refers to it. Only tasks can read it.
+
+    PySpark keeps a file of each broadcast until the session ends, for tasks in the driver's own
+    JVM. Without the block that names that file, those fetch the value as other executors do, and
+    the file can go. If Spark refuses, it stays.
+    """
+    variable = context.broadcast(value)
+    with suppress(Exception):
+        java, storage = context._jvm.java.lang, context._jvm.org.apache.spark.storage
+        # Py4J would list all the methods of SparkEnv, and some need classes that Spark lacks.
+        gives = java.invoke.MethodType.methodType(storage.BlockManager._java_lang_class)
+        lookup = java.invoke.MethodHandles.publicLookup()
+        blocks = lookup.bind(context._jsc.sc().env(), "blockManager", gives).invokeWithArguments([])
+        blocks.removeBlock(storage.BroadcastBlockId(variable._jbroadcast.id(), ""), False)
+        Path(variable._path).unlink()
+    return variable
+
+
+def broadcast_value(variable: Any) -> bytes:
+    """In a task, the value of a broadcast. PySpark would keep a copy, which it can read again."""
+    value: bytes = variable.value
+    if hasattr(variable, "_path"):
+        vars(variable).pop("_value", None)
+    return value
+
+
+def artifact_path(name: str) -> Path:
+    """In a task, a file that a Spark Connect client added to its session."""
+    return Path(pyspark.SparkFiles.get(name))
 
 
 # UDFs and the optimizer

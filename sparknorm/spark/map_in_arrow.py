@@ -46,7 +46,7 @@ def through_map_in_arrow(
     # A name may be quoted, or begin with the alias of its table.
     resolved = df.select(*source.columns).columns
     inputs = [df.columns.index(matching(df, name)[0].name) for name in resolved]
-    receive = ship(_BatchScorer(scorer, inputs, schema.names))
+    receive = ship(_BatchScorer(scorer, inputs, schema.names), df.sparkSession)
     scored = df.mapInArrow(lambda batches: receive()(batches), schema)
     pairs = zip(scorer.outputs, added, strict=True)
     return scored, [out.from_travel_type(sf.col(field.name)) for out, field in pairs]

@@ -113,7 +113,7 @@ def _run(origin: Origin, kept: list[st.StructField], form: FileFormat, path: str
     attempts = table / "_attempts"
     attempts.mkdir(parents=True)
     rows, writer = _plan(origin, kept, form, attempts)
-    receive = ship(writer)
+    receive = ship(writer, rows.sparkSession)
     results = rows.mapInArrow(lambda batches: receive()(batches), "name string").collect()
     # A table without rows still needs a file, to hold its schema.
     for name in [row.name for row in results] or [write_part(attempts, 0, form, [])]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 from pyspark.sql.pandas import functions as udfs
@@ -33,7 +33,8 @@ def through_udf(
     """
     gate, name = scratch_name(), scratch_name()
     gated = df.select("*", sf.stack(sf.lit(1), sf.lit(True)).alias(gate))
-    result = sf.when(sf.col(gate), udf_of(scorer, pandas=pandas)(source.column(for_pandas=pandas)))
+    udf = udf_of(scorer, pandas=pandas, spark=df.sparkSession)
+    result = sf.when(sf.col(gate), udf(source.column(for_pandas=pandas)))
     if skip:
         # Otherwise the filter that drops invalid rows would run the net a second time.
         result = sf.stack(sf.lit(1), result)
@@ -41,9 +42,9 @@ def through_udf(
     return scored, output_columns(sf.col(name), scorer.outputs, pandas=pandas)
 
 
-def udf_of(scorer: Scorer, *, pandas: bool) -> Any:
+def udf_of(scorer: Scorer, *, pandas: bool, spark: SparkSession | None = None) -> Any:
     """A UDF of one column. It gives the scorer's only output, or several in a struct."""
-    return _pandas_udf(scorer) if pandas else _arrow_udf(scorer)
+    return _pandas_udf(scorer, spark) if pandas else _arrow_udf(scorer, spark)
 
 
 def output_columns(result: Column, outputs: Sequence[Output], *, pandas: bool) -> list[Column]:
@@ -69,8 +70,8 @@ def _result_type(outputs: Sequence[Output], *, pandas: bool) -> st.DataType:
     return kinds[0] if len(kinds) == 1 else st.StructType(fields)
 
 
-def _arrow_udf(scorer: Scorer) -> Any:
-    receive = ship(scorer)
+def _arrow_udf(scorer: Scorer, spark: SparkSession | None) -> Any:
+    receive = ship(scorer, spark)
 
     def sparknorm_arrow(columns: Iterator[pa.Array]) -> Iterator[pa.Array]:
         for arrays in receive().stream(columns):
@@ -90,9 +91,9 @@ class _PandasScorer:
             yield series["c0"] if len(series) == 1 else pd.DataFrame(series)
 
 
-def _pandas_udf(scorer: Scorer) -> Any:
+def _pandas_udf(scorer: Scorer, spark: SparkSession | None) -> Any:
     scorer = dataclasses.replace(scorer, outputs=[out.as_array for out in scorer.outputs])
-    receive = ship(_PandasScorer(scorer))
+    receive = ship(_PandasScorer(scorer), spark)
 
     def sparknorm_pandas(columns: Iterator[pd.Series]) -> Iterator[pd.Series]:
         yield from receive()(columns)

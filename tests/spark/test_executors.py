@@ -1,11 +1,15 @@
 """What happens inside the Python workers: decoding, threads, memory and users' own layers."""
 
+import gc
 import os
 import resource
 import uuid
+import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
+from pyspark import cloudpickle
 from pyspark.sql import functions as sf
 
 import sparknorm
@@ -61,6 +65,59 @@ def test_the_cache_of_models_is_bounded():
     for constant in range(1, python_worker.CACHED_JOBS + 1):
         shipping.ship(nn.MulConstant(constant))()
     assert first() is not decoded
+
+
+def test_older_jobs_make_room_for_a_large_one(monkeypatch):
+    monkeypatch.setattr(python_worker, "CACHED_BYTES", 100_000)
+    monkeypatch.setattr(python_worker, "_BYTES_WORTH_COLLECTING", 0)
+    first, second = (shipping.ship([nn.Linear(100, 150)]) for _ in range(2))
+    decoded = weakref.ref(first()[0])
+    second()
+    assert decoded() is None
+
+
+def test_a_large_net_travels_beside_the_tasks_and_stages_share_it(spark, monkeypatch):
+    monkeypatch.setattr(shipping, "BROADCAST_BYTES", 1 << 20)
+
+    class Named(nn.Linear):
+        token = nn.transient()
+
+        def apply(self, x, ctx):
+            self.token = self.token or uuid.uuid4().int % 2**40
+            return np.tile([os.getpid(), self.token, self.weight.max()], (len(x), 1)), None
+
+    net = Named(1, 600_000)
+    assert len(cloudpickle.dumps(shipping.ship([net], spark))) < 10_000
+    df, rows = spark.range(8, numPartitions=8), []
+    for name in "yz":
+        stage = ModuleTransformer(module=net, inputCol="id", outputCol=name)
+        rows += [tuple(row[name]) for row in stage.transform(df).collect()]
+    assert len(set(rows)) == len({row[0] for row in rows})
+    assert {row[2] for row in rows} == {float(net.weight.max())}
+    net.weight[-1] = 7
+    scored = stage.transform(df.limit(1)).select("z")
+    del stage, net
+    gc.collect()
+    assert scored.first().z[2] == 7
+
+
+def test_repeated_transforms_leave_no_copies(spark):
+    needs_classic(spark)
+    stage = ModuleTransformer(module=nn.Linear(1, 200_000), inputCol="id")
+    folder, df = Path(spark.sparkContext._temp_dir), spark.range(1)
+    files = set(folder.iterdir())
+    before = spark.sparkContext.broadcast(0)
+    for _ in range(3):
+        stage.transform(df)
+    after = spark.sparkContext.broadcast(0)
+    assert after._jbroadcast.id() - before._jbroadcast.id() == 2
+    before.destroy()
+    after.destroy()
+    assert set(folder.iterdir()) == files
+    held = weakref.ref(shipping._last_of_module[id(stage.module)])
+    del stage
+    gc.collect()
+    assert held() is None
 
 
 def test_another_version_on_the_executor_is_named(monkeypatch):

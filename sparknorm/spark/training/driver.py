@@ -120,7 +120,7 @@ def _run(
     address = cluster.driver_address(spark, job.network)
     with closing(progress.Listener(job.network, address, on_progress)) as listener:
         job.progress_endpoint = listener.endpoint
-        receive = ship(job)
+        receive = ship(job, spark)
         results = shards.mapInArrow(
             lambda batches: receive()(batches), RESULT_SCHEMA, job.workers > 1
         )
