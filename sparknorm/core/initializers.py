@@ -88,4 +88,5 @@ def as_initializer(value: Any) -> Initializer | None:
 
 def fan_in_uniform(fan_in: int) -> Initializer:
     """The default of BigDL and PyTorch for linear and convolution layers."""
-    return Uniform(-(fan_in**-0.5), fan_in**-0.5)
+    bound = 1 / math.sqrt(fan_in)  # Unlike a power, a root rounds alike on every system.
+    return Uniform(-bound, bound)

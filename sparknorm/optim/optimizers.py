@@ -10,6 +10,7 @@ from sparknorm.arrays import Array
 from sparknorm.core import checks
 from sparknorm.core.records import Record, setting
 from sparknorm.errors import ConfigError
+from sparknorm.optim import portable
 from sparknorm.optim.schedules import Schedule
 
 _RULE = checks.one_of("pytorch", "caffe")
@@ -110,7 +111,7 @@ class Adam(Optimizer):
     rule: str = setting(_RULE, "pytorch")
 
     def update(self, weight: Array, gradient: Array, state: Sequence[Array], at: Update) -> None:
-        first, second = (1 - beta ** (at.step + 1) for beta in self.betas)
+        first, second = (1 - portable.power(beta, at.step + 1) for beta in self.betas)
         decay = self.weight_decay * at.decay_mult
         kernels.active().adam_step(
             weight,

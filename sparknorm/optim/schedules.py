@@ -1,11 +1,11 @@
 """Learning-rate schedules: each gives a factor on the optimizer's `lr`."""
 
-import math
 from dataclasses import KW_ONLY, dataclass
 
 from sparknorm.core import checks
 from sparknorm.core.records import Record, setting
 from sparknorm.errors import ConfigError
+from sparknorm.optim import portable
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Step(Schedule):
     gamma: float = setting(checks.number(0), 0.1)
 
     def decay(self, position: float, total: float) -> float:
-        return math.pow(self.gamma, position // self.step_size)
+        return portable.power(self.gamma, position // self.step_size)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class MultiStep(Schedule):
     gamma: float = setting(checks.number(0), 0.1)
 
     def decay(self, position: float, total: float) -> float:
-        return self.gamma ** sum(position >= milestone for milestone in self.milestones)
+        return portable.power(self.gamma, sum(position >= at for at in self.milestones))
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Inverse(Schedule):
     power: float = setting(checks.number(0), 1.0)
 
     def decay(self, position: float, total: float) -> float:
-        return math.pow(1 + self.gamma * position, -self.power)
+        return portable.power(1 + self.gamma * position, -self.power)
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Polynomial(_Annealing):
     power: float = setting(checks.number(0), 1.0)
 
     def _curve(self, progress: float) -> float:
-        return math.pow(1 - progress, self.power)
+        return portable.power(1 - progress, self.power)
 
 
 @dataclass(frozen=True)
@@ -118,4 +118,4 @@ class Cosine(_Annealing):
     """Half a cosine wave, from 1 after the warm-up to `final` at `length` or the fit's end."""
 
     def _curve(self, progress: float) -> float:
-        return (1 + math.cos(math.pi * progress)) / 2
+        return portable.falling_cosine(progress)

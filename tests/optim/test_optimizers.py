@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose
 
 from sparknorm import nn, optim
 from sparknorm.errors import ConfigError
+from sparknorm.optim import portable
 from tests.optim.support import blobs
 
 X, Y = blobs(32)
@@ -102,3 +103,12 @@ def test_settings_are_checked():
         optim.Optimizer.parse({"type": "sgd", "momentun": 0.9})
     with pytest.raises(ConfigError, match="needs total_steps"):
         optim.Cosine().factor(0)
+
+
+def test_the_portable_functions_are_within_a_few_roundings_of_the_c_librarys(rng):
+    for base, exponent in [(0.0, 0), (0.0, 2.5), (0.999, 10**7), *rng.uniform(0, 9, (50, 2))]:
+        assert portable.power(base, exponent) == pytest.approx(base**exponent, rel=1e-14, abs=0)
+    for progress in np.linspace(0, 1, 101):
+        expected = (1 + np.cos(np.pi * progress)) / 2
+        assert portable.falling_cosine(progress) == pytest.approx(expected, abs=1e-15)
+    assert [portable.falling_cosine(0), portable.falling_cosine(1)] == [1, 0]
