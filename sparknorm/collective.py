@@ -34,6 +34,17 @@ def _tree_sum(parts: Sequence[Array], ranks: range) -> Array:
     return np.asarray(_tree_sum(parts, left) + _tree_sum(parts, right))
 
 
+def _levels(rank: int, size: int) -> list[tuple[range, int, bool]]:
+    """From the leaves up: whom the rank sends to, whom it hears from, and if it is on the left."""
+    levels, ranks = [], range(size)
+    while len(ranks) > 1:
+        left, right = halves(ranks)
+        ranks, others = (left, right) if rank in left else (right, left)
+        place = ranks.index(rank)
+        levels.append((others[place :: len(ranks)], others[place % len(others)], rank in left))
+    return levels[::-1]
+
+
 class Collective(ABC):
     """One of `size` workers that all make the same calls in the same order.
 
@@ -46,6 +57,7 @@ class Collective(ABC):
         self.size = size
         self.bytes_sent = 0
         self.rounds = 0
+        self._levels = _levels(rank, size)
 
     @abstractmethod
     def _send(self, peer: int, values: Array) -> None:
@@ -53,10 +65,14 @@ class Collective(ABC):
 
     @abstractmethod
     def _receive(self, peer: int) -> bytes | memoryview:
-        """The next message from `peer`."""
+        """The next message from `peer`. It may be overwritten once this rank sends again."""
 
     def exchange(self, outgoing: Sequence[Array]) -> list[Array]:
         """Send the vector `outgoing[r]` to rank r, and return what each rank sent to this one."""
+        return [part.copy() for part in self._swapped(outgoing)]
+
+    def _swapped(self, outgoing: Sequence[Array]) -> list[Array]:
+        """`exchange`, with results that last only as long as those of `_receive`."""
         peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         for peer in peers:
             self._send(peer, np.ascontiguousarray(outgoing[peer]))
@@ -77,21 +93,15 @@ class Collective(ABC):
         At each level the two halves swap their results rank for rank, so a rank sends the vector
         once or twice for each doubling of the ranks.
         """
-        levels = []
-        ranks = range(self.size)
-        while len(ranks) > 1:
-            left, right = halves(ranks)
-            is_left = self.rank in left
-            ranks, others = (left, right) if is_left else (right, left)
-            levels.append((ranks, others, is_left))
-        for ranks, others, is_left in reversed(levels):
-            place = ranks.index(self.rank)
-            for peer in others[place :: len(ranks)]:
+        for receivers, sender, is_left in self._levels:
+            for peer in receivers:
                 self._send(peer, np.ascontiguousarray(values))
                 self.bytes_sent += values.nbytes
             self.rounds += 1
-            theirs = np.frombuffer(self._receive(others[place % len(others)]), values.dtype)
+            theirs = np.frombuffer(self._receive(sender), values.dtype)
             values = combine(values, theirs) if is_left else combine(theirs, values)
+            if np.may_share_memory(values, theirs):
+                values = values.copy()
         return values
 
     def all_reduce(self, values: Array) -> None:
@@ -102,8 +112,9 @@ class Collective(ABC):
         """
         if self.size > 2 and values.nbytes > _SHORT_BYTES:
             edges = [len(values) * rank // self.size for rank in range(self.size + 1)]
-            parts = self.exchange([values[start:stop] for start, stop in pairwise(edges)])
-            np.concatenate(self.all_gather(_tree_sum(parts, range(self.size))), out=values)
+            parts = self._swapped([values[start:stop] for start, stop in pairwise(edges)])
+            total = _tree_sum(parts, range(self.size))
+            np.concatenate(self._swapped([total] * self.size), out=values)
         elif self.size > 1:
             self.combined(values, lambda left, right: np.add(left, right, out=values))
 

@@ -154,3 +154,5 @@ def test_the_network_follows_sparks_settings():
         range(41000, 41010),
     )
     assert plain.credentials.secret != secured.credentials.secret
+    apart = cluster.network_of(Session({cluster.SHARED_MEMORY_SETTING: "False"}), 1)
+    assert (plain.shares_memory, apart.shares_memory) == (True, False)

@@ -14,6 +14,8 @@ from sparknorm.spark.training.channel import PORTS_SETTING, Credentials
 from sparknorm.spark.training.meeting import Network
 from sparknorm.spark.training.slots import slots
 
+SHARED_MEMORY_SETTING = "spark.sparknorm.sharedMemory"
+
 _SECONDS_FOR_EXECUTORS = 10
 _ENCRYPTION_SETTINGS = (
     "spark.network.crypto.enabled",
@@ -71,7 +73,9 @@ def network_of(spark: SparkSession, timeout: float) -> Network:
             raise ConfigError(f"{PORTS_SETTING} must be a range such as 41000-41099, got {text!r}")
         ports = range(int(ends[1]), int(ends[2]) + 1)
     local = _setting(spark, "spark.master").startswith("local")
-    return Network(Credentials(encrypt), local, ports, timeout)
+    if (shares := _setting(spark, SHARED_MEMORY_SETTING)) not in ("", "true", "false"):
+        raise ConfigError(f"{SHARED_MEMORY_SETTING} must be true or false, got {shares!r}")
+    return Network(Credentials(encrypt), local, ports, timeout, shares != "false")
 
 
 def driver_address(spark: SparkSession, network: Network) -> str | None:

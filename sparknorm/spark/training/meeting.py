@@ -23,6 +23,7 @@ class Network:
     local: bool
     ports: range | None
     timeout: float
+    shares_memory: bool
 
 
 @contextmanager
@@ -56,7 +57,8 @@ def meeting(network: Network) -> Iterator[Callable[[], Collective]]:
                 raise CommunicationError(
                     f"not all {len(hosts)} workers started within {network.timeout:g} s"
                 ) from None
-            joined[0].share_memory()
+            if network.shares_memory:
+                joined[0].share_memory()
             return joined[0]
 
         try:

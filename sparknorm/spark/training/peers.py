@@ -66,7 +66,7 @@ class Peers(Collective):
         # Ranks are never more than a round apart, so only a link that is gone refuses a message.
         # The wait for that peer's answer then reports it, or the error that it sent before.
         with suppress(zmq.Again):
-            self._links[peer].send(b"".join((self._header, values.data)), zmq.DONTWAIT)
+            self._links[peer].send(b"".join((self._header, values.data)), zmq.DONTWAIT, copy=False)
 
     def _receive(self, peer: int) -> bytes | memoryview:
         if (pipe := self._pipes_in.get(peer)) is not None:

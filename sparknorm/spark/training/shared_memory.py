@@ -49,12 +49,12 @@ class MemoryPipe:
     def has_message(self) -> bool:
         return self._header[2] > self._passed
 
-    def read(self) -> bytes | None:
-        """The waiting message, or None if it did not fit."""
+    def read(self) -> memoryview | None:
+        """The waiting message, or None if it did not fit. The one after next overwrites it."""
         slot = self._passed % 2
         self._passed += 1
         size = self._header[slot]
-        return bytes(self._slots[slot][:size]) if size <= MESSAGE_BYTES else None
+        return self._slots[slot][:size] if size <= MESSAGE_BYTES else None
 
 
 class Outbox:
