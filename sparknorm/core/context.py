@@ -12,7 +12,6 @@ from sparknorm.arrays import Array
 from sparknorm.collective import ALONE, Collective
 from sparknorm.core.random import generator
 from sparknorm.errors import ShapeError, StateError
-from sparknorm.hashing import derive_keys
 
 if TYPE_CHECKING:
     from sparknorm.core.module import Module
@@ -85,7 +84,7 @@ class Context:
                 "in a fit, the layers before it must keep the batch axis"
             )
         self._draws += 1
-        return derive_keys(self._row_keys, self._draws)
+        return kernels.active().derive_keys(self._row_keys, self._draws)
 
     def shard_edges(self, length: int) -> Array | None:
         """Where the virtual shards begin on an axis that runs through the batch row by row.

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from sparknorm.arrays import Array, Shape
-from sparknorm.hashing import GOLDEN_GAMMA, mix
+from sparknorm.hashing import GOLDEN_GAMMA, derive_keys, mix
 from sparknorm.kernels.affine import Affine
 from sparknorm.kernels.operands import PackedWeights, checked, checked_bags, checked_out
 from sparknorm.kernels.shards import checked_edges
@@ -235,6 +235,20 @@ class NumpyKernels:
         """(rows, width) of 0 or the scalar `kept`. Each row follows from its key alone."""
         draws = mix(row_keys[:, None] + np.arange(width, dtype=np.uint64) * GOLDEN_GAMMA)
         return np.where(draws >> np.uint64(32) >= int(rate * 2**32), kept, np.zeros_like(kept))
+
+    def derive_keys(self, keys: Array, *labels: int) -> Array:
+        """`hashing.derive_keys` of a vector."""
+        return derive_keys(keys, *labels)
+
+    def feistel(self, values: Array, bits: int, round_keys: Array) -> Array:
+        """A bijection of the uint64 values below 2^bits, with a pair of keys for each round."""
+        low_bits = np.uint64(bits // 2)
+        low_mask, high_mask = np.uint64((1 << bits // 2) - 1), np.uint64((1 << (bits + 1) // 2) - 1)
+        high, low = values >> low_bits, values & low_mask
+        for high_key, low_key in round_keys:
+            high ^= mix(low + high_key) & high_mask
+            low ^= mix(high + low_key) & low_mask
+        return np.asarray(high << low_bits | low)
 
     def patches(self, x: Array, window: Window, first: int, out: Array) -> None:
         """Fill `out` (lines, out_w, kernel_h, kernel_w, C) with the windows of output lines.

@@ -14,11 +14,11 @@ from sparknorm.core.module import Module
 from sparknorm.errors import DataError, TrainingError
 from sparknorm.nn import statistics
 from sparknorm.optim.checkpoint import Checkpoint
+from sparknorm.optim.gathering import gathered
 from sparknorm.optim.inputs import empty_output, with_id_counts
 from sparknorm.optim.order import RowOrder, batch_count
 from sparknorm.optim.settings import FitSettings, History, Position
 from sparknorm.optim.shard import Shard
-from sparknorm.optim.step import StepInput
 from sparknorm.optim.trainer import Trainer
 from sparknorm.summaries.exact import ExactMoments
 
@@ -137,9 +137,9 @@ class Fit:
             position.epoch_rows = 0
         started = time.perf_counter() - position.epoch_seconds
         reported = 0.0
-        for index, batch in enumerate(order.batches(settings.seed, epoch, done), done + 1):
-            rows = self._training.take(batch.rows)
-            loss, weight = self._trainer.run_step(StepInput(*rows, batch.keys, batch.edges))
+        batches = order.batches(settings.seed, epoch, done)
+        for index, batch in enumerate(gathered(batches, self._training), done + 1):
+            loss, weight = self._trainer.run_step(batch)
             position.step += 1
             position.epoch_loss += loss
             position.epoch_weight += weight

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparknorm import kernels
 from sparknorm.arrays import Array
 from sparknorm.collective import Collective
 from sparknorm.errors import TrainingError
-from sparknorm.hashing import derive_keys, mix
+from sparknorm.hashing import derive_keys
 from sparknorm.optim.virtual_shards import owned_shards
 
 _POSITIONS_AT_ONCE = 1 << 14
@@ -22,19 +23,13 @@ _SHUFFLE, _DROPOUT = 0, 1
 
 def permuted(positions: Array, count: int, key: Array) -> Array:
     """A keyed bijection of range(count) that needs no table: a Feistel network, cycle-walked."""
-    bits = max((count - 1).bit_length(), 6)
-    low_bits = np.uint64(bits // 2)
-    low_mask, high_mask = np.uint64((1 << bits // 2) - 1), np.uint64((1 << (bits + 1) // 2) - 1)
-    round_keys = [(derive_keys(key, i, 0), derive_keys(key, i, 1)) for i in range(3)]
-    values = positions.astype(np.uint64)
-    outside = np.arange(len(values))
+    bits, engine = max((count - 1).bit_length(), 6), kernels.active()
+    round_keys = np.array([[engine.derive_keys(key, i, j)[0] for j in (0, 1)] for i in range(3)])
+    values = engine.feistel(positions.astype(np.uint64), bits, round_keys)
+    outside = np.flatnonzero(values >= count)
     while len(outside):
-        high, low = values[outside] >> low_bits, values[outside] & low_mask
-        for high_key, low_key in round_keys:
-            high ^= mix(low + high_key) & high_mask
-            low ^= mix(high + low_key) & low_mask
-        values[outside] = high << low_bits | low
-        outside = outside[values[outside] >= count]
+        values[outside] = walked = engine.feistel(values[outside], bits, round_keys)
+        outside = outside[walked >= count]
     return values.astype(np.int64)
 
 
@@ -96,7 +91,8 @@ class RowOrder:
             # NumPy sorts short integers in linear time.
             small = groups.astype(np.min_scalar_type(count * shards))
             numbers = numbers[np.argsort(small, kind="stable")]
-            rows, keys = numbers - self._firsts[0], derive_keys(numbers, _DROPOUT, seed, epoch)
+            rows = numbers - self._firsts[0]
+            keys = kernels.active().derive_keys(numbers, _DROPOUT, seed, epoch)
             starts = np.concatenate([[0], np.cumsum(np.bincount(groups, minlength=count * shards))])
             for batch in range(count):
                 edges = starts[batch * shards : (batch + 1) * shards + 1]

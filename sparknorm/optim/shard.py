@@ -111,6 +111,10 @@ class Shard:
         x = tuple(parts) if isinstance(self.types.inputs, tuple) else parts[0]
         return Rows(x, *(np.ascontiguousarray(records[name]) for name in ("target", "weights")))
 
+    @property
+    def mean_row_bytes(self) -> int:
+        return self._record.itemsize + len(self._heap) // max(len(self), 1)
+
     def scan(self, batch_size: int) -> Iterator[tuple[int, Rows]]:
         """Each virtual shard's number with its rows, in pieces that any worker would cut alike."""
         ends = np.cumsum(self.virtual_sizes)

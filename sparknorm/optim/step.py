@@ -5,7 +5,7 @@ layer, which is the *plain path*. Both give the same bits.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,11 @@ from sparknorm.core.graph import OperationGraph
 from sparknorm.core.module import Module
 from sparknorm.nn import Criterion
 from sparknorm.optim.buffers import FlatBuffers
-from sparknorm.optim.compiled.chain import with_chains
-from sparknorm.optim.compiled.criterion import CompiledCriterion
+from sparknorm.optim.compiled.chain import only_chain, with_chains
+from sparknorm.optim.compiled.criterion import CompiledCriterion, compiles
+
+if TYPE_CHECKING:
+    from sparknorm.optim.compiled.whole_step import WholeStep
 
 
 class StepInput(NamedTuple):
@@ -42,6 +45,8 @@ class Step:
         collective: Collective,
     ) -> None:
         self._graph = graph = with_chains(graph, buffers)
+        self._only_chain = only_chain(graph) if compiles(criterion) else None
+        self._whole: WholeStep | None = None
         self._criterion = criterion
         self._compiled_criterion = CompiledCriterion(criterion, buffers.weights.dtype)
         self._buffers = buffers
@@ -55,13 +60,25 @@ class Step:
 
     def __call__(self, batch: StepInput) -> Callable[[], None]:
         """Returns the function that updates the running statistics, once the loss proves finite."""
-        self._buffers.message.fill(0)
         ctx = _StepContext(self._collective, batch, self._buffers, self._learners)
+        if whole_step := self._whole_step(batch.x, ctx):
+            whole_step(batch.x, batch.target, batch.weights, ctx)
+            return ctx.commit
+        self._buffers.message.fill(0)
         output, pullback = self._graph.apply(batch.x, ctx)
         totals, gradient = self._loss(output, batch)
         pullback(gradient)
         self._buffers.loss_and_weight[:] = totals
         return ctx.commit
+
+    def _whole_step(self, x: Value, ctx: Context) -> "WholeStep | None":
+        if self._only_chain is None or (passes := self._only_chain.passes_for(x, ctx)) is None:
+            return None
+        if self._whole is None or self._whole.passes is not passes:
+            from sparknorm.optim.compiled.whole_step import WholeStep
+
+            self._whole = WholeStep(passes, self._criterion, self._buffers.loss_and_weight)
+        return self._whole
 
     def _loss(self, output: Value, batch: StepInput) -> tuple[Array, Value]:
         """The sums of the rows' weighted losses and of their weights, and the gradient."""

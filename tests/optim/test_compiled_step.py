@@ -113,12 +113,12 @@ def test_a_trainer_follows_batches_that_grow_or_are_empty_and_a_change_of_engine
     assert list(states()) == expected
 
 
-def test_one_worker_runs_an_mlp_in_four_calls_whatever_its_depth(rng):
+def test_one_worker_runs_an_mlp_in_two_calls_whatever_its_depth(rng):
     hidden = [layer for _ in range(5) for layer in (nn.Linear(4, 4), nn.ReLU())]
     trainer = optim.Trainer(nn.Sequential(*hidden, mlp()), optim.SGD(0.1), nn.CrossEntropy())
     with mock.patch.object(program, "run_calls", wraps=native_calls.run_calls) as run_calls:
         trainer.step(rng.normal(size=(8, 4)), np.zeros(8))
-    assert run_calls.call_count == len(["forward", "loss", "backward", "running statistics"])
+    assert run_calls.call_count == len(["the gradients", "the running statistics"])
 
 
 def test_a_step_that_diverges_leaves_the_running_statistics_alone():

@@ -13,6 +13,7 @@ from sparknorm.kernels.affine import Affine
 from sparknorm.kernels.jit import (
     activations,
     batch_sums,
+    draws,
     elementwise,
     embedding,
     normalization,
@@ -198,8 +199,20 @@ class NumbaKernels(NumpyKernels):
 
     def dropout_mask(self, row_keys: Array, width: int, rate: float, kept: Array) -> Array:
         mask = np.empty((len(row_keys), width), kept.dtype)
-        elementwise.dropout_mask(row_keys, np.uint64(rate * 2**32), kept[()], mask)
+        draws.dropout_mask(row_keys, np.uint64(rate * 2**32), kept[()], mask)
         return mask
+
+    def derive_keys(self, keys: Array, *labels: int) -> Array:
+        keys = np.ascontiguousarray(keys, np.uint64)
+        for label in labels:
+            draws.derive_keys(
+                read_only(keys), np.uint64(label % 2**64), keys := np.empty_like(keys)
+            )
+        return keys
+
+    def feistel(self, values: Array, bits: int, round_keys: Array) -> Array:
+        draws.feistel(values, bits, round_keys, out := np.empty_like(values))
+        return out
 
     def add_patches(self, patches: Array, window: Window, first: int, x: Array) -> None:
         spatial.add_patches(patches, window, first, x)

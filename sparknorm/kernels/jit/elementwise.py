@@ -1,12 +1,11 @@
-"""Loops over flat vectors: activations, dropout masks and optimizer steps."""
+"""Loops over flat vectors: the ReLU, the bias and optimizer steps."""
 
 from typing import Any
 
 import numpy as np
 
-from sparknorm import hashing
 from sparknorm.arrays import Array
-from sparknorm.kernels.jit.compiler import kernel
+from sparknorm.kernels.jit.compiler import inlined, kernel
 from sparknorm.kernels.jit.vector import GROUP, load_group, store_group, where_positive
 
 
@@ -34,19 +33,7 @@ def add_bias(y: Array, bias: Array) -> None:
             store_group(y, at, count, load_group(y, at, count) + load_group(bias, j, count))
 
 
-@kernel
-def dropout_mask(row_keys: Array, threshold: Any, kept: Any, mask: Array) -> None:
-    """`hashing.mix`, one value at a time."""
-    for n in range(mask.shape[0]):
-        for i in range(mask.shape[1]):
-            key = row_keys[n] + np.uint64(i) * hashing.GOLDEN_GAMMA
-            key = (key ^ (key >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-            key = (key ^ (key >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-            key ^= key >> np.uint64(31)
-            mask[n, i] = kept if key >> np.uint64(32) >= threshold else np.float32(0)
-
-
-@kernel
+@inlined
 def _flushed(value: Any) -> Any:
     """The state of a dead unit decays into subnormal numbers, which are many times slower."""
     return np.float32(0) if abs(value) < np.float32(1e-36) else value

@@ -46,7 +46,7 @@ class RowBuffer:
 
     @property
     def width(self) -> int:
-        return self.array.shape[1]
+        return int(self.array.shape[1])
 
     @property
     def flat(self) -> "RowBuffer":

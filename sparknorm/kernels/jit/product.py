@@ -43,9 +43,11 @@ PIECE_DEPTH = 256
 IN_PANELS = 0
 # Rows that stay in the cache while every panel passes over them.
 _BLOCK_ROWS = 44 * TILE_ROWS
+# The same over shards, whose short chains make the stack busy: these keep it in the first cache.
+_SHARDED_BLOCK_ROWS = 4 * TILE_ROWS
 # Enough for 2^47 shards times pieces. The pages of entries that are never reached cost nothing.
 _STACK_HEIGHT = 48
-_PANEL_BYTES = TILE_REGISTERS * REGISTER_BYTES
+PANEL_BYTES = TILE_REGISTERS * REGISTER_BYTES
 
 _of_thread = threading.local()
 
@@ -53,7 +55,7 @@ _of_thread = threading.local()
 def new_scratch(dtype: np.dtype[Any]) -> Array:
     """Working memory for products of any size, one at a time: a piece of a panel, and the stack."""
     rows = PIECE_DEPTH + _STACK_HEIGHT * _BLOCK_ROWS
-    return aligned((rows * _PANEL_BYTES // dtype.itemsize,), dtype)
+    return aligned((rows * PANEL_BYTES // dtype.itemsize,), dtype)
 
 
 def thread_scratch(dtype: np.dtype[Any]) -> Array:
@@ -66,7 +68,7 @@ def thread_scratch(dtype: np.dtype[Any]) -> Array:
 
 def panels_size(columns: int, depth: int, dtype: np.dtype[Any]) -> int:
     """How many values the panels of a right factor need."""
-    lanes, in_last = REGISTER_BYTES // dtype.itemsize, columns % (_PANEL_BYTES // dtype.itemsize)
+    lanes, in_last = REGISTER_BYTES // dtype.itemsize, columns % (PANEL_BYTES // dtype.itemsize)
     return (columns - in_last + (_panel_width(in_last, lanes) if in_last else 0)) * depth
 
 
@@ -127,6 +129,15 @@ def _copy_into_panel(
 
 
 @kernel
+def pack_columns(matrix: Array, first: int, panel: Array) -> None:
+    """Write the panel that begins at column `first` of a contiguous (depth, columns) matrix."""
+    depth, columns = matrix.shape
+    width = _panel_width(columns - first, register_lanes(matrix))
+    present = min(columns - first, width)
+    _copy_into_panel(address(matrix, first), columns, depth, present, address(panel, 0), width)
+
+
+@kernel
 def multiply(
     left: Any, right: Any, out: Any, rows: int, columns: int, edges: Any, shards: int, scratch: Any
 ) -> None:
@@ -142,9 +153,10 @@ def multiply(
     """
     lanes = register_lanes(scratch)
     widest = TILE_REGISTERS * lanes
-    stack, entry = address(scratch, PIECE_DEPTH * widest), _BLOCK_ROWS * widest
-    for first_row in range(0, rows, _BLOCK_ROWS):
-        end_row = min(first_row + _BLOCK_ROWS, rows)
+    block = _SHARDED_BLOCK_ROWS if shards > 1 and right[1] == IN_PANELS else _BLOCK_ROWS
+    stack, entry = address(scratch, PIECE_DEPTH * widest), block * widest
+    for first_row in range(0, rows, block):
+        end_row = min(first_row + block, rows)
         for column in range(0, columns, widest):
             width = _panel_width(columns - column, lanes)
             present = min(columns - column, width)

@@ -22,16 +22,24 @@ class Program:
     def call(self, kernel: Callable[..., None], *arguments: Any) -> None:
         """Append a call, with arrays, `RowBuffer`s, numbers, `Count`s and tuples of integers."""
         words = words_of_call(kernel, arguments)
-        segment = np.array([len(words), *words], np.int64)
-        if self._stages and isinstance(earlier := self._stages[-1], np.ndarray):
-            self._stages[-1] = np.concatenate([earlier, segment])
-        else:
-            self._stages.append(segment)
+        self._append(np.array([len(words), *words], np.int64))
         self._kept_alive.append(arguments)
 
     def pause_for(self, work: Callable[[], object]) -> None:
         """Append work that needs Python, such as an exchange between workers."""
-        self._stages.append(work)
+        self._append(work)
+
+    def extend(self, other: "Program") -> None:
+        for stage in other._stages:
+            self._append(stage)
+        self._kept_alive.append(other)
+
+    def _append(self, stage: Array | Callable[[], object]) -> None:
+        earlier = self._stages[-1] if self._stages else None
+        if isinstance(earlier, np.ndarray) and isinstance(stage, np.ndarray):
+            self._stages[-1] = np.concatenate([earlier, stage])
+        else:
+            self._stages.append(stage)
 
     def run(self, rows: int) -> None:
         for stage in self._stages:

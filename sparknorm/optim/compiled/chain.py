@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sparknorm import kernels, nn
-from sparknorm.arrays import Array
 from sparknorm.core.context import Context, Pullback, Value
 from sparknorm.core.fields import transient
 from sparknorm.core.graph import Operation, OperationGraph
@@ -28,20 +27,23 @@ class Chain(nn.Sequential):
     _passes: "Passes | None" = transient()
 
     def apply(self, x: Value, ctx: Context) -> tuple[Value, Pullback]:
-        is_matrix = isinstance(x, np.ndarray) and x.ndim == 2
-        if is_matrix and x.dtype == self.buffers.weights.dtype and kernels.active().name == "numba":
-            edges = ctx.shard_edges(len(x))
-            if (passes := self._passes_for(x, edges, ctx)).suit_the_layers:
-                return passes.apply(x, edges, ctx)
-        return super().apply(x, ctx)
+        passes = self.passes_for(x, ctx)
+        return super().apply(x, ctx) if passes is None else passes.apply(x, ctx)
 
-    def _passes_for(self, x: Array, edges: Array | None, ctx: Context) -> "Passes":
-        batch = x, edges, ctx.wants_gradient(x)
-        if self._passes is None or not self._passes.serve(*batch):
+    def passes_for(self, x: Value, ctx: Context) -> "Passes | None":
+        """The compiled passes for this batch, or None where the plain path must run."""
+        is_matrix = isinstance(x, np.ndarray) and x.ndim == 2
+        if (
+            not is_matrix
+            or x.dtype != self.buffers.weights.dtype
+            or kernels.active().name != "numba"
+        ):
+            return None
+        if self._passes is None or not self._passes.serve(x, ctx):
             from sparknorm.optim.compiled.passes import Passes
 
-            self._passes = Passes(self.layers, self.buffers, ctx.collective, *batch)
-        return self._passes
+            self._passes = Passes(self.layers, self.buffers, x, ctx)
+        return self._passes if self._passes.suit_the_layers else None
 
 
 def with_chains(graph: OperationGraph, buffers: FlatBuffers) -> OperationGraph:
@@ -70,6 +72,14 @@ def with_chains(graph: OperationGraph, buffers: FlatBuffers) -> OperationGraph:
             run = [Operation(chain, run[0].inputs, run[-1].outputs)]
         operations += run
     return dataclasses.replace(graph, operations=operations)
+
+
+def only_chain(graph: OperationGraph) -> Chain | None:
+    """The chain that is the whole graph, if there is one."""
+    match graph.operations:
+        case [(Chain() as chain, graph.inputs, graph.outputs)]:
+            return chain
+    return None
 
 
 def _has_usual_form(layer: Module) -> bool:

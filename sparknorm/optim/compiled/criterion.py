@@ -12,26 +12,39 @@ if TYPE_CHECKING:
     from sparknorm.optim.compiled.losses import Loss
 
 
+def compiles(criterion: nn.Criterion) -> bool:
+    """Subclasses are left out, as they may have other maths."""
+    if type(criterion) is nn.BinaryCrossEntropy:
+        return criterion.from_logits
+    return type(criterion) in (nn.CrossEntropy, nn.MSE, nn.SmoothL1)
+
+
 class CompiledCriterion:
+    """Serves a net whose output comes from the plain path, or from one of several chains."""
+
     def __init__(self, criterion: nn.Criterion, dtype: np.dtype[Any]) -> None:
         self._criterion, self._dtype = criterion, dtype
-        # Subclasses are left out, as they may have other maths.
-        self._compiles = type(criterion) in (nn.CrossEntropy, nn.MSE, nn.SmoothL1) or (
-            type(criterion) is nn.BinaryCrossEntropy and criterion.from_logits
-        )
         self._loss: Loss | None = None
 
     def __call__(
         self, output: Value, target: Array, weights: Array | None, edges: Array | None
     ) -> tuple[Array, Array] | None:
-        """What `Loss` gives, or None where the plain path must run."""
+        """The totals and the gradient of a `Loss`, or None where the plain path must run."""
         is_matrix = isinstance(output, np.ndarray) and output.ndim == 2
-        if not (self._compiles and is_matrix and kernels.active().name == "numba"):
+        if not (is_matrix and compiles(self._criterion) and kernels.active().name == "numba"):
             return None
-        if output.dtype != self._dtype or len(output) != len(target) or not output.shape[1]:
+        rows, width = output.shape
+        if output.dtype != self._dtype or rows != len(target) or not width:
             return None
-        if self._loss is None or not self._loss.serves(output, edges):
+        loss = self._loss
+        if loss is None or loss.output.width != width or not loss.space.holds(rows, edges):
             from sparknorm.optim.compiled.losses import Loss
+            from sparknorm.optim.compiled.workspace import Workspace
 
-            self._loss = Loss(self._criterion, output, edges)
-        return self._loss(output, target, weights, edges)
+            space = Workspace(self._dtype, rows, edges)
+            loss = self._loss = Loss(self._criterion, space, space.by_row(width))
+        loss.space.begin(rows, edges)
+        loss.output.array[:rows] = output
+        loss.load(rows, target, weights)
+        loss.program.run(rows)
+        return loss.totals, loss.gradient.array[:rows].copy()

@@ -15,22 +15,15 @@ from sparknorm import nn
 from sparknorm.arrays import Array
 from sparknorm.collective import Collective
 from sparknorm.core.module import Module
-from sparknorm.kernels.jit import batch_norm, batch_sums, elementwise, normalization, slopes
+from sparknorm.kernels.jit import batch_norm, batch_sums, draws, elementwise, normalization, slopes
 from sparknorm.kernels.jit.compiler import read_only
-from sparknorm.kernels.jit.native_calls import ROWS, Count, RowBuffer
-from sparknorm.kernels.jit.product import (
-    IN_PANELS,
-    multiply_arrays,
-    new_scratch,
-    pack_transposed,
-    panels_size,
-    product_bytes,
-    steps_of,
-)
+from sparknorm.kernels.jit.native_calls import RowBuffer
+from sparknorm.kernels.jit.product import product_bytes
 from sparknorm.kernels.jit.program import Program
 from sparknorm.kernels.layout import aligned
 from sparknorm.kernels.threads import thread_share
 from sparknorm.optim.buffers import FlatBuffers
+from sparknorm.optim.compiled.products import Products
 from sparknorm.optim.compiled.workspace import Workspace
 from sparknorm.optim.training_graph import BatchNormReLU
 
@@ -48,7 +41,7 @@ class UnsuitedError(Exception):
 
 @dataclass
 class Builder:
-    """The programs of a chain, for batches of about `rows`. `commit` moves running statistics."""
+    """The programs of a chain, for batches of about `rows`."""
 
     space: Workspace
     buffers: FlatBuffers
@@ -56,15 +49,24 @@ class Builder:
     rows: int
     forward: Program = field(default_factory=Program)
     backward: Program = field(default_factory=Program)
-    commit: Program = field(default_factory=Program)
+    move_statistics: Program = field(default_factory=Program)
+    # Each BatchNorm, with the moments of its last batch, and their mean and variance.
+    norms: list[tuple[nn.BatchNorm, Array, Array]] = field(default_factory=list)
     # Each of these must get fresh keys before a forward pass.
     row_keys: list[RowBuffer] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.scratch = new_scratch(self.space.dtype)
+        self.products = Products(self.space.dtype)
 
     def gradient(self, layer: Module, name: str) -> Array:
         return self.buffers.gradients_by_use(layer, name)[0]
+
+    def commit(self) -> None:
+        """What `BatchNorm.record_batch` does, for each norm."""
+        self.move_statistics.run(0)
+        for layer, moments, batch in self.norms:
+            if moments[0]:
+                layer.batch_mean, layer.batch_var = batch[0].copy(), batch[1].copy()
 
 
 @singledispatch
@@ -75,41 +77,24 @@ def append_layer(layer: Module, x: RowBuffer, build: Builder) -> Appended:
 
 @append_layer.register
 def _linear(layer: nn.Linear, x: RowBuffer, build: Builder) -> Appended:
-    space, (outputs, inputs), weight = build.space, layer.weight.shape, read_only(layer.weight)
-    y = space.by_row(outputs)
-    work = product_bytes(y.array[: build.rows], inputs)
-    if x.width != inputs or thread_share(work // _HEAD_START) > 1:
+    y = build.space.by_row(layer.out_features)
+    work = product_bytes(y.array[: build.rows], x.width)
+    if x.width != layer.in_features or thread_share(work // _HEAD_START) > 1:
         raise UnsuitedError
-
-    def multiply(
-        program: Program,
-        factors: tuple[Array, Array, Array],
-        steps: tuple[int, int, int, int],
-        shape: tuple[int | Count, int],
-        edges: Array,
-    ) -> None:
-        left, right, out = (array.reshape(-1) for array in factors)
-        operands = read_only(left), read_only(right), out, steps_of(*steps)
-        program.call(multiply_arrays, *operands, (1, *shape), edges, build.scratch)
-
-    panels = aligned((panels_size(outputs, inputs, space.dtype),), space.dtype)
-    build.forward.call(pack_transposed, weight, panels)
-    steps, whole = (inputs, 1, IN_PANELS, outputs), np.array([0, inputs])
-    multiply(build.forward, (x.array, panels, y.array), steps, (ROWS, outputs), whole)
+    build.products.forward(build.forward, x, layer.weight, y)
     if layer.bias is not None:
         build.forward.call(elementwise.add_bias, y, layer.bias)
 
     def backward(is_read: bool) -> None:
         program = build.backward
         if not layer.frozen:
-            factors = y.array, x.array, build.gradient(layer, "weight")
-            multiply(program, factors, (1, outputs, inputs, inputs), (outputs, inputs), space.edges)
             if layer.bias is not None:
-                sums = space.column_sums(program, y)
+                sums = build.space.column_sums(program, y)
                 program.call(elementwise.copy, sums, build.gradient(layer, "bias"))
+            by_weight = build.gradient(layer, "weight")
+            build.products.weight_gradient(program, y, x, build.space.edges, by_weight)
         if is_read:
-            steps, whole = (outputs, 1, inputs, inputs), np.array([0, outputs])
-            multiply(program, (y.array, weight, x.array), steps, (ROWS, inputs), whole)
+            build.products.input_gradient(program, y, layer.weight, x)
 
     return y, backward
 
@@ -139,18 +124,14 @@ def _normalized(layer: nn.BatchNorm, relu: bool, x: RowBuffer, build: Builder) -
         batch_norm.merge(read_only(left), read_only(right), merged)
         return merged
 
-    def show_batch() -> None:
-        if moments[0]:
-            layer.batch_mean, layer.batch_var = batch[0].copy(), batch[1].copy()
-
     build.forward.call(batch_sums.moments, x.given, space.edges, stack)
     if collective.size > 1:
         build.forward.pause_for(lambda: np.copyto(moments, collective.combined(moments, merge)))
     build.forward.call(batch_norm.prepare, moments, float(layer.eps), weight, bias, exact, rounded)
     build.forward.call(normalization.affine_rows, x.given, *rounded[:3], relu, y)
     running = layer.running_mean, layer.running_var
-    build.commit.call(batch_norm.record, moments, float(layer.momentum), batch, *running)
-    build.commit.pause_for(show_batch)
+    build.move_statistics.call(batch_norm.record, moments, float(layer.momentum), batch, *running)
+    build.norms.append((layer, moments, batch))
 
     def backward(is_read: bool) -> None:
         program, sums = build.backward, space.stack(2, channels)
@@ -159,11 +140,13 @@ def _normalized(layer: nn.BatchNorm, relu: bool, x: RowBuffer, build: Builder) -
         if collective.size > 1:
             flat = sums[0].reshape(-1)
             program.pause_for(lambda: collective.all_reduce(flat))
-        # These sums already span all shards, and the trainer adds the ranks' gradients up.
         gradients = list(np.empty((2, channels), space.dtype))
-        if layer.affine and collective.rank == 0:
+        if layer.affine:
             gradients = [build.gradient(layer, name) for name in ("weight", "bias")]
         program.call(batch_norm.prepare_gradient, sums[0], moments, exact, rounded, *gradients)
+        # Those span all shards already, and the trainer adds the ranks' gradients up.
+        for gradient in gradients if collective.rank else ():
+            program.call(elementwise.copy, np.zeros_like(gradient), gradient)
         if is_read:
             program.call(normalization.gradient_rows, *arguments, *rounded[3:], x)
 
@@ -220,6 +203,6 @@ def _dropout(layer: nn.Dropout, x: RowBuffer, build: Builder) -> Appended:
     y, mask, keys = space.by_row(x.width), space.by_row(x.width), space.by_row(1, np.uint64)
     build.row_keys.append(keys)
     threshold, kept = np.uint64(layer.p * 2**32), space.dtype.type(1 / (1 - layer.p))
-    build.forward.call(elementwise.dropout_mask, keys.flat, threshold, kept, mask)
+    build.forward.call(draws.dropout_mask, keys.flat, threshold, kept, mask)
     build.forward.call(slopes.times, x.flat, mask.flat, y.flat)
     return y, lambda _: build.backward.call(slopes.times, y.flat, mask.flat, x.flat)

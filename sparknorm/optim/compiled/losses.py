@@ -11,12 +11,14 @@ from sparknorm.optim.compiled.workspace import Workspace
 
 
 class Loss:
-    """A criterion's program, for matrices like `output`."""
+    """A criterion's `program`, which may overwrite `output`.
 
-    def __init__(self, criterion: nn.Criterion, output: Array, edges: Array | None) -> None:
-        self._space = space = Workspace(output.dtype, len(output), edges)
-        self._program, width = Program(), output.shape[1]
-        self._output, self._gradient = space.by_row(width), space.by_row(width)
+    It leaves the `gradient`, and in `totals` the sums of the weighted losses and of the weights.
+    """
+
+    def __init__(self, criterion: nn.Criterion, space: Workspace, output: RowBuffer) -> None:
+        self.space, self.output, width = space, output, output.width
+        self.program, self.gradient = Program(), space.by_row(width)
         self._weights, self._row_losses = space.by_row(1, np.float64), space.by_row(1, np.float64)
         if isinstance(criterion, nn.MSE | nn.SmoothL1 | nn.BinaryCrossEntropy):
             self._target = space.by_row(width, np.float64)
@@ -27,22 +29,22 @@ class Loss:
             self._cross_entropy()
         by_row = space.by_row(2)
         weighed = self._row_losses.flat, space.dtype.type(count), self._weights.flat
-        self._program.call(losses.weigh, *weighed, by_row, self._gradient)
-        self._totals = space.column_sums(self._program, by_row)
+        self.program.call(losses.weigh, *weighed, by_row, self.gradient)
+        self.totals = space.column_sums(self.program, by_row)
 
     def _value_by_value(self, criterion: nn.Criterion) -> None:
-        each = self._space.by_row(self._output.width)
-        given, results = (self._output.flat, self._target.flat), (each.flat, self._gradient.flat)
+        each = self.space.by_row(self.output.width)
+        given, results = (self.output.flat, self._target.flat), (each.flat, self.gradient.flat)
         if isinstance(criterion, nn.SmoothL1):
-            beta = self._space.dtype.type(criterion.beta)
-            self._program.call(losses.smooth_l1, *given, beta, *results)
+            beta = self.space.dtype.type(criterion.beta)
+            self.program.call(losses.smooth_l1, *given, beta, *results)
         else:
             loop = losses.squared_error if isinstance(criterion, nn.MSE) else losses.logistic
-            self._program.call(loop, *given, *results)
+            self.program.call(loop, *given, *results)
         self._sum_rows(each)
 
     def _cross_entropy(self) -> None:
-        call, x, g, sums = self._program.call, self._output, self._gradient, self._row_losses
+        call, x, g, sums = self.program.call, self.output, self.gradient, self._row_losses
         call(losses.subtract_maximum, x)
         call(activations.exp, x.flat.given, g.flat)
         self._sum_rows(g)
@@ -52,19 +54,8 @@ class Loss:
 
     def _sum_rows(self, x: RowBuffer) -> None:
         terms = RowBuffer(x.array.reshape(-1, x.width, 1))
-        self._program.call(row_sums.sum_along, terms.given, self._row_losses)
+        self.program.call(row_sums.sum_along, terms.given, self._row_losses)
 
-    def serves(self, output: Array, edges: Array | None) -> bool:
-        return output.shape[1] == self._output.width and self._space.holds(len(output), edges)
-
-    def __call__(
-        self, output: Array, target: Array, weights: Array | None, edges: Array | None
-    ) -> tuple[Array, Array]:
-        """The sums of the rows' weighted losses and of their weights, and the gradient."""
-        rows = len(output)
-        self._space.begin(rows, edges)
-        self._output.array[:rows] = output
+    def load(self, rows: int, target: Array, weights: Array | None) -> None:
         self._target.array[:rows] = target.reshape(rows, self._target.width)
         self._weights.array[:rows, 0] = 1 if weights is None else weights
-        self._program.run(rows)
-        return self._totals, self._gradient.array[:rows].copy()

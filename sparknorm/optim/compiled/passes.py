@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from sparknorm.arrays import Array
-from sparknorm.collective import Collective
 from sparknorm.core.context import Context, Pullback, Value, unread_gradient
 from sparknorm.core.module import Module
 from sparknorm.optim.buffers import FlatBuffers
@@ -19,22 +18,17 @@ class Passes:
     """
 
     def __init__(
-        self,
-        layers: Sequence[Module],
-        buffers: FlatBuffers,
-        collective: Collective,
-        x: Array,
-        edges: Array | None,
-        wants_gradient: bool,
+        self, layers: Sequence[Module], buffers: FlatBuffers, x: Array, ctx: Context
     ) -> None:
-        self._space = Workspace(x.dtype, len(x), edges)
+        wants_gradient = ctx.wants_gradient(x)
+        self.space = Workspace(x.dtype, len(x), ctx.shard_edges(len(x)))
         self._form = x.shape[1], wants_gradient
-        self._built = build = Builder(self._space, buffers, collective, len(x))
-        self._input = self._output = self._space.by_row(x.shape[1])
-        backwards = []
+        self._built = build = Builder(self.space, buffers, ctx.collective, len(x))
+        self._input = self.output = self.space.by_row(x.shape[1])
+        self.forward, self.backward, backwards = build.forward, build.backward, []
         try:
             for layer in layers:
-                self._output, backward = append_layer(layer, self._output, build)
+                self.output, backward = append_layer(layer, self.output, build)
                 learns = any(not owner.frozen for _, owner, _ in layer.parameter_slots())
                 if wants_gradient or learns:
                     backwards.append((backward, wants_gradient))
@@ -46,23 +40,28 @@ class Passes:
             for backward, is_read in reversed(backwards):
                 backward(is_read)
 
-    def serve(self, x: Array, edges: Array | None, wants_gradient: bool) -> bool:
-        return self._form == (x.shape[1], wants_gradient) and self._space.holds(len(x), edges)
+    def serve(self, x: Array, ctx: Context) -> bool:
+        has_room = self.space.holds(len(x), ctx.shard_edges(len(x)))
+        return has_room and self._form == (x.shape[1], ctx.wants_gradient(x))
 
-    def apply(self, x: Array, edges: Array | None, ctx: Context) -> tuple[Array, Pullback]:
-        """As `Module.apply`. The pullback may run once, and only before the next call."""
-        rows, built = len(x), self._built
-        self._space.begin(rows, edges)
-        given, result = self._input.array[:rows], self._output.array[:rows]
-        given[...] = x
-        for keys in built.row_keys:
+    def load(self, x: Array, ctx: Context) -> None:
+        """Get ready for `forward`, on a batch that the passes `serve`."""
+        rows = len(x)
+        self.space.begin(rows, ctx.shard_edges(rows))
+        self._input.array[:rows] = x
+        for keys in self._built.row_keys:
             keys.array[:rows, 0] = ctx.row_keys(rows)
-        built.forward.run(rows)
-        ctx.defer(lambda: built.commit.run(0))
+        ctx.defer(self._built.commit)
+
+    def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
+        """As `Module.apply`, but the pullback may run only once, and before the next call."""
+        rows = len(x)
+        self.load(x, ctx)
+        self.forward.run(rows)
 
         def pullback(g: Array) -> Value:
-            result[...] = g
-            built.backward.run(rows)
-            return given.copy() if self._form[1] else unread_gradient(x)
+            self.output.array[:rows] = g
+            self.backward.run(rows)
+            return self._input.array[:rows].copy() if self._form[1] else unread_gradient(x)
 
-        return result.copy(), pullback
+        return self.output.array[:rows].copy(), pullback

@@ -27,8 +27,10 @@ class Workspace:
         return rows <= self.capacity and len(self.edges) == (2 if edges is None else len(edges))
 
     def begin(self, rows: int, edges: Array | None) -> None:
-        """Take the shards of the next batch."""
-        self.edges[:] = checked_edges(edges, rows)
+        """Take the shards of the next batch, which the workspace `holds`. Kernels trust them."""
+        offsets = [0, rows] if edges is None else edges.tolist()
+        assert (offsets[0], offsets[-1], offsets) == (0, rows, sorted(offsets))
+        self.edges[:] = offsets if edges is None else edges
 
     def by_row(self, width: int, dtype: DTypeLike | None = None) -> RowBuffer:
         return RowBuffer(aligned((self.capacity, width), np.dtype(dtype or self.dtype)))

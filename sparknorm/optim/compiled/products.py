@@ -1,0 +1,72 @@
+"""The three products of a fully connected layer, as calls of a program."""
+
+from typing import Any
+
+import numpy as np
+
+from sparknorm.arrays import Array
+from sparknorm.kernels.jit.compiler import read_only
+from sparknorm.kernels.jit.native_calls import ROWS, Count, RowBuffer
+from sparknorm.kernels.jit.product import (
+    IN_PANELS,
+    PANEL_BYTES,
+    multiply_arrays,
+    new_scratch,
+    pack_columns,
+    pack_transposed,
+    steps_of,
+)
+from sparknorm.kernels.jit.program import Program
+from sparknorm.kernels.layout import aligned
+
+
+class Products:
+    """Right factors are packed a panel at a time into one buffer, which so stays in the cache."""
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self._scratch = new_scratch(dtype)
+        self._panel = aligned((0,), dtype)
+        self._panel_width = PANEL_BYTES // dtype.itemsize
+
+    def forward(self, program: Program, x: RowBuffer, weight: Array, y: RowBuffer) -> None:
+        """y = x @ weight.T"""
+        panel, whole = self._panel_of(x.width), np.array([0, x.width])
+        steps = steps_of(x.width, 1, IN_PANELS, y.width)
+        for first in range(0, y.width, self._panel_width):
+            strip = read_only(weight[first : first + self._panel_width])
+            program.call(pack_transposed, strip, panel)
+            factors = x.array, panel, y.flat.array[first:]
+            self._multiply(program, factors, steps, (ROWS, len(strip)), whole)
+
+    def weight_gradient(
+        self, program: Program, g: RowBuffer, x: RowBuffer, edges: Array, gradient: Array
+    ) -> None:
+        """gradient = g.T @ x, summed up the tree of shards."""
+        panel, steps = self._panel_of(len(x.array)), steps_of(1, g.width, IN_PANELS, x.width)
+        for first in range(0, x.width, self._panel_width):
+            program.call(pack_columns, x, first, panel)
+            shape = g.width, min(self._panel_width, x.width - first)
+            factors = g.array, panel, gradient.reshape(-1)[first:]
+            self._multiply(program, factors, steps, shape, edges)
+
+    def input_gradient(self, program: Program, g: RowBuffer, weight: Array, dx: RowBuffer) -> None:
+        """dx = g @ weight"""
+        steps, whole = steps_of(g.width, 1, dx.width, dx.width), np.array([0, g.width])
+        self._multiply(program, (g.array, weight, dx.array), steps, (ROWS, dx.width), whole)
+
+    def _panel_of(self, depth: int) -> Array:
+        if len(self._panel) < depth * self._panel_width:
+            self._panel = aligned((depth * self._panel_width,), self._panel.dtype)
+        return self._panel
+
+    def _multiply(
+        self,
+        program: Program,
+        matrices: tuple[Array, Array, Array],
+        steps: Array,
+        shape: tuple[int | Count, int],
+        edges: Array,
+    ) -> None:
+        left, right, out = (matrix.reshape(-1) for matrix in matrices)
+        operands = read_only(left), read_only(right), out, steps
+        program.call(multiply_arrays, *operands, (1, *shape), edges, self._scratch)
