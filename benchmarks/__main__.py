@@ -8,7 +8,11 @@ from pathlib import Path
 from benchmarks import cold_start, command_line, kernels, pipelines, report, resnet, training
 from sparknorm.spark.local import start_spark
 
-ON_ARRAYS = {"batch-norm": kernels.batch_norm, "inference": kernels.inference}
+ON_ARRAYS = {
+    "batch-norm": kernels.batch_norm,
+    "inference": kernels.inference,
+    "mlp-step": training.mlp_step,
+}
 ON_SPARK = {
     "statistics": pipelines.statistics,
     "transforms": pipelines.transforms,

@@ -11,9 +11,8 @@ from benchmarks.data import drain, mlp
 from sparknorm import nn, optim
 from sparknorm.collective import run_on_threads
 from sparknorm.ml import ModuleTransformer, NNClassifier
-from sparknorm.spark import fit_statistics, statistics
+from sparknorm.spark import fit_statistics
 from sparknorm.spark.local import start_spark
-from sparknorm.summaries.exact import ExactMoments
 
 # rows, features, partitions
 SIZES = {
@@ -23,7 +22,7 @@ SIZES = {
     "10x partitions": (100_000, 64, 200),
 }
 MEMORY_BUDGET_MB = 16
-PARTITIONS, WIDE = 100_000, 2048
+PARTITIONS, WIDE = 1000, 2048
 
 
 def descendants(pid):
@@ -77,20 +76,15 @@ def jobs(spark, rows, features, partitions):
 
 
 def many_partitions(spark):
-    """The merge alone, with a few tasks making the moments that so many partitions would."""
+    """Each partition has one wide row, so the time goes into tasks and into merging."""
+    x = sf.array_repeat(sf.col("id").cast("double"), WIDE)
+    df = spark.range(PARTITIONS, numPartitions=PARTITIONS).select(x.alias("x"))
 
-    def moments(batches):
-        for batch in batches:
-            for part in batch.column("id").to_pylist():
-                found = ExactMoments.of(np.full((1, WIDE), float(part)))
-                yield from statistics._batches([(("layer", 0), found)])
+    def fit():
+        variance = fit_statistics(nn.BatchNorm(WIDE), df, "x").running_var
+        assert_allclose(variance, np.arange(PARTITIONS).var(ddof=1), rtol=1e-12)
 
-    def merge():
-        parts = spark.range(PARTITIONS, numPartitions=20).mapInArrow(moments, statistics._SCHEMA)
-        merged = statistics._collected(statistics._merged_on_executors(parts, 64))["layer"]
-        assert_allclose(merged.variance(), np.arange(PARTITIONS).var(), rtol=1e-12)
-
-    return measured(merge)
+    return measured(fit)
 
 
 def growth():
@@ -100,24 +94,26 @@ def growth():
     print("| Size | Statistics | Transform | One epoch |\n|---|---|---|---|")
     for name, size in SIZES.items():
         print(f"| {name} | " + " | ".join(map(measured, jobs(spark, *size))) + " |", flush=True)
-    print(f"\nMerging {PARTITIONS:,} partitions of {WIDE} features: {many_partitions(spark)}")
+    print(f"\nStatistics of {PARTITIONS:,} partitions of {WIDE} features: {many_partitions(spark)}")
     spark.stop()
 
 
 def traffic():
-    net = mlp(64)
+    net, x = mlp(64), np.ones((8, 64), np.float32)
 
     def one_step(collective):
         trainer = optim.Trainer(net, optim.SGD(0.1), nn.CrossEntropy(), collective)
-        trainer.step(np.ones((8, 64)), np.zeros(8))
-        return collective.bytes_sent, collective.rounds
+        trainer.module.forward(x, collective)
+        of_moments, rounds = collective.bytes_sent, collective.rounds
+        trainer.step(x, np.zeros(len(x)))
+        return collective.bytes_sent - of_moments, of_moments, collective.rounds - rounds
 
     gradient_bytes = sum(array.nbytes for array in net.parameters().values())
     print(f"\nThe gradients are {gradient_bytes / 1000:.0f} kB.\n")
-    print("| Workers | kB sent by each | Rounds |\n|---|---|---|")
+    print("| Workers | kB that each sends in a step | For moments | Rounds |\n|---|---|---|---|")
     for workers in (2, 4, 8, 16, 32, 64):
-        sent, rounds = max(run_on_threads(workers, one_step))
-        print(f"| {workers} | {sent / 1000:.0f} | {rounds} |")
+        sent, of_moments, rounds = max(run_on_threads(workers, one_step))
+        print(f"| {workers} | {sent / 1000:.0f} | {of_moments / 1000:.0f} | {rounds} |")
 
 
 if __name__ == "__main__":

@@ -74,7 +74,8 @@ def _batch_norm(layout, shape, threads):
     work = (
         f"BatchNorm + ReLU, forward and backward, {layout}, {threads} thread{'s' * (threads > 1)}"
     )
-    return Result(work, seconds, {"torch": 2}, "two copies")
+    # With the channels last, both run at the speed of memory.
+    return Result(work, seconds, {"torch": 2} if layout.startswith("NCHW") else {}, "two copies")
 
 
 def scaler(features):

@@ -1,8 +1,10 @@
-"""Two workers training, beside TorchDistributor with DDP over gloo."""
+"""One worker's step beside its products, and two workers beside TorchDistributor."""
 
 import gzip
 import logging
 import time
+import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,23 +18,51 @@ from sparknorm.ml import NNClassifier
 
 ROUNDS = 3
 PEER = "TorchDistributor"
+PRODUCTS = "its matrix products alone, in OpenBLAS"
+SOCKETS = "sparknorm over sockets"
+MLP = "MLP 64-256-256-10"
+SGD = optim.SGD(0.05, momentum=0.9)
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 
-def mlp(spark, scratch):
-    def columns(rng, rows):
-        x = rng.standard_normal((rows, 64), np.float32)
-        return {"x": x, "label": x[:, :10].argmax(axis=1)}
+def mlp_step():
+    """Steps on batches of 256 rows, timed by the fit itself so that gathering the rows counts."""
+    rows, net = 256, data.mlp(64)
+    x, labels = _mlp_columns(np.random.default_rng(0), 50 * rows).values()
+    products = _matrix_products(net, rows)
+    seconds = {OURS: [], PRODUCTS: []}
 
-    net = data.mlp(64)
-    path = data.write(scratch / "mlp", 100_000, columns)
-    steady, whole = _race(spark, path, net, (64,), batch=512, epochs=5)
-    steady["matrix products"] = [_matrix_products(net, 256) * 100_000 / 512 for _ in range(ROUNDS)]
-    work = "MLP 64-256-256-10, 100,000 rows, batch 512"
+    def after_epoch(record):
+        if record["step"] == 50 * record["epoch"] > 50:
+            seconds[OURS].append(record["seconds"] / 50)
+            seconds[PRODUCTS].append(timeit.timeit(products, number=50) / 50)
+
+    with sparknorm.threads(1):
+        options = {"optimizer": SGD, "criterion": nn.CrossEntropy(), "on_progress": after_epoch}
+        history = optim.fit(net, x, labels, batch_size=rows, max_epochs=22, **options).history
+    assert history[-1]["loss"] < history[0]["loss"] / 2, history
+    yield Result(f"{MLP}: one worker's step on {rows} rows", seconds, {PRODUCTS: 1 / 1.25})
+
+
+def mlp(spark, scratch):
+    path = data.write(scratch / "mlp", 100_000, _mlp_columns)
+    steady, whole = _race(spark, path, data.mlp(64), (64,), batch=512, epochs=5, sockets_too=True)
+    work, apart = f"{MLP}, 100,000 rows, batch 512", {OURS: steady.pop(SOCKETS), PEER: steady[PEER]}
+    del whole[SOCKETS]
+    yield Result(f"{work}: a steady epoch", steady, {PEER: 2.5}, None, _rates(steady, 100_000))
     yield Result(
-        f"{work}: a steady epoch", steady, {PEER: 3}, "matrix products", _rates(steady, 100_000)
+        f"{work}: a steady epoch without shared memory",
+        apart,
+        {PEER: 1.5},
+        None,
+        _rates(apart, 100_000),
     )
     yield Result(f"{work}: the whole fit of 5 epochs", whole, {PEER: 2})
+
+
+def _mlp_columns(rng, rows):
+    x = rng.standard_normal((rows, 64), np.float32)
+    return {"x": x, "label": x[:, :10].argmax(axis=1)}
 
 
 def convolutional(spark, scratch):
@@ -68,14 +98,13 @@ def _rates(seconds, rows):
     return [f"{name} {rows / np.median(seconds[name]):,.0f} rows/s" for name in (OURS, PEER)]
 
 
-def _race(spark, path, net, shape, batch, epochs):
+def _race(spark, path, net, shape, batch, epochs, sockets_too=False):
     """Seconds of a steady epoch (the median of all but the first), and of the whole fit."""
     logging.getLogger("TorchDistributor").disabled = True
     net.save(start := f"{path}.safetensors")
-    sgd = optim.SGD(0.05, momentum=0.9)
     estimator = NNClassifier(
         module=net,
-        optimizer=sgd,
+        optimizer=SGD,
         featuresCol="x",
         inputShape=shape,
         batchSize=batch,
@@ -83,37 +112,48 @@ def _race(spark, path, net, shape, batch, epochs):
         numWorkers=2,
     )
 
-    def ours():
-        history = estimator.fit(spark.read.parquet(path)).history
-        return [record["seconds"] for record in history], history[-1]["loss"]
+    fingerprints = set()
+
+    def ours(shared_memory="true"):
+        spark.conf.set("spark.sparknorm.sharedMemory", shared_memory)
+        model = estimator.fit(spark.read.parquet(path))
+        spark.conf.unset("spark.sparknorm.sharedMemory")
+        fingerprints.add(model.module.fingerprint())
+        return [record["seconds"] for record in model.history], model.history[-1]["loss"]
 
     def theirs():
         distributor = TorchDistributor(num_processes=2, local_mode=False, use_gpu=False)
         return distributor.run(torch_training.train, path, start, shape, batch, epochs)
 
-    steady, whole, losses = {OURS: [], PEER: []}, {OURS: [], PEER: []}, {}
+    fits = {OURS: ours, PEER: theirs} | ({SOCKETS: partial(ours, "false")} if sockets_too else {})
+    steady, whole, losses = {name: [] for name in fits}, {name: [] for name in fits}, {}
     ours()  # Fills Numba's disk cache, as any earlier job on the host would have.
     for index in range(ROUNDS):
-        for name, fit in [(OURS, ours), (PEER, theirs)][:: -1 if index % 2 else 1]:
+        for name, fit in list(fits.items())[:: -1 if index % 2 else 1]:
             started = time.perf_counter()
             seconds, losses[name] = fit()
             whole[name].append(time.perf_counter() - started)
             steady[name].append(float(np.median(seconds[1:])))
     # The batches differ, and the peer's batch norm is local, so only the losses can be compared.
     assert abs(losses[OURS] / losses[PEER] - 1) < 0.3, losses
+    assert len(fingerprints) == 1, fingerprints
     return steady, whole
 
 
 def _matrix_products(net, rows):
-    """Seconds for one worker's products in a step: forward, and both gradients."""
+    """The function that does one worker's products of a step: forward, and both gradients."""
     weights = [layer.weight for layer in net if isinstance(layer, nn.Linear)]
-    inputs = [np.ones((rows, weight.shape[1]), np.float32) for weight in weights]
-    with sparknorm.threads(1):
-        started = time.perf_counter()
-        for _ in range(200):
-            for x, weight in zip(inputs, weights, strict=True):
-                y = x @ weight.T
-                y.T @ x
-                if weight is not weights[0]:
-                    y @ weight
-        return (time.perf_counter() - started) / 200
+    buffers = [
+        (np.ones((rows, w.shape[1]), np.float32), np.empty((rows, len(w)), np.float32))
+        for w in weights
+    ]
+    gradients = [(np.empty_like(w), np.empty((rows, w.shape[1]), np.float32)) for w in weights]
+
+    def products():
+        for weight, (x, y), (by_weight, dx) in zip(weights, buffers, gradients, strict=True):
+            np.matmul(x, weight.T, out=y)
+            np.matmul(y.T, x, out=by_weight)
+            if weight is not weights[0]:
+                np.matmul(y, weight, out=dx)
+
+    return products
