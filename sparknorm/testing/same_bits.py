@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -79,26 +80,31 @@ class _KeepingTheLastBits(optim.Optimizer):
         weight += (self.lr * last_bits / 256).astype(weight.dtype)
 
 
-def _training_bits(module: nn.Module, x: Value) -> None:
-    """Two steps give one fingerprint on one worker and on three."""
+def trained_fingerprint(
+    module: nn.Module,
+    x: Value,
+    dtype: np.dtype[np.floating],
+    rows: slice = slice(None),
+    **options: Any,
+) -> str:
+    """The result of a short fit on some `rows` like x, which shows every bit of the gradients."""
     net, target = _with_gains(module, x), np.linspace(-1, 1, _ROWS)
     if not net.parameters():
-        return
+        return net.fingerprint()
+    batches = [batch[rows] for batch in arrays_in(_many_rows(x, dtype))]
+    return optim.fit(
+        net.astype(dtype).unfreeze(),
+        tuple(batches) if net.takes_several else batches[0],
+        target[rows],
+        max_epochs=2,
+        **{"optimizer": _KeepingTheLastBits(), "criterion": _EveryOutput(), **options},
+    ).module.fingerprint()
+
+
+def _training_bits(module: nn.Module, x: Value) -> None:
+    """Two steps give one fingerprint on one worker and on three."""
     for dtype in FLOAT_TYPES:
-        batches = arrays_in(_many_rows(x, dtype))
-        fingerprints = {
-            optim.fit(
-                net.astype(dtype).unfreeze(),
-                tuple(batches) if net.takes_several else batches[0],
-                target,
-                optimizer=_KeepingTheLastBits(),
-                criterion=_EveryOutput(),
-                max_epochs=2,
-                num_workers=workers,
-            ).module.fingerprint()
-            for workers in (1, 3)
-        }
-        if len(fingerprints) > 1:
+        if len({trained_fingerprint(module, x, dtype, num_workers=n) for n in (1, 3)}) > 1:
             raise AssertionError(
                 f"in {dtype}, training depends on the workers; give each row's gradient to "
                 "ctx.accumulate_sum instead of summing the rows yourself"

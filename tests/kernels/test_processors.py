@@ -7,9 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.kernels.digests import digests
+from tests.optim import whole_fits
 
 # These change only when the order of some arithmetic does, and then so do users' results.
 GOLDEN = {
@@ -37,17 +39,30 @@ def test_this_processor_gives_the_golden_bits():
     assert digests() == GOLDEN
 
 
+@pytest.fixture(scope="module")
+def avx2(tmp_path_factory):
+    """The variables that keep Numba, NumPy and OpenBLAS from AVX-512."""
+    if platform.machine() != "x86_64":
+        pytest.skip("it runs code compiled for AVX2")
+    found = np.show_config("dicts")["SIMD Extensions"].get("found", [])
+    return {
+        "NUMBA_CPU_NAME": "haswell",
+        "NUMBA_CPU_FEATURES": HASWELL_FEATURES,
+        "NUMBA_CACHE_DIR": str(tmp_path_factory.mktemp("numba")),
+        "NPY_DISABLE_CPU_FEATURES": " ".join(f for f in found if "512" in f or f == "X86_V4"),
+        "OPENBLAS_CORETYPE": "Haswell",
+    }
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs code compiled for AVX2")
-def test_avx2_gives_the_golden_bits(tmp_path):
-    done = run_python(
-        "-m",
-        "tests.kernels.digests",
-        NUMBA_CPU_NAME="haswell",
-        NUMBA_CPU_FEATURES=HASWELL_FEATURES,
-        NUMBA_CACHE_DIR=str(tmp_path),
-    )
-    assert json.loads(done.stdout) == [32, GOLDEN]
+def test_avx2_gives_the_golden_bits(avx2):
+    assert json.loads(run_python("-m", "tests.kernels.digests", **avx2).stdout) == [32, GOLDEN]
+
+
+@pytest.mark.slow
+def test_avx2_trains_every_layer_criterion_and_optimizer_to_the_same_bits(avx2):
+    done = run_python("-m", "tests.optim.whole_fits", **avx2)
+    assert json.loads(done.stdout) == whole_fits.fingerprints()
 
 
 BROKEN_COMPILER = """
