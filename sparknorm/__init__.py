@@ -1,11 +1,25 @@
 """Neural-network inference and training on Spark, with results that ignore the partitioning."""
 
-from sparknorm import errors, nn, optim
+from sparknorm import errors, foreign, nn, optim
 from sparknorm.core.random import seed
+from sparknorm.formats.heads import without_head
+from sparknorm.formats.hub import pretrained
 from sparknorm.kernels import engine
 from sparknorm.kernels.threads import threads
 from sparknorm.loading import load
 
 __version__ = "0.1.0"
 
-__all__ = ["__version__", "engine", "errors", "load", "nn", "optim", "seed", "threads"]
+__all__ = [
+    "__version__",
+    "engine",
+    "errors",
+    "foreign",
+    "load",
+    "nn",
+    "optim",
+    "pretrained",
+    "seed",
+    "threads",
+    "without_head",
+]

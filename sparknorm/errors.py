@@ -34,6 +34,17 @@ class DataError(SparknormError, ValueError):
     """The values in a table or an array cannot be used."""
 
 
+class InvalidRowsError(DataError):
+    """A layer cannot use these `rows` of its batch. A stage may go on without them."""
+
+    def __init__(self, cause: str, rows: list[int]) -> None:
+        super().__init__(cause, rows)
+        self.cause, self.rows = cause, rows
+
+    def __str__(self) -> str:
+        return f"row {self.rows[0]} {self.cause}"
+
+
 class FormatError(SparknormError, ValueError):
     """A file is damaged, too large, or uses something that is not supported."""
 

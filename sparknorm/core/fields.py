@@ -38,12 +38,13 @@ class Kind(Enum):
     MODE = "mode"
     PARAMETER = "parameter"
     BUFFER = "buffer"
+    CONTENT = "content"
     CHILD = "child"
     CHILDREN = "children"
     TRANSIENT = "transient"
 
 
-ARRAYS = (Kind.PARAMETER, Kind.BUFFER)
+ARRAYS = (Kind.PARAMETER, Kind.BUFFER, Kind.CONTENT)
 
 
 @dataclass(frozen=True)
@@ -171,6 +172,11 @@ def buffer(
 ) -> Any:
     """A float64 array that is saved and compared but not learned. See `parameter`."""
     return _array(Kind.BUFFER, shape, initial, default, None, init)
+
+
+def content() -> Any:
+    """The bytes of a file, held as a read-only array that clones share. Saved and compared."""
+    return Field(Kind.CONTENT)
 
 
 def _array(

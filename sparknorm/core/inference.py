@@ -67,7 +67,8 @@ def ragged_values(graph: OperationGraph) -> set[int]:
     """The inputs whose readers all take rows of different lengths in one batch."""
 
     def takes_ragged(op: Operation, value: int) -> bool:
-        return dict(op.module.wanted_types(op.inputs)).get(value, TensorType()).varies
+        wanted = dict(op.module.wanted_types(op.inputs)).get(value, TensorType())
+        return wanted.varies and op.module.takes_mixed_lengths
 
     return {
         value

@@ -54,6 +54,7 @@ _CLAIMS_ABOUT_APPLY = (
         fields.initializer,
         fields.parameter,
         fields.buffer,
+        fields.content,
         fields.child,
         fields.children,
         fields.transient,
@@ -94,6 +95,10 @@ class Module(_Declarative):
     moves_values: ClassVar[bool] = False
     # True for a container whose `apply` and pullback do nothing but pass values between children.
     only_wires_children: ClassVar[bool] = False
+    # True for a layer that only infers, and does so alike in every mode.
+    never_learns: ClassVar[bool] = False
+    # False for a layer whose `input_type` has free lengths, which must agree within each batch.
+    takes_mixed_lengths: ClassVar[bool] = True
 
     name: str | None = config(checks.optional(checks.text), default=None, kw_only=True)
     multipliers: Mapping[str, tuple[float, float]] = config(
@@ -438,4 +443,4 @@ def _same_values(first: Value, second: Value) -> bool:
 def _same_array(first: Array, second: Array) -> bool:
     if object in (first.dtype, second.dtype):
         return len(first) == len(second) and all(map(np.array_equal, first, second))
-    return np.array_equal(first, second, equal_nan=True)
+    return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")

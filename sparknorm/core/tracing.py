@@ -100,13 +100,16 @@ class _Recorder(InferenceContext):
     def call(self, module: Module, x: Value) -> tuple[Value, Pullback]:
         inputs = self.refs(x)
         has_children = next(tree.children_of(module), None) is not None
-        opens = module.only_wires_children or (has_children and self._opens_any_layer)
+        may_open = has_children and self._opens_any_layer and not module.never_learns
+        opens = module.only_wires_children or may_open
         y = self._opened(module, x) if opens else None
         if y is None:
             y = self.new_symbol()
             self.calls.append((module, inputs, y.number))
             if module.output_count > 1:
-                y = self.parts(module, y, module.output_count)
+                names = getattr(module, "output_names", None)
+                y = self.parts(module, y, names or module.output_count)
+                y = dict(zip(names, y, strict=True)) if names else y
         else:
             self.declared |= dict(module.wanted_types(inputs))
         return y, no_pullback

@@ -79,6 +79,8 @@ class Node:
     def _converted(self, name: str, field: Field, value: Any) -> Any:
         if field.kind is Kind.TRANSIENT:
             return value
+        if field.kind is Kind.CONTENT:
+            return self._converted_content(name, value)
         if field.kind in ARRAYS:
             return self._converted_array(name, field, value)
         if field.kind in (Kind.CONFIG, Kind.MODE):
@@ -88,6 +90,15 @@ class Node:
             if not isinstance(member, Node) and (member is not None or field.kind is Kind.CHILDREN):
                 raise ConfigError(f"{self.label}: expected a module, got {member!r:.80}")
         return value if field.kind is Kind.CHILD else members
+
+    def _converted_content(self, name: str, value: Any) -> Array:
+        if isinstance(value, np.ndarray) and (value.dtype, value.ndim) == (np.uint8, 1):
+            if not value.flags.writeable:
+                return value
+            value = value.tobytes()
+        if not isinstance(value, bytes):
+            raise ConfigError(f"{self.label}: {name} must be bytes, got {value!r:.80}")
+        return np.frombuffer(value, np.uint8)
 
     def _converted_array(self, name: str, field: Field, value: Any) -> Array | None:
         """A copy, in the float type that the field already has."""

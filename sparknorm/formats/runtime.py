@@ -5,28 +5,26 @@ from collections.abc import Callable
 import numpy as np
 
 from sparknorm.core.context import Value, arrays_in
+from sparknorm.core.inference import Predictor
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError
-from sparknorm.kernels.threads import thread_count
-
-_PROVIDERS = ("CUDAExecutionProvider", "ROCMExecutionProvider", "CPUExecutionProvider")
+from sparknorm.foreign import DecodeImage
+from sparknorm.foreign.base import imported
+from sparknorm.foreign.sessions import new_session
+from sparknorm.nn import Sequential
 
 
 def compile_with_onnxruntime(module: Module, input_types: Value) -> Callable[[Value], Value]:
     """`module.predict` in float32, for rows of one `TensorType`, or a tuple for several inputs."""
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise ConfigError("the onnxruntime engine needs the extra sparknorm[onnx]") from error
+    if any(layer.never_learns for layer in module.modules().values()):
+        return _in_parts(module)
+    imported("onnxruntime", "onnx", "the onnxruntime engine")
     from sparknorm.formats.onnx import serialize
 
     input_shape = arrays_in(input_types)
     if any(kind.varies for kind in input_shape):
         raise ConfigError("the onnxruntime engine needs rows of one length; set inputShape")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = thread_count()
-    providers = [name for name in _PROVIDERS if name in onnxruntime.get_available_providers()]
-    session = onnxruntime.InferenceSession(serialize(module, input_shape), options, providers)
+    session = new_session(serialize(module, input_shape))
     feeds = [
         (put.name, kind.no_rows().dtype)
         for put, kind in zip(session.get_inputs(), input_shape, strict=True)
@@ -40,3 +38,12 @@ def compile_with_onnxruntime(module: Module, input_types: Value) -> Callable[[Va
         return dict(zip(names, outputs, strict=True)) if len(names) > 1 else outputs[0]
 
     return predict
+
+
+def _in_parts(module: Module) -> Callable[[Value], Value]:
+    """Wrapped models run in onnxruntime already. What follows a decoder of images can, too."""
+    if isinstance(module, Sequential) and isinstance(decoder := module[0], DecodeImage):
+        decode = Predictor(decoder)
+        rest = compile_with_onnxruntime(module[1:], decoder.output_type(decoder.input_type))
+        return lambda x: rest(decode(x))
+    return Predictor(module)

@@ -5,8 +5,10 @@ from pyspark.sql import DataFrame
 
 from sparknorm.core import checks
 from sparknorm.core.type_inference import unsized_layers
+from sparknorm.errors import ConfigError
 from sparknorm.ml.bases import ModuleEstimator, ModuleModel
 from sparknorm.ml.params import NAME, NAMES, TensorParams, param
+from sparknorm.ml.top_classes import add_top_classes
 from sparknorm.spark.inputs import source_for
 from sparknorm.spark.statistics import fit_statistics
 from sparknorm.spark.transform import transform
@@ -14,7 +16,7 @@ from sparknorm.spark.writer import OUTPUT_TYPE
 
 
 class _ColumnParams(TensorParams):
-    inputCol = param("inputCol", NAME, "a Vector, array or scalar column")
+    inputCol = param("inputCol", NAME, "a Vector, array, scalar, text or binary column")
     inputCols = param("inputCols", NAMES, "scalar columns, read in this order as one vector")
     outputCol = param(
         "outputCol", NAME, "the column to add; each row's tensor is written flat", "output"
@@ -34,27 +36,28 @@ class ModuleTransformer(_ColumnParams, ModuleModel, Model):
 
     __module__ = "sparknorm.ml"  # Saved pipelines hold this path.
 
+    topK = param(
+        "topK",
+        checks.integer(1),
+        "give a classifier's likeliest classes in place of its scores: an array of up to this many "
+        "structs with a label and a probability",
+    )
+
     def _transform(self, dataset: DataFrame) -> DataFrame:
         self._check_dataset(dataset)
-        invalid = self._value("handleInvalid")
+        module, invalid = self.module, self._value("handleInvalid")
         columns = self._input_columns("inputCol", "inputCols")
-        return transform(
-            dataset,
-            self.module,
-            source_for(
-                self.module,
-                dataset,
-                columns,
-                self._value("inputShape"),
-                self._value("image"),
-                invalid,
-            ),
-            self._one_of("outputCol", "outputCols"),
-            output_type=self._value("outputType"),
-            skip=invalid == "skip",
-            route=self._value("route"),
-            engine=self._value("engine"),
-        )
+        shape, image = self._value("inputShape"), self._value("image")
+        source = source_for(module, dataset, columns, shape, image, invalid)
+        output, kind = self._one_of("outputCol", "outputCols"), self._value("outputType")
+        how = {name: self._value(name) for name in ("route", "engine")} | {
+            "skip": invalid == "skip"
+        }
+        if not self.isSet("topK"):
+            return transform(dataset, module, source, output, output_type=kind, **how)
+        if kind or not isinstance(output, str):
+            raise ConfigError("topK gives one column of structs, so drop outputCols and outputType")
+        return add_top_classes(dataset, module, source, output, self._value("topK"), **how)
 
 
 class BatchNormEstimator(_ColumnParams, ModuleEstimator, Estimator[ModuleTransformer]):

@@ -15,8 +15,8 @@ from sparknorm.core.context import Value, arrays_in, map_arrays
 from sparknorm.core.inference import Predictor
 from sparknorm.core.module import Module
 from sparknorm.core.signature import TensorType
-from sparknorm.errors import ShapeError
-from sparknorm.spark.reader import ColumnSpec, Tile
+from sparknorm.errors import DataError, InvalidRowsError, ShapeError
+from sparknorm.spark.reader import ColumnSpec, Tile, invalid_message
 from sparknorm.spark.typed_readers import reader_for
 from sparknorm.spark.writer import Output
 
@@ -79,8 +79,18 @@ class Scorer:
         """Score one tile, and give an Arrow array for each output."""
         if self.spec.keeps_invalid_cells and not (cells := np.isfinite(tile.x)).all():
             return self._encoded_by_cell(tile, cells)
-        arrays = self._score(tile.x) if tile.valid.any() else [np.empty(0)] * len(self.outputs)
+        try:
+            arrays = self._score(tile.x) if tile.valid.any() else [np.empty(0)] * len(self.outputs)
+        except InvalidRowsError as error:
+            return self.encoded(self._without_invalid(tile, error))
         return [out.encode(a, tile.valid) for out, a in zip(self.outputs, arrays, strict=True)]
+
+    def _without_invalid(self, tile: Tile, error: InvalidRowsError) -> Tile:
+        if self.spec.strict:
+            raise DataError(invalid_message(self.spec.names[0], error.cause)) from None
+        valid = tile.valid.copy()
+        valid[np.flatnonzero(valid)[error.rows]] = False
+        return Tile(map_arrays(lambda x: np.delete(x, error.rows, axis=0), tile.x), valid)
 
     def _encoded_by_cell(self, tile: Tile, cells: Array) -> list[Any]:
         # No other output depends on an invalid cell, so any number can stand in for it.

@@ -15,6 +15,9 @@ from sparknorm.spark.reader import VECTOR_FIELDS, ColumnSpec, Reader, Tile, is_l
 
 # An id or a character grows into many floats within a net, so it counts as this many.
 _GROWTH = 16
+_LEAST_TEXT_WIDTH = 64
+# Even a tiny file may be decoded into a large image.
+_LEAST_FILE_WIDTH = 1 << 15
 
 
 def reader_for(spec: ColumnSpec, *, from_pandas: bool = False) -> Reader:
@@ -80,7 +83,11 @@ def _exact(values: Any) -> Array:
 
 class _Strings(Reader):
     def row_width(self, column: Any) -> int:
-        return _GROWTH * (int(column.nbytes) // max(len(column), 1) + 1)
+        size = int(column.nbytes) // max(len(column), 1) + 1
+        if self._spec.kind == TEXT:
+            # The more texts a tile has, the more of them are equally long and can run together.
+            return max(size, _LEAST_TEXT_WIDTH)
+        return max(_GROWTH * size, _LEAST_FILE_WIDTH)
 
     def read(self, column: Any) -> Tile:
         wanted = (pa.string(), pa.large_string(), pa.string_view())

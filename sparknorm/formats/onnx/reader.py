@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from sparknorm.files import PathLike
 from sparknorm.formats import guards
 from sparknorm.formats.onnx import read_arithmetic, read_layers, read_shapes  # noqa: F401
 from sparknorm.formats.onnx.rules import OPERATORS
+from sparknorm.formats.onnx.surgery import inputs_of, nodes_in
 from sparknorm.formats.onnx.tensors import FLOATS, INTEGERS, TensorReader
 from sparknorm.formats.onnx.values import (
     MAX_ROW_VALUES,
@@ -30,7 +31,8 @@ from sparknorm.formats.onnx.values import (
 )
 
 MIN_OPSET = 7
-_KIND = "an ONNX model"
+KIND = "an ONNX model"
+WRAP_HINT = "For inference, onnx.wrap runs any model that onnxruntime does."
 _STANDARD_DOMAINS = ("", "ai.onnx")
 
 
@@ -43,30 +45,34 @@ def load(path: PathLike) -> nn.Graph:
     Raises:
         FormatError: For a damaged or oversized file, or with a list of all that is unsupported.
     """
-    with guards.reading(path, _KIND), np.errstate(all="ignore"):
-        content = guards.read_file(path)
+    return from_model(read_model(path), path)
+
+
+def read_model(path: PathLike) -> ModelProto:
+    with guards.reading(path, KIND):
+        model = guards.parse(ModelProto, guards.read_file(path))
+        if not model.graph.output:
+            raise ValueError("it has no graph with an output")
+        return model
+
+
+def from_model(model: ModelProto, path: PathLike) -> nn.Graph:
+    """`load` for a model that is already parsed."""
+    with guards.reading(path, KIND), np.errstate(all="ignore"):
         budget = guards.Budget()
-        budget.earn(len(content))
-        return _Reader(_parse(content), Path(path).parent, budget).read()
+        budget.earn(Path(path).stat().st_size)
+        try:
+            return _Reader(model, Path(path), budget).read()
+        except FormatError as error:
+            if isinstance(error, guards.FatalError):
+                raise
+            raise FormatError(f"{error}\n{WRAP_HINT}") from None
 
 
 def input_shape(path: PathLike) -> Shape | None:
     """The declared shape of one row, or None if a size is free or there are several inputs."""
-    with guards.reading(path, _KIND):
-        shapes = [_declared(info) for info in _inputs(_parse(guards.read_file(path)).graph)]
+    shapes = [_declared(info) for info in inputs_of(read_model(path).graph)]
     return shapes[0][1:] if len(shapes) == 1 and shapes[0] and all(shapes[0][1:]) else None
-
-
-def _parse(content: bytes) -> ModelProto:
-    model = guards.parse(ModelProto, content)
-    if not model.graph.output:
-        raise ValueError("it has no graph with an output")
-    return model
-
-
-def _inputs(graph: GraphProto) -> list[ValueInfoProto]:
-    stored = {initializer.name for initializer in graph.initializer}
-    return [info for info in graph.input if info.name not in stored]
 
 
 def _declared(info: ValueInfoProto) -> Shape:
@@ -79,21 +85,13 @@ def _probe_size(axis: int, probe: int) -> int:
     return (160 + 32 * axis) * (probe + 1) if axis else 11 + 2 * probe
 
 
-def _all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _all_nodes(attribute.g)
-
-
 def _values_read(node: NodeProto) -> Sequence[str]:
     """Without the inputs of which the node needs only the shape or the type."""
     return node.input[: {"Shape": 0, "CastLike": 1}.get(node.op_type)]
 
 
 class _Reader:
-    def __init__(self, model: ModelProto, folder: Path, budget: guards.Budget) -> None:
+    def __init__(self, model: ModelProto, path: Path, budget: guards.Budget) -> None:
         opsets = [
             entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS
         ]
@@ -102,13 +100,13 @@ class _Reader:
             raise FormatError(
                 f"its opset is {opset}, but with this onnx package {MIN_OPSET} to {newest} are read"
             )
-        nodes = list(_all_nodes(model.graph))
+        nodes = list(nodes_in(model.graph))
         if len(nodes) > guards.MAX_LAYERS:
             raise FormatError(f"{len(nodes):,} nodes are over the limit of {guards.MAX_LAYERS:,}")
         self.graph = model.graph
         self.opsets = {entry.domain: entry.version for entry in model.opset_import} | {"": opset}
         self.trace = Trace(opset, budget)
-        self.stored = TensorReader(folder, budget)
+        self.stored = TensorReader(path, budget)
         self.readers = Counter(name for node in nodes for name in _values_read(node))
         self.readers.update(info.name for info in model.graph.output)
         # None stands for the output of a node with a problem.
@@ -116,7 +114,7 @@ class _Reader:
         self.problems: dict[str, list[str]] = defaultdict(list)
 
     def read(self) -> nn.Graph:
-        inputs = [self._input(info) for info in _inputs(self.graph)]
+        inputs = [self._input(info) for info in inputs_of(self.graph)]
         if not inputs or len({tuple(shape[0] for shape in x.shapes) for x in inputs}) > 1:
             raise FormatError("it needs at least one input, and the same batch size on all")
         self._run(self.graph)

@@ -21,9 +21,25 @@ def dtype_of(data_type: int) -> np.dtype:
     return np.dtype(helper.tensor_dtype_to_np_dtype(data_type))
 
 
+def external_file(model: Path, tensor: str, location: str) -> Path:
+    """The file of weights at `location`, which must lie in the folder of the file `model`.
+
+    In Hugging Face's cache both are links into one folder of blobs, so that folder counts too.
+    """
+    where = f"the tensor {tensor!r} is stored in {location!r}"
+    named = Path(os.path.abspath(model.parent / location))  # noqa: PTH100 (links must stay)
+    path, blobs = Path(os.path.realpath(model.parent / location)), model.resolve().parent
+    is_cached = path.parent == blobs and named.is_relative_to(model.parent.absolute())
+    if not (is_cached or path.is_relative_to(model.parent.resolve())):
+        raise FormatError(f"{where}, which is outside the model's folder")
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on too long a name)
+        raise FormatError(f"{where}, but there is no such file beside the model")
+    return path
+
+
 class TensorReader:
-    def __init__(self, folder: Path, budget: Budget) -> None:
-        self._folder = folder.resolve()
+    def __init__(self, model: Path, budget: Budget) -> None:
+        self._model = model
         self._budget = budget
         self._files_seen: set[tuple[int, int]] = set()
 
@@ -39,11 +55,7 @@ class TensorReader:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries["location"], int(entries.get("offset", 0))
         where = f"the tensor {tensor.name!r} is stored in {location!r}"
-        path = Path(os.path.realpath(self._folder / location))
-        if not path.is_relative_to(self._folder):
-            raise FormatError(f"{where}, which is outside the model's folder")
-        if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on too long a name)
-            raise FormatError(f"{where}, but there is no such file beside the model")
+        path = external_file(self._model, tensor.name, location)
         status, count = path.stat(), math.prod(tensor.dims)
         size = count * dtype.itemsize
         if int(entries.get("length", size)) != size or not 0 <= offset <= status.st_size - size:

@@ -134,6 +134,7 @@ def test_everything_unsupported_is_listed_in_one_error(tmp_path):
         "  - the attribute transA=1 of Gemm (at 'fc')",
         "  - the attribute kernel_shape=[2, 2, 2] of MaxPool (at 'pool')",
         "  - the operator com.example.Relu (at 'fused')",
+        "For inference, onnx.wrap runs any model that onnxruntime does.",
     ]
 
 

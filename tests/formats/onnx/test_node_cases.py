@@ -40,7 +40,7 @@ def outcome(case, folder):
         net = onnx.load(written(folder, model))
         actual = listed(net.predict(tuple(fed) if len(fed) > 1 else fed[0]))
     except (FormatError, ShapeError) as error:
-        return "refused", str(error).splitlines()[-1]
+        return "refused", str(error).splitlines()[:2][-1]
     for got, wanted in zip(actual, expected, strict=True):
         assert got.shape == wanted.shape, case.name
         np.testing.assert_allclose(got, wanted, case.rtol, max(case.atol, 1e-6), err_msg=case.name)

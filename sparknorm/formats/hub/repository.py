@@ -1,0 +1,102 @@
+"""A model's folder: fetching it, reading its settings, and keeping what was made from it."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import sparknorm
+from sparknorm.core import model_file
+from sparknorm.core.module import Module
+from sparknorm.errors import FormatError, SparknormWarning
+from sparknorm.foreign.base import imported
+from sparknorm.foreign.sessions import one_line
+
+_ONNX_FILES = ("onnx/model.onnx", "model.onnx")
+_SETTINGS = ("*.json", "*vocab*.txt", "merges.txt", "*.model", "*_Dense/model.safetensors")
+_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
+
+
+@dataclass(frozen=True)
+class Repository:
+    """`onnx_file` is None where the model has to be exported."""
+
+    folder: Path
+    onnx_file: Path | None
+
+    @classmethod
+    def of(cls, name: str, revision: str | None, file: str | None) -> "Repository":
+        choices = _ONNX_FILES if file is None else (file,)
+        folder = Path(name).expanduser()
+        is_local = folder.is_dir()
+        if not is_local:
+            folder = _fetched(name, revision, [*_SETTINGS, *(f"{choice}*" for choice in choices)])
+        if not (folder / "config.json").is_file():
+            raise FormatError("it has no config.json, so it is no model of transformers or timm")
+        if found := [folder / choice for choice in choices if (folder / choice).is_file()]:
+            return cls(folder, found[0])
+        if file is not None:
+            raise FormatError(f"it has no file {file}")
+        folder = folder if is_local else _fetched(name, revision, list(_WEIGHTS))
+        if not any(any(folder.glob(pattern)) for pattern in _WEIGHTS):
+            raise FormatError(
+                "it has neither model.safetensors nor model.onnx. Pickled weights, such as "
+                "pytorch_model.bin, are never opened"
+            )
+        return cls(folder, None)
+
+    def path(self, name: str) -> Path:
+        """A file that the repository's own settings name."""
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise FormatError(f"{name} lies outside the model's folder")
+        return self.folder / name
+
+    def settings(self, name: str) -> Any:
+        """The content of a JSON file, or an empty dict where there is no such file."""
+        if not (path := self.path(name)).is_file():
+            return {}
+        try:
+            return json.loads(path.read_text(encoding="utf-8-sig"))
+        except ValueError as error:
+            raise FormatError(f"{name} is not JSON: {error}") from None
+
+    def cached(self, options: object, export: Callable[[], Module]) -> Module:
+        """What `export` gave before for these files and options, or else what it gives now."""
+        hub = imported("huggingface_hub", "pretrained", "a pretrained model")
+        patterns = (*_SETTINGS, *_WEIGHTS, "*/*.json")
+        files = sorted(
+            {path.resolve() for pattern in patterns for path in self.folder.glob(pattern)}
+        )
+        state = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        key = hashlib.sha256(repr((sparknorm.__version__, options, state)).encode()).hexdigest()
+        path = Path(hub.constants.HF_ASSETS_CACHE, "sparknorm", f"{key[:32]}.safetensors")
+        try:
+            return model_file.load(path)
+        except (OSError, FormatError):
+            net = export()
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            net.save(path)
+        except OSError as error:
+            message = f"the export cannot be kept, so it will be made again next time: {error}"
+            warnings.warn(message, SparknormWarning, stacklevel=4)
+        return net
+
+
+def _fetched(name: str, revision: str | None, patterns: list[str]) -> Path:
+    hub = imported("huggingface_hub", "pretrained", "a pretrained model")
+    try:
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # Its errors derive from those of whichever HTTP client it uses.
+        raise FormatError(
+            f"there is no such folder, and the hub does not give it: {one_line(error):.200}"
+        ) from error
+
+
+def class_names(config: dict[str, Any]) -> tuple[str, ...]:
+    """The labels of a classifier of transformers, which leaves out its two default ones."""
+    labels = config.get("id2label") or {i: f"LABEL_{i}" for i in range(config.get("num_labels", 2))}
+    return tuple(str(labels[key]) for key in sorted(labels, key=int))
