@@ -8,7 +8,6 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from sparknorm.core.signature import BYTES, INTEGER, TEXT, TensorType
 from sparknorm.core.type_inference import named_outputs
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.files import PathLike
+from sparknorm.formats.own_wheel import write_wheel
 from sparknorm.formats.signature import InputShape, exported_signature
 
 try:
@@ -140,7 +140,9 @@ def _pyfunc_options(module: Module, input_shape: InputShape) -> Iterator[dict[st
             "metadata": {
                 "output_shapes": {name: list(kind.shape or ()) for name, kind in outputs.items()}
             },
-            "pip_requirements": [f"sparknorm=={version('sparknorm')}"],
+            # MLflow copies these files into the model's folder `code`, and installs from there.
+            "code_paths": [str(wheel := write_wheel(Path(folder)))],
+            "pip_requirements": [f"code/{wheel.name}"],
         }
 
 

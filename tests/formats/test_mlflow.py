@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
 
@@ -13,9 +14,11 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # read when MLflow is imported
 import mlflow
 from mlflow.exceptions import MlflowException
 
+import sparknorm
 from sparknorm import nn
 from sparknorm.errors import ConfigError, FormatError, ShapeError
 from sparknorm.formats import mlflow as tracking
+from tests.deployment.support import call
 from tests.nn.layer_table import TABLE
 
 HISTORY = [
@@ -53,8 +56,23 @@ def test_a_saved_model_predicts_and_enforces_its_signature(tmp_path):
     assert tracking.load(tmp_path / "model") == model.get_raw_model() == net
     files = {path.name for path in tmp_path.rglob("*") if path.is_file()}
     assert files == {
-        *("MLmodel", "conda.yaml", "python_env.yaml", "requirements.txt", "module.safetensors")
+        *("MLmodel", "conda.yaml", "python_env.yaml", "requirements.txt", "module.safetensors"),
+        f"sparknorm-{sparknorm.__version__}-py3-none-any.whl",
     }
+
+
+@pytest.mark.slow
+def test_a_saved_model_installs_where_sparknorm_is_on_no_index(tmp_path):
+    tracking.save(nn.ReLU(), model := tmp_path / "model", (2,))
+    (wheel,) = re.findall(r".*sparknorm.*", (model / "requirements.txt").read_text())
+    pip = sys.executable, "-m", "pip", "install", "--no-index", "--no-deps"
+    call(*pip, "--target", tmp_path / "site", wheel, cwd=model)
+    script = (
+        "import importlib.metadata as m, sparknorm; print(m.requires('sparknorm'), sparknorm);"
+        "print(sparknorm.load('data/module.safetensors').predict([[-1, 2]]))"
+    )
+    printed = call(sys.executable, "-c", script, cwd=model, PYTHONPATH=str(tmp_path / "site"))
+    assert all(part in printed for part in ("numba", str(tmp_path / "site"), "[[0. 2.]]"))
 
 
 def test_several_inputs_and_outputs_go_by_name(tmp_path):
