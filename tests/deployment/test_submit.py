@@ -1,8 +1,11 @@
+import ctypes.util
+import os
 import re
 import shlex
 import shutil
 import socket
 import sys
+import threading
 import zipfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -89,6 +92,40 @@ def test_the_entry_scripts_kubernetes_roles_train_together(tmp_path):
         assert driver.wait(300) == 0, log.read_text()[-4000:]
     assert float(logged(r"epoch 20  loss (\S+)")) < 0.1
     assert "warning:" not in log.read_text()
+
+
+@pytest.mark.skipif(
+    os.getuid() != 0 or not ctypes.util.find_library("nss_wrapper"),
+    reason="needs root and Debian's libnss-wrapper",
+)
+def test_the_entry_script_names_a_user_id_that_has_no_name():
+    stranger = "setpriv", "--reuid=54321", "--regid=54321", "--clear-groups"
+    printed = call(*stranger, "docker/entrypoint.sh", "id", "-un", SPARK_HOME="/nowhere")
+    assert printed.strip() == "spark"
+
+
+def test_the_entry_script_gives_an_executor_hadoops_folder_and_decommissions_it(tmp_path):
+    """A script stands in for Java: it prints its arguments, and ends at the signal."""
+    (java := tmp_path / "java").write_text(
+        '#!/bin/bash\ntrap "echo handed over; exit" PWR\necho "$@"\nwhile sleep 0.1; do :; done\n'
+    )
+    java.chmod(0o755)
+    names = "CORES", "ID", "MEMORY", "POD_IP", "POD_NAME"
+    pod = {f"SPARK_EXECUTOR_{name}": "1" for name in names} | {
+        **dict.fromkeys(["SPARK_DRIVER_URL", "SPARK_APPLICATION_ID"], "1"),
+        "SPARK_RESOURCE_PROFILE_ID": "0",
+        "SPARK_HOME": "/spark",
+        "HADOOP_CONF_DIR": "/hadoop/conf",
+        "TMPDIR": str(tmp_path),
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+    }
+    log = tmp_path / "log"
+    with log.open("w") as out, running("docker/entrypoint.sh", "executor", log=out, **pod) as jvm:
+        wait_for(log.read_text)
+        threading.Thread(target=jvm.wait).start()  # Reaps it, as the image's init would.
+        call("docker/entrypoint.sh", "decommission", **pod)
+    assert "-cp /spark/conf:/hadoop/conf:/spark/jars/*:" in log.read_text()
+    assert log.read_text().endswith("handed over\n")
 
 
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
