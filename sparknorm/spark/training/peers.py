@@ -23,6 +23,8 @@ from sparknorm.spark.training.channel import PORTS_SETTING, Channel
 _HEADER = struct.Struct("<i?3x")
 # Falling asleep and waking again takes longer than most waits within a step.
 _SECONDS_AWAKE = 0.005
+# On a busy host, yielding gives the core away for a whole time slice. Most waits end before this.
+_SECONDS_BEFORE_YIELDING = 0.0005
 
 
 class Peers(Collective):
@@ -82,6 +84,8 @@ class Peers(Collective):
         started = time.monotonic()
         while not pipe.has_message():
             waited = time.monotonic() - started
+            if waited < _SECONDS_BEFORE_YIELDING:
+                continue
             if waited < _SECONDS_AWAKE:
                 os.sched_yield()
             elif waited < self._timeout:
