@@ -37,7 +37,7 @@ def _piece(x: Array, start: int, rows: int, c: int, buffer: Any) -> Any:
     """A group of channels from `c`, in some rows: (pointer, step between rows, pointer ahead).
 
     Walking across the order of memory defeats the processor's prefetcher. So for each row the
-    caller fetches one group from the last pointer on, which covers the next piece.
+    caller fetches one group from the last pointer on, which covers the next piece or image.
     """
     channels = x.shape[1]
     if x.ndim == 2:
@@ -55,7 +55,7 @@ def _piece(x: Array, start: int, rows: int, c: int, buffer: Any) -> Any:
                 # What this copies too much is overwritten next, or never read.
                 transpose_square(address(x, at), inner, target, GROUP)
                 for plane in range(lanes):
-                    prefetch(x, at + plane * inner + 2 * PIECE_ROWS)
+                    prefetch(x, at + plane * inner + PIECE_ROWS + lanes)
             else:
                 for plane in range(min(lanes, channels - c - lane)):
                     for i in range(count):
@@ -63,7 +63,7 @@ def _piece(x: Array, start: int, rows: int, c: int, buffer: Any) -> Any:
         row, pixel = row + count, pixel + count
         if pixel == inner:
             image, pixel = image + 1, 0
-    return buffer, GROUP, buffer
+    return buffer, GROUP, address(x, (start + max(inner, PIECE_ROWS)) * channels + c * PIECE_ROWS)
 
 
 @inlined

@@ -6,49 +6,65 @@
 
 from typing import Any
 
-import numpy as np
-
 from sparknorm.arrays import Array
 from sparknorm.kernels.jit.compiler import inlined, kernel
-from sparknorm.kernels.jit.vector import GROUP, load_group, rectified, store_group, where_positive
+from sparknorm.kernels.jit.vector import (
+    GROUP,
+    address,
+    load_group,
+    prefetch,
+    rectified,
+    store_group,
+    where_positive,
+)
+
+# The processor's own prefetcher stops at the end of each page.
+_VALUES_AHEAD = 512
 
 
 @inlined
-def _mapped(value: Any, center: Any, scale: Any, shift: Any) -> Any:
-    """Forward and backward share these roundings, so the ReLU mask needs no storing."""
-    return (value - center) * scale + shift
+def _mapped(x: Any, affine: Any, relu: bool) -> Any:
+    center, scale, shift = affine
+    y = (x - center) * scale + shift
+    return rectified(y) if relu else y
 
 
 @inlined
-def _clipped(value: Any, relu: bool) -> Any:
-    return np.float32(0) if relu and value < 0 else value
+def _gradient(x: Any, g: Any, affine: Any, relu: bool, slope: Any, base: Any) -> Any:
+    """It repeats the roundings of `_mapped`, so the ReLU's mask needs no storing."""
+    center, scale, shift = affine
+    passed = where_positive((x - center) * scale + shift, g) if relu else g
+    return passed * scale - ((x - center) * slope + base)
 
 
 @inlined
-def _passed(g: Any, y: Any, relu: bool) -> Any:
-    return g if (y > 0) | (not relu) else np.float32(0)
+def _affine_of_group(vectors: Any, c: int, count: int) -> Any:
+    center, scale, shift = vectors
+    return load_group(center, c, count), load_group(scale, c, count), load_group(shift, c, count)
 
 
 @kernel
 def affine_rows(x: Array, center: Array, scale: Array, shift: Array, relu: bool, y: Array) -> None:
-    channels = x.shape[1]
+    channels, vectors = x.shape[1], (address(center, 0), address(scale, 0), address(shift, 0))
     for n in range(x.shape[0]):
         for c in range(0, channels, GROUP):
             at, count = n * channels + c, channels - c
-            deviation = load_group(x, at, count) - load_group(center, c, count)
-            value = deviation * load_group(scale, c, count) + load_group(shift, c, count)
-            store_group(y, at, count, rectified(value) if relu else value)
+            affine = _affine_of_group(vectors, c, count)
+            store_group(y, at, count, _mapped(load_group(x, at, count), affine, relu))
 
 
 @kernel
 def affine_planes(
     x: Array, center: Array, scale: Array, shift: Array, relu: bool, y: Array
 ) -> None:
-    for n in range(x.shape[0]):
-        for c in range(x.shape[1]):
-            center_c, scale_c, shift_c = center[c], scale[c], shift[c]
-            for s in range(x.shape[2]):
-                y[n, c, s] = _clipped(_mapped(x[n, c, s], center_c, scale_c, shift_c), relu)
+    outer, channels, inner = x.shape
+    for n in range(outer):
+        for c in range(channels):
+            affine, end = (center[c], scale[c], shift[c]), (n * channels + c + 1) * inner
+            for at in range(end - inner, end, GROUP):
+                prefetch(x, at + _VALUES_AHEAD)
+                prefetch(y, at + _VALUES_AHEAD)
+                store_group(y, at, end - at, _mapped(load_group(x, at, end - at), affine, relu))
 
 
 @kernel
@@ -64,16 +80,15 @@ def gradient_rows(
     dx: Array,
 ) -> None:
     """`dx` may be `x`."""
-    channels = x.shape[1]
+    channels, vectors = x.shape[1], (address(center, 0), address(scale, 0), address(shift, 0))
     for n in range(x.shape[0]):
         for c in range(0, channels, GROUP):
             at, count = n * channels + c, channels - c
-            deviation = load_group(x, at, count) - load_group(center, c, count)
-            passed, gain = load_group(g, at, count), load_group(scale, c, count)
-            if relu:
-                passed = where_positive(deviation * gain + load_group(shift, c, count), passed)
-            through = deviation * load_group(slope, c, count) + load_group(base, c, count)
-            store_group(dx, at, count, passed * gain - through)
+            affine = _affine_of_group(vectors, c, count)
+            given = load_group(x, at, count), load_group(g, at, count)
+            through = load_group(slope, c, count), load_group(base, c, count)
+            result = _gradient(given[0], given[1], affine, relu, through[0], through[1])
+            store_group(dx, at, count, result)
 
 
 @kernel
@@ -88,10 +103,15 @@ def gradient_planes(
     base: Array,
     dx: Array,
 ) -> None:
-    for n in range(x.shape[0]):
-        for c in range(x.shape[1]):
-            center_c, scale_c, shift_c = center[c], scale[c], shift[c]
+    outer, channels, inner = x.shape
+    for n in range(outer):
+        for c in range(channels):
+            affine, end = (center[c], scale[c], shift[c]), (n * channels + c + 1) * inner
             slope_c, base_c = slope[c], base[c]
-            for s in range(x.shape[2]):
-                passed = _passed(g[n, c, s], _mapped(x[n, c, s], center_c, scale_c, shift_c), relu)
-                dx[n, c, s] = passed * scale_c - _mapped(x[n, c, s], center_c, slope_c, base_c)
+            for at in range(end - inner, end, GROUP):
+                prefetch(x, at + _VALUES_AHEAD)
+                prefetch(g, at + _VALUES_AHEAD)
+                prefetch(dx, at + _VALUES_AHEAD)
+                value, passed = load_group(x, at, end - at), load_group(g, at, end - at)
+                result = _gradient(value, passed, affine, relu, slope_c, base_c)
+                store_group(dx, at, end - at, result)
