@@ -142,6 +142,10 @@ class Context:
             write(gradient := np.zeros_like(getattr(module, name)))
             self.accumulate(module, name, gradient)
 
+    def accumulate_rows(self, module: Module, name: str, ids: Array, gradients: Array) -> None:
+        """`accumulate` a gradient that is 0 but for the rows `ids`, which are sorted and differ."""
+        self.accumulate_in_place(module, name, lambda out: out.__setitem__(ids, gradients))
+
     def defer(self, update: Callable[[], None]) -> None:
         """Change a module only at `commit`, once the whole call has succeeded."""
         self._updates.append(update)

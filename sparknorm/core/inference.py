@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 from operator import itemgetter
+from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from sparknorm.arrays import FLOAT_TYPES, Array
 from sparknorm.core.context import Context, Value, arrays_in, map_arrays
 from sparknorm.core.fields import open_sizes
 from sparknorm.core.graph import Operation, OperationGraph, Refs, numbers_in
-from sparknorm.core.signature import TensorType, object_array
+from sparknorm.core.signature import TABLE, TensorType, object_array
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import output_types, unsized_layers, wanted_types
 from sparknorm.errors import ConfigError, DataError, ShapeError
@@ -121,6 +122,8 @@ def in_accepted_form(net: Module, x: Value) -> Value:
     if net.takes_several:
         return tuple(x) if isinstance(x, list) else x
     if isinstance(x, dict):
+        if wanted_types(trace(net)).kind == TABLE:
+            return MappingProxyType(x)  # One table, where a dict would be several inputs.
         if len(x) != 1 or tuple(x) != (net.input_names or tuple(x)):
             raise ShapeError(f"{net.label} takes one input, but got {', '.join(map(str, x))}")
         (x,) = x.values()

@@ -42,6 +42,7 @@ _CLAIMS_ABOUT_APPLY = (
     "works_value_by_value",
     "moves_values",
     "only_wires_children",
+    "row_parameters",
 )
 
 
@@ -99,6 +100,8 @@ class Module(_Declarative):
     never_learns: ClassVar[bool] = False
     # False for a layer whose `input_type` has free lengths, which must agree within each batch.
     takes_mixed_lengths: ClassVar[bool] = True
+    # Tables whose gradients go to `ctx.accumulate_rows`. A step updates only the rows it used.
+    row_parameters: ClassVar[tuple[str, ...]] = ()
 
     name: str | None = config(checks.optional(checks.text), default=None, kw_only=True)
     multipliers: Mapping[str, tuple[float, float]] = config(

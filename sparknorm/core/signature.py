@@ -12,7 +12,7 @@ from sparknorm.core import checks
 from sparknorm.core.records import Record, setting
 from sparknorm.errors import ConfigError, DataError, ShapeError
 
-FLOAT, INTEGER, TEXT, BYTES = KINDS = ("float", "integer", "text", "bytes")
+FLOAT, INTEGER, TEXT, BYTES, TABLE = KINDS = ("float", "integer", "text", "bytes", "table")
 
 _SHAPE = checks.optional(checks.sequence(checks.optional(checks.integer(0))))
 _PYTHON_TYPES = {TEXT: str, BYTES: bytes}
@@ -23,10 +23,11 @@ class TensorType(Record):
     """What one row of an input or an output holds.
 
     A batch of floats is a float32 or float64 array, and one of integers an int64 array. Text,
-    bytes, and rows whose lengths differ come as an object array with an item for each row.
+    bytes, and rows whose lengths differ come as an object array with an item for each row. The
+    batch of a "table", which only a `TableEncoder` takes, is a pandas frame or an Arrow table.
 
     Args:
-        kind: "float", "integer", "text" or "bytes".
+        kind: "float", "integer", "text", "bytes" or "table".
         shape: The shape of one row, in which None is a length that may vary by row. Without it
             the data decides, and all rows agree. Text and bytes have one value a row.
         first_axis: 0, except after a layer that moves the batch axis: then it is the length of
@@ -42,7 +43,7 @@ class TensorType(Record):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.kind in _PYTHON_TYPES:
+        if self.kind not in (FLOAT, INTEGER):
             if self.shape:
                 raise ConfigError(f"TensorType: {self.kind} has one value a row, so give no shape")
             object.__setattr__(self, "shape", ())
@@ -86,12 +87,14 @@ class TensorType(Record):
 
     def no_rows(self) -> Array:
         """A batch of this type with no rows."""
-        if self.varies or self.kind in _PYTHON_TYPES:
+        if self.varies or self.kind not in (FLOAT, INTEGER):
             return np.empty(0, object)
         return np.empty(self.batch_shape, np.float32 if self.kind == FLOAT else np.int64)
 
-    def batch(self, values: Any) -> Array:
+    def batch(self, values: Any) -> Any:
         """A caller's rows, as the array that layers get."""
+        if self.kind == TABLE:
+            return values
         if self.kind in _PYTHON_TYPES:
             return self._strings(values)
         convert = as_float if self.kind == FLOAT else as_integers

@@ -9,6 +9,8 @@ from sparknorm.errors import ConfigError
 from sparknorm.ml.params import TensorParams, param
 from sparknorm.ml.persistence import StoredStage
 from sparknorm.ml.to_parquet import ToParquet
+from sparknorm.nn.tables.encoder import encoder_of
+from sparknorm.spark.inputs import Columns
 from sparknorm.spark.internals import set_uid
 from sparknorm.spark.nets import checked_module
 from sparknorm.spark.session import checked_dataframe
@@ -56,6 +58,10 @@ class ModuleModel(TensorParams, StoredStage, ToParquet):
 
     def _check_dataset(self, dataset: DataFrame) -> None:
         checked_dataframe(dataset, f"{type(self).__name__}.transform")
+
+    def _input_columns(self, single: str, several: str) -> Columns:
+        encoder = encoder_of(self.module)
+        return super()._input_columns(single, several) if encoder is None else encoder.columns
 
     def hasParam(self, paramName: str) -> bool:
         return paramName != "module" and super().hasParam(paramName)

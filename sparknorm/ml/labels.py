@@ -10,6 +10,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
+from sparknorm.arrays import Array
 from sparknorm.core import checks
 from sparknorm.errors import ConfigError, DataError, SchemaError
 from sparknorm.spark.columns import Source, column_spec, find, is_number
@@ -79,6 +80,8 @@ def classes_among(labels: Sequence[Any]) -> tuple[Any, ...]:
 def label_index(df: DataFrame, label: str, classes: Sequence[Any]) -> Column:
     """Each row's place in `classes`, as a double. A label that is not among them comes last."""
     column, kind = find(df, label)
+    if is_number(kind) and are_words(classes):
+        classes = range(len(classes))
     if isinstance(classes[0], str) or not is_number(kind):
         column, classes = column.cast("string"), [str(name) for name in classes]
     elif isinstance(kind, st.FractionalType):
@@ -86,17 +89,34 @@ def label_index(df: DataFrame, label: str, classes: Sequence[Any]) -> Column:
         column = sf.when(~sf.isnan(column), column)
     else:
         column, classes = column.cast("bigint"), [int(name) for name in classes]
-    place = sf.array_position(_constants(classes), column)
+    place = sf.array_position(constants(classes), column)
     return sf.when(place == 0, len(classes)).otherwise(place - 1).cast("double")
+
+
+def frame_label_index(labels: Any, classes: Sequence[Any]) -> Array:
+    """`label_index` for a pandas series."""
+    found = labels.astype(object)
+    present = found[found.notna()]
+    if are_words(classes) and not any(isinstance(label, str) for label in present):
+        classes = range(len(classes))
+    places = {_as_key(name): place for place, name in enumerate(classes)}
+    index = np.full(len(labels), np.nan)
+    index[found.notna()] = [places.get(_as_key(label), len(classes)) for label in present]
+    return index
+
+
+def are_words(classes: Sequence[Any]) -> bool:
+    """Whether the names are such that a label which is a number must mean a class number."""
+    return any(isinstance(name, str) and not name.lstrip("-").isdigit() for name in classes)
 
 
 def by_class(values: Sequence[Any], index: Column) -> Column:
     """The value of each row's class, or null for a class past the last value."""
     known = index.between(0, len(values) - 1)
-    return sf.when(known, sf.get(_constants(values), sf.when(known, index).cast("int")))
+    return sf.when(known, sf.get(constants(values), sf.when(known, index).cast("int")))
 
 
-def _constants(values: Sequence[Any]) -> Column:
+def constants(values: Sequence[Any]) -> Column:
     """An array as one literal, which Spark parses once. A call for each value would be slow."""
     return sf.from_json(sf.lit(json.dumps(list(values))), f"array<{_SQL_TYPES[type(values[0])]}>")
 

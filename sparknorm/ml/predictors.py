@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
 from pyspark.ml import Model
 from pyspark.sql import DataFrame
 
@@ -15,8 +16,10 @@ from sparknorm.core.context import Value
 from sparknorm.core.module import Module
 from sparknorm.errors import SchemaError, ShapeError
 from sparknorm.ml.bases import ModuleModel
-from sparknorm.ml.labels import by_class, label_index
+from sparknorm.ml.frames import checked_frame, scored_columns, spec_for
+from sparknorm.ml.labels import by_class, frame_label_index, label_index
 from sparknorm.ml.params import NAME, NAMES, TensorParams, param
+from sparknorm.ml.summary import summary_of
 from sparknorm.nn import MSE, Criterion
 from sparknorm.nn.classification import (
     class_names_of,
@@ -27,14 +30,19 @@ from sparknorm.nn.predictions import Classes, are_named
 from sparknorm.optim.settings import History
 from sparknorm.spark.columns import Source, matching, quoted, scratch_name
 from sparknorm.spark.inputs import float_type_of, source_for
-from sparknorm.spark.scoring import Head
+from sparknorm.spark.scoring import Head, Scorer, chosen_engine
 from sparknorm.spark.transform import add_columns
 from sparknorm.spark.writer import TENSOR_TYPES, VECTOR, Output
 
 
 class PredictorParams(TensorParams):
     featuresCol = param("featuresCol", NAME, "a Vector, array or scalar column", "features")
-    featuresCols = param("featuresCols", NAMES, "scalar columns, read in this order as one vector")
+    featuresCols = param(
+        "featuresCols",
+        NAMES,
+        "scalar columns, read in this order as one vector; or any columns for a TableEncoder, "
+        "which by default takes all but the label",
+    )
     labelCol = param("labelCol", NAME, "the column to predict", "label")
     predictionCol = param("predictionCol", NAME, "the column of predictions", "prediction")
     criterion = param(
@@ -104,6 +112,27 @@ class NNModel(PredictorParams, ModuleModel, Model):
             engine=self._value("engine"),
         )
 
+    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """What `transform` gives, for a pandas frame and without Spark. A Vector is an array."""
+        checked_frame(frame, f"{type(self).__name__}.predict")
+        columns, invalid = (
+            self._input_columns("featuresCol", "featuresCols"),
+            self._value("handleInvalid"),
+        )
+        spec = spec_for(
+            self.module, columns, self._value("inputShape"), self._value("image"), invalid
+        )
+        outputs, head = self._outputs(spec.parts or None)
+        engine = chosen_engine(self._value("engine"))
+        added = scored_columns(frame, Scorer(self.module, spec, outputs, head, engine))
+        scored = frame.assign(**added)
+        return scored[scored[outputs[0].name].notna()] if invalid == "skip" else scored
+
+    def summary(self) -> str:
+        """The label, what became of each column, the layers and the training, as text."""
+        classes = class_names_of(self.module)
+        return summary_of(self._value("labelCol"), self.module, classes, self.history)
+
     def _stored(self) -> tuple[Module | None, dict[str, Any]]:
         module, extras = super()._stored()
         return module, extras | {"history": self.history}
@@ -137,6 +166,20 @@ class NNClassificationModel(ClassifierParams, NNModel):
         wanted = [bool(out.name) for out in outputs]
         head = Classes(criterion, meaning, self._value("threshold"), wanted)
         return [out for out in outputs if out.name], head
+
+    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
+        classes, prediction = self.labels, self._value("predictionCol")
+        if classes is None or not are_named(classes):
+            return super().predict(frame)
+        if not prediction:
+            scratch = scratch_name()
+            return self.copy().setParams(predictionCol=scratch).predict(frame).drop(columns=scratch)
+        scored, label = super().predict(frame), self._value("labelCol")
+        added = {self._value("predictedLabelCol"): scored[prediction].map(dict(enumerate(classes)))}
+        if label in scored:
+            added[self._value("labelIndexCol")] = frame_label_index(scored[label], classes)
+        added.pop("", None)
+        return scored.assign(**added)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         classes, prediction = self.labels, self._value("predictionCol")

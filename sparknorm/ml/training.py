@@ -1,15 +1,14 @@
 """Estimators that train a net with synchronized batch norm."""
 
 import dataclasses
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
-import numpy as np
 from pyspark.ml import Estimator
 from pyspark.sql import DataFrame
 
 from sparknorm import nn
 from sparknorm.core import checks
-from sparknorm.errors import ConfigError, SchemaError
+from sparknorm.errors import ConfigError, DataError, SchemaError
 from sparknorm.ml import labels
 from sparknorm.ml.bases import ModuleEstimator
 from sparknorm.ml.params import NAME, param, with_params
@@ -20,19 +19,25 @@ from sparknorm.ml.predictors import (
     NNRegressionModel,
     PredictorParams,
 )
+from sparknorm.ml.targets import Target, class_target, doubles, scaled_target
 from sparknorm.nn.classification import (
+    check_class_count,
     check_default_is_trainable,
-    class_names_of,
     criterion_for,
     output_meaning,
     warn_of_misreading,
 )
+from sparknorm.nn.tables.encoder import encoder_of, taking_codes
 from sparknorm.optim import Adam, Optimizer
 from sparknorm.optim.inputs import training_dtype, trial_net
 from sparknorm.optim.loop import ProgressCallback
+from sparknorm.optim.recipe import default_net, default_options
 from sparknorm.optim.reporting import reporters
 from sparknorm.optim.settings import FitSettings, Resources, options_of, param_name
-from sparknorm.spark.columns import Source
+from sparknorm.spark.columns import Source, find, matching
+from sparknorm.spark.nets import checked_module
+from sparknorm.spark.table_columns import is_assembled, table_source
+from sparknorm.spark.tables import fit_encoder, training_rows, with_codes
 from sparknorm.spark.training.driver import FitColumns, train
 from sparknorm.spark.training.worker import FitTask
 
@@ -49,18 +54,15 @@ _OPTION_PARAMS = {
 }
 
 
-class _Target(NamedTuple):
-    """What the net learns to give, and how much each row counts."""
-
-    values: Source
-    weight: Source | None
-    classes: tuple[Any, ...] | None = None
-
-
 @with_params(_OPTION_PARAMS)
 class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
     """Besides these params, it has one for each field of `FitSettings` and of `Resources`."""
 
+    module = param(
+        "module",
+        checked_module,
+        "the net to train; without one, or with just a TableEncoder, a net for the table is made",
+    )
     learningRate = param("learningRate", checks.number(0), "replaces the optimizer's lr, for grids")
     weightCol = param("weightCol", NAME, "each row's weight in the loss; batch norm ignores it")
     validationIndicatorCol = param(
@@ -91,68 +93,124 @@ class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
         self._on_progress = callback
         return self
 
-    def _new_model(self, target: Source) -> M:
+    def _new_model(self, dataset: DataFrame) -> M:
         raise NotImplementedError
 
-    def _target(self, dataset: DataFrame) -> _Target:
-        weight = self._value("weightCol")
-        return _Target(
-            self._doubles(dataset, self._value("labelCol")),
-            self._doubles(dataset, weight) if weight else None,
-        )
+    def _target(self, dataset: DataFrame, weight: Source | None, net: nn.Module | None) -> Target:
+        """The target for the user's own `net`, or for the default net."""
+        raise NotImplementedError
 
-    def _doubles(self, dataset: DataFrame, name: str) -> Source:
-        invalid = self._value("handleInvalid")
-        return Source.of(dataset, name, handle_invalid=invalid, dtype=np.float64)
-
-    def _criterion(self, features: Source) -> nn.Criterion | None:
+    def _criterion(self, features: Source, module: nn.Module) -> nn.Criterion | None:
         """The loss, or None where it depends on a width that only the rows can tell."""
         raise NotImplementedError
 
+    def _doubles(self, dataset: DataFrame, param: str) -> Source:
+        return doubles(dataset, self._value(param), self._value("handleInvalid"))
+
     def _fit(self, dataset: DataFrame) -> M:
         self._check_dataset(dataset)
-        module = self._module()
-        training_dtype(module)
+        if dataset.isStreaming:
+            raise DataError("training needs a DataFrame with an end, not a stream")
+        module, target, defaults = self._net_and_target(dataset)
         features = self._features(dataset, module)
-        criterion = self._criterion(features)
-        target = self._target(dataset)
-        model = self._with_own_params(self._new_model(target.values))
+        criterion = self._criterion(features, module)
+        model = self._with_own_params(self._new_model(dataset))
         # Whatever transform would refuse is refused now, before the training.
         if (trial := trial_net(module, features.input_types)) is not None:
-            model.setParams(module=_named(trial, target), criterion=criterion).transform(dataset)
+            model.setParams(module=target.finished(trial), criterion=criterion).transform(dataset)
+            check_class_count(trial, features.probe(trial), target.classes)
+        if (encoder := encoder_of(module)) is not None:
+            dataset, features = with_codes(dataset, encoder, self._value("route"))
+            module = taking_codes(module)
         resources = {name: self._value(param_name(name)) for name in options_of(Resources)}
-        task = FitTask(module, self._settings(criterion), criterion is None, self._is_copy)
+        settings = self._settings(criterion, defaults)
+        task = FitTask(module, settings, criterion is None, self._is_copy)
         validation = self._value("validationIndicatorCol") or None
         columns = FitColumns(features, target.values, target.weight, validation)
         with reporters(self._on_progress) as report:
             result, criterion = train(dataset, task, columns, Resources(**resources), report)
+        trained = result.module if encoder is None else taking_codes(result.module, False)
         model.history = result.history
-        return model.setParams(module=_named(result.module, target), criterion=criterion)
+        return model.setParams(module=target.finished(trained), criterion=criterion)
 
-    def _settings(self, criterion: nn.Criterion | None) -> FitSettings:
+    def _net_and_target(self, dataset: DataFrame) -> tuple[nn.Module, Target, dict[str, Any]]:
+        """The net with any encoder fitted, its target, and the default net's training options."""
+        module = self._module() if self.isSet("module") else nn.TableEncoder()
+        is_default = isinstance(module, nn.TableEncoder)
+        if not is_default:
+            training_dtype(module)
+        encoder = encoder_of(module)
+        names = self._table_columns(dataset, encoder) if encoder and not encoder.codings else None
+        weight = self._doubles(dataset, "weightCol") if self._value("weightCol") else None
+        target = self._target(dataset, weight, None if is_default else module)
+        if names is not None:
+            encoder = encoder_of(module := module.clone())
+            assert encoder is not None
+            rows = training_rows(
+                dataset, self._value("labelCol"), self._value("validationIndicatorCol")
+            )
+            fit_encoder(encoder, rows, names, self._value("seed"))
+        if not isinstance(module, nn.TableEncoder):
+            return module, target, {}
+        criterion = checks.optional(nn.Criterion.parse)(self._value("criterion"))
+        is_binary = target.classes is not None and isinstance(criterion, nn.BinaryCrossEntropy)
+        return (
+            default_net(module, 1 if is_binary else target.width),
+            target,
+            default_options(module),
+        )
+
+    def _table_columns(self, dataset: DataFrame, encoder: nn.TableEncoder) -> list[str]:
+        """The features that were named, or else all columns that have no other part to play."""
+        for name in filter(self.isSet, ("image", "inputShape", "inputMap")):
+            raise ConfigError(f"{type(self).__name__}: {name} needs a net of your own; set module")
+        label = self._value("labelCol")
+        find(dataset, label)
+        if self.isSet("featuresCol") or self.isSet("featuresCols") or is_assembled(dataset):
+            given = self._one_of("featuresCol", "featuresCols")
+            names = [given] if isinstance(given, str) else list(dict.fromkeys(given))
+            if any(matching(dataset, name) == matching(dataset, label) != [] for name in names):
+                raise ConfigError(f"the label {label!r} cannot be one of the features")
+        else:
+            others = label, self._value("weightCol"), self._value("validationIndicatorCol")
+            taken = {field.name for name in others if name for field in matching(dataset, name)}
+            taken |= {
+                name.partition(".")[0] for name in others if name and not matching(dataset, name)
+            }
+            names = [name for name in dataset.columns if name not in taken]
+        if used := [name for name in names if encoder.treatments.get(name) != "drop"]:
+            table_source(dataset, used)  # A type that cannot be used is refused before any job.
+        return names
+
+    def _settings(self, criterion: nn.Criterion | None, defaults: dict[str, Any]) -> FitSettings:
+        """The params that were set, then the `defaults`, and then the params' own defaults."""
         options = {name: self._value(param_name(name)) for name in options_of(FitSettings)}
+        is_marked = bool(self._value("validationIndicatorCol"))
+        options |= {
+            name: value
+            for name, value in defaults.items()
+            if not self.isSet(param_name(name))
+            and not (is_marked and name == "validation_fraction")
+        }
         optimizer = Optimizer.parse(options["optimizer"] or Adam())
         if self.isSet("learningRate"):
             optimizer = dataclasses.replace(optimizer, lr=self._value("learningRate"))
-        validates = bool(self._value("validationIndicatorCol"))
+        validates = is_marked or bool(options["validation_fraction"])
         if self.isSet("patience") and options["patience"] and not validates:
-            raise ConfigError(f"{type(self).__name__}: patience needs validationIndicatorCol")
+            raise ConfigError(
+                f"{type(self).__name__}: patience needs validationIndicatorCol or "
+                "validationFraction"
+            )
         options["patience"] = (options["patience"] or None) if validates else None
         options |= {"optimizer": optimizer, "criterion": criterion or nn.CrossEntropy()}
         return FitSettings(**options)
 
 
-def _named(net: nn.Module, target: _Target) -> nn.Module:
-    """`net`, or a copy that has the target's classes as its names."""
-    if class_names_of(net) == target.classes or target.classes is None:
-        return net
-    named = net.clone()
-    named.class_names = target.classes
-    return named
-
-
 class NNClassifier(ClassifierParams, _NNEstimator[NNClassificationModel]):
-    """Trains `module` to give a score for each class, with the same result on any `numWorkers`.
+    """Trains a net to give a score for each class, with the same result on any `numWorkers`.
+
+    Without `module` it takes the table as it is, and chooses a net, `optimizer`, `batchSize`,
+    `maxEpochs`, `patience` and `validationFraction` for it, except where you set them.
 
     The default criterion follows from what the net gives: CrossEntropy for raw scores,
     NegativeLogLikelihood for log-probabilities, and BinaryCrossEntropy for one value a row.
@@ -166,35 +224,20 @@ class NNClassifier(ClassifierParams, _NNEstimator[NNClassificationModel]):
         'multiplies the weight of each row: "balanced", or a dict from a label to its weight',
     )
 
-    def _target(self, dataset: DataFrame) -> _Target:
-        label, choice = self._value("labelCol"), self._value("classWeights")
-        is_text, invalid = labels.holds_text(dataset, label), self._value("handleInvalid")
-        if not is_text and choice is None:
-            return super()._target(dataset)
-        counts = labels.count_labels(dataset, label)
-        known = class_names_of(self._module()) or ()
-        classes = known if counts.keys() <= set(known) else labels.classes_among(list(counts))
-        index = labels.label_index(dataset, label, classes)
-        weight = self._doubles(dataset, name) if (name := self._value("weightCol")) else None
-        if choice is not None:
-            factor = labels.by_class(labels.weights_by_class(choice, classes, counts), index)
-            if weight is None:
-                weight = labels.computed(label, factor, invalid)
-            elif weight.is_scalar:
-                weight = labels.computed(name, factor * weight.column(), invalid)
-        if not is_text:
-            return _Target(self._doubles(dataset, label), weight)
-        return _Target(labels.computed(label, index, invalid), weight, classes)
+    def _target(self, dataset: DataFrame, weight: Source | None, net: nn.Module | None) -> Target:
+        label, invalid = self._value("labelCol"), self._value("handleInvalid")
+        target = class_target(dataset, label, weight, self._value("classWeights"), net, invalid)
+        if not target.values.is_scalar:
+            raise SchemaError(f"{target.values.spec.label} must hold one class number a row")
+        return target
 
-    def _new_model(self, target: Source) -> NNClassificationModel:
-        if not target.is_scalar:
-            raise SchemaError(f"{target.spec.label} must hold one class number a row")
+    def _new_model(self, dataset: DataFrame) -> NNClassificationModel:
         return NNClassificationModel()
 
-    def _criterion(self, features: Source) -> nn.Criterion | None:
+    def _criterion(self, features: Source, module: nn.Module) -> nn.Criterion | None:
         if self.isSet("criterion"):
             return nn.Criterion.parse(self._value("criterion"))
-        module, types = self._module(), features.input_types
+        types = features.input_types
         check_default_is_trainable(module, types)
         meaning = output_meaning(module, types)
         warn_of_misreading(module, meaning, None)
@@ -204,14 +247,26 @@ class NNClassifier(ClassifierParams, _NNEstimator[NNClassificationModel]):
 
 
 class NNRegressor(_NNEstimator[NNRegressionModel]):
-    """Trains `module` towards a number, Vector or array label. The criterion defaults to MSE."""
+    """Trains a net towards a number, Vector or array label. The criterion defaults to MSE.
+
+    Without `module` it takes the table as it is, as `NNClassifier` does. That net trains on the
+    label at unit scale, and predicts in the label's units.
+    """
 
     __module__ = "sparknorm.ml"
 
-    def _new_model(self, target: Source) -> NNRegressionModel:
-        return NNRegressionModel(
-            predictionType="double" if target.is_scalar else target.output_kind
+    def _target(self, dataset: DataFrame, weight: Source | None, net: nn.Module | None) -> Target:
+        values = self._doubles(dataset, "labelCol")
+        if net is not None:
+            return Target(values, weight)
+        rows = training_rows(
+            dataset, self._value("labelCol"), self._value("validationIndicatorCol")
         )
+        return scaled_target(rows, values, weight)
 
-    def _criterion(self, features: Source) -> nn.Criterion:
+    def _new_model(self, dataset: DataFrame) -> NNRegressionModel:
+        label = self._doubles(dataset, "labelCol")
+        return NNRegressionModel(predictionType="double" if label.is_scalar else label.output_kind)
+
+    def _criterion(self, features: Source, module: nn.Module) -> nn.Criterion:
         return nn.Criterion.parse(self._value("criterion") or nn.MSE())

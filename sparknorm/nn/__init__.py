@@ -57,6 +57,7 @@ from sparknorm.nn.row_norms import GroupNorm, LayerNorm, RMSNorm
 from sparknorm.nn.scaling import MulConstant, Power, Scale
 from sparknorm.nn.sequential import Sequential
 from sparknorm.nn.shapes import Flatten, Identity, Permute, Reshape
+from sparknorm.nn.tables.encoder import TableEncoder
 
 __all__ = [
     "GELU",
@@ -115,6 +116,7 @@ __all__ = [
     "Slice",
     "SmoothL1",
     "Softmax",
+    "TableEncoder",
     "Tanh",
     "TensorType",
     "buffer",

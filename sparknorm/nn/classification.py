@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from sparknorm.core.context import Value, arrays_in
@@ -34,6 +35,21 @@ def class_names_of(net: Module) -> tuple[Any, ...] | None:
             if (names := class_names_of(layer)) is not None or not layer.keeps_shape:
                 return names
     return net.class_names
+
+
+def check_class_count(net: Module, output: Value, classes: Sequence[Any] | None) -> None:
+    """Refuse a net with too few outputs for the classes. More only get a warning.
+
+    A fold of a cross-validation may lack a rare class that the net has room for.
+    """
+    if classes is None or output is None:
+        return
+    count = max(math.prod(arrays_in(output)[0].shape[1:]), 2)
+    problem = f"{net.label} scores {count} classes, but there are {len(classes)} different labels"
+    if count < len(classes):
+        raise ConfigError(f"{problem}; give its last layer an output for each")
+    if count > len(classes):
+        warnings.warn(f"{problem}; the others will have no name", SparknormWarning, stacklevel=2)
 
 
 def criterion_for(meaning: Meaning, output: Value) -> Criterion:

@@ -17,12 +17,15 @@ class Embedding(Module):
     """y = weight[id], for ids from 0 to `num_embeddings` - 1. Any other id is an error.
 
     The output has the shape of the ids and a last axis of `dim`, in the weights' float type.
+    A training step exchanges and updates only the rows that its batch used.
 
     Args:
         num_embeddings: With None, a fit makes room for the largest id in its data.
         pooling: "sum" or "mean" takes a list of ids in each row, of any length, and gives one
             vector for it. An empty list gives zeros.
     """
+
+    row_parameters = ("weight",)
 
     num_embeddings: Size = id_count()
     dim: int = config(checks.integer(1))
@@ -44,15 +47,14 @@ class Embedding(Module):
 
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
         ids, offsets = self._listed(x)
-        engine, mean = kernels.active(), self.pooling == "mean"
-        y = engine.embed(self.weight, ids, offsets, mean)
+        mean = self.pooling == "mean"
+        y = kernels.active().embed(self.weight, ids, offsets, mean)
 
         def pullback(g: Array) -> Value:
             g = np.ascontiguousarray(g, y.dtype).reshape(y.shape)
-            edges = ctx.shard_edges(len(g))
-            ctx.accumulate_in_place(
-                self, "weight", lambda out: engine.embed_gradient(g, ids, offsets, mean, edges, out)
-            )
+            if not self.frozen:
+                found = row_gradients(g, ids, offsets, mean, ctx.shard_edges(len(g)))
+                ctx.accumulate_rows(self, "weight", *found)
             return unread_gradient(x)
 
         return y if self.pooling else y.reshape(*x.shape, self.dim), pullback
@@ -73,3 +75,14 @@ class Embedding(Module):
                 f"0 to {self.num_embeddings - 1}"
             )
         return ids, offsets
+
+
+def row_gradients(
+    g: Array, ids: Array, offsets: Array | None, mean: bool, edges: Array | None
+) -> tuple[Array, Array]:
+    """The different ids in order, and for each the gradient of its row of the table."""
+    used, places = np.unique(ids, return_inverse=True)
+    gradients = np.empty((len(used), g.shape[1]), g.dtype)
+    if len(used):
+        kernels.active().embed_gradient(g, places, offsets, mean, edges, gradients)
+    return used, gradients

@@ -1,5 +1,6 @@
 """The one owner of a fit's memory: parameters, gradients and optimizer state in flat vectors."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from sparknorm.arrays import Array
 from sparknorm.core import tree
 from sparknorm.core.module import Module
 from sparknorm.kernels.layout import aligned
+from sparknorm.optim.row_updates import RowTable
 
 
 class Run(NamedTuple):
@@ -28,6 +30,8 @@ class FlatBuffers:
     weight. Those uses are added only after the exchange: adding them first would round differently
     on each number of workers.
 
+    The `row_parameters` of layers stay out of those vectors: each is one of the `tables`.
+
     `uses` says how often each layer runs, by its `id`.
     """
 
@@ -42,7 +46,7 @@ class FlatBuffers:
         slots = [
             (owner.multipliers.get(name, (1.0, 1.0)), path, owner, name)
             for path, owner, name in module.parameter_slots()
-            if not owner.frozen
+            if not owner.frozen and name not in owner.row_parameters
         ]
         sizes = [(getattr(owner, name).size, uses.get(id(owner), 1)) for *_, owner, name in slots]
         total = sum(size for size, _ in sizes)
@@ -68,6 +72,15 @@ class FlatBuffers:
                 owner.move_parameter(name, self.weights[place].reshape(shape), by_use[0])
             self.runs.append(Run(slice(start, end), *multipliers))
         self._shared = [by_use for by_use in self._by_use.values() if len(by_use) > 1]
+        self.tables: dict[tuple[int, str], RowTable] = {}
+        self._table_state: dict[str, Array] = {}
+        for path, owner, name in module.parameter_slots():
+            if not owner.frozen and name in owner.row_parameters:
+                table = getattr(owner, name)
+                rows = table.reshape(len(table), math.prod(table.shape[1:]))
+                state = self._table_state[path] = np.zeros((len(state_names), *rows.shape), dtype)
+                multipliers = owner.multipliers.get(name, (1.0, 1.0))
+                self.tables[id(owner), name] = RowTable(rows, list(state), multipliers)
 
     def gradients_by_use(self, owner: Module, name: str) -> list[Array]:
         """The views of `message` for the gradient of one parameter, one for each use."""
@@ -84,6 +97,10 @@ class FlatBuffers:
             f"{name}/{path}": values[place]
             for name, values in zip(self._state_names, self.state, strict=True)
             for path, place in self._places.items()
+        } | {
+            f"{name}/{path}": values.reshape(-1)
+            for path, state in self._table_state.items()
+            for name, values in zip(self._state_names, state, strict=True)
         }
 
     def arrays(self) -> dict[str, Array]:

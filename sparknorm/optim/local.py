@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import sys
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,12 @@ from sparknorm.collective import ALONE, Collective, run_on_threads
 from sparknorm.core import checks
 from sparknorm.core.context import Value, arrays_in
 from sparknorm.core.module import Module
+from sparknorm.core.signature import FLOAT
+from sparknorm.core.tracing import trace
+from sparknorm.core.type_inference import wanted_types
 from sparknorm.errors import DataError, ShapeError
+from sparknorm.nn.tables.encoder import encoder_of, taking_codes
+from sparknorm.optim.hold_out import HoldOut
 from sparknorm.optim.inputs import training_dtype, training_inputs
 from sparknorm.optim.loop import Fit, FitResult, ProgressCallback
 from sparknorm.optim.row_hash import row_hashes
@@ -35,7 +41,9 @@ def fit(
 ) -> FitResult:
     """Train a copy of `module` without Spark, to the bits that `NNClassifier` would reach.
 
-    `x` has the rows, or for a net with several inputs a tuple or a dict of them. The other
+    `x` has the rows, or for a net with several inputs a tuple or a dict of them. It may be a
+    pandas frame: of numbers, or of any columns for a net that begins with a `TableEncoder`. A
+    `target` of text labels gives the result its `class_names`. The other
     arguments are those of `sparknorm.ml.NNClassifier`. Workers are threads, which serve to test a
     layer's synchronization rather than for speed.
     """
@@ -43,6 +51,12 @@ def fit(
     shards = shard_count(settings.batch_size)
     num_workers = checks.checked("fit", "num_workers", checks.integer(1), num_workers)
     num_workers = min(num_workers, shards)
+    has_encoder = encoder_of(module) is not None
+    if has_encoder:
+        module, x = _coded(module, x, is_validation, settings.seed)
+    elif hasattr(x, "iloc") and x.ndim == 2:
+        x = _frame_as_inputs(module, x)
+    target, class_names = _numbered(target)
     dtype = training_dtype(module)
     x, input_types = training_inputs(module, x, dtype)
     count = len(arrays_in(x)[0])
@@ -55,6 +69,8 @@ def fit(
     _check_rows(rows, held_out)
     hashes = row_hashes(*arrays_in(x), rows.target)
     ordered = np.lexsort((rows.weights, hashes))
+    held_out = held_out.copy()
+    held_out[ordered] |= HoldOut(settings.validation_fraction, settings.seed)(hashes[ordered])
     ranks = np.take(owners(num_workers, shards), shards_of(hashes[ordered], shards))
     types = RowTypes(dtype, input_types, rows.target.shape[1:])
 
@@ -66,7 +82,50 @@ def fit(
             store.append(rows.select(chosen), hashes[chosen])
         return Fit(module, settings, *stores, collective, on_progress).run()
 
-    return work(ALONE) if num_workers == 1 else run_on_threads(num_workers, work)[0]
+    trained, history = work(ALONE) if num_workers == 1 else run_on_threads(num_workers, work)[0]
+    trained.class_names = class_names or trained.class_names
+    return FitResult(taking_codes(trained, False) if has_encoder else trained, history)
+
+
+def _coded(net: Module, table: Any, held_out: ArrayLike | None, seed: int) -> tuple[Module, Array]:
+    """A copy of the net that takes codes, with its encoder fitted if need be, and those codes."""
+    from sparknorm.nn.tables.profile import profiles_of
+    from sparknorm.nn.tables.raw import column_names
+
+    encoder = encoder_of(net := net.clone())
+    assert encoder is not None
+    if not encoder.codings:
+        kept = None if held_out is None else ~np.asarray(held_out, bool)
+        encoder.fit_columns(column_names(table), partial(profiles_of, table, kept), seed)
+    return taking_codes(net), encoder.coder().predict(table)
+
+
+def _frame_as_inputs(net: Module, frame: Any) -> Value:
+    if net.takes_several:
+        return {name: frame[name].to_numpy() for name in net.input_names or frame if name in frame}
+    if wanted_types(trace(net)).kind != FLOAT:
+        return frame.iloc[:, 0].to_numpy() if frame.shape[1] == 1 else frame.to_numpy()
+    for name, kind in frame.dtypes.items():
+        if kind.kind not in "biuf":
+            raise DataError(
+                f"column {name!r} has the type {kind}, not numbers; to use it, begin the net with "
+                "nn.TableEncoder()"
+            )
+    return frame.to_numpy(np.float64, na_value=np.nan)
+
+
+def _numbered(target: ArrayLike) -> tuple[Array, tuple[str, ...] | None]:
+    """Text labels as their places in sorted order, with that order."""
+    values = np.asarray(target)
+    are_text = (
+        [isinstance(value, str) for value in values.flat] if values.dtype.kind in "OU" else []
+    )
+    if not any(are_text):
+        return values, None
+    if not all(are_text):
+        raise DataError(f"target holds {values.flat[are_text.index(False)]!r} among text labels")
+    names, places = np.unique(values, return_inverse=True)
+    return places.reshape(values.shape), tuple(map(str, names))
 
 
 def _check_rows(rows: Rows, held_out: Array) -> None:

@@ -53,6 +53,11 @@ class FitSettings(Record):
         "keep the best weights",
         None,
     )
+    validation_fraction: float | None = _option(
+        checks.number(0, 1, below=True),
+        "the share of the rows to validate on, which a hash of their content chooses",
+        None,
+    )
     checkpoint_dir: str | None = _option(
         _folder, "a folder that all workers can reach; a fit resumes from it", None
     )

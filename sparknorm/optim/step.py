@@ -65,6 +65,8 @@ class Step:
             whole_step(batch.x, batch.target, batch.weights, ctx)
             return ctx.commit
         self._buffers.message.fill(0)
+        for table in self._buffers.tables.values():
+            table.clear()
         output, pullback = self._graph.apply(batch.x, ctx)
         totals, gradient = self._loss(output, batch)
         pullback(gradient)
@@ -121,18 +123,28 @@ class _StepContext(Context):
         return by_use[min(use, len(by_use) - 1)], use < len(by_use)
 
     def accumulate(self, module: Module, name: str, gradient: Array) -> None:
-        if not module.frozen:
+        if name in module.row_parameters:  # From a layer that ties its weights to this table.
+            self.accumulate_rows(module, name, np.arange(len(gradient)), gradient)
+        elif not module.frozen:
             total = self._next_gradient(module, name)[0]
             total += gradient
 
     def accumulate_in_place(
         self, module: Module, name: str, write: Callable[[Array], object]
     ) -> None:
-        if not module.frozen:
+        if name in module.row_parameters:
+            super().accumulate_in_place(module, name, write)
+        elif not module.frozen:
             total, is_fresh = self._next_gradient(module, name)
             write(gradient := total if is_fresh else np.zeros_like(total))
             if not is_fresh:
                 total += gradient
+
+    def accumulate_rows(self, module: Module, name: str, ids: Array, gradients: Array) -> None:
+        if name not in module.row_parameters:
+            super().accumulate_rows(module, name, ids, gradients)
+        elif not module.frozen:
+            self._buffers.tables[id(module), name].add(ids, gradients)
 
     def is_training(self, module: Module) -> bool:
         return True

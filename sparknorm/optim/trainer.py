@@ -109,6 +109,8 @@ class Trainer:
             commit = self._gradient_pass(batch)
             self._collective.all_reduce(buffers.message)
             buffers.add_up_uses()
+            for table in buffers.tables.values():
+                table.exchange(self._collective)
         loss, weight = buffers.loss_and_weight.tolist()
         if not math.isfinite(loss):
             raise TrainingError(
@@ -122,17 +124,22 @@ class Trainer:
             update = Update(self.steps, rate * lr_mult, decay_mult, scale)
             state = [values[place] for values in buffers.state]
             self._optimizer.update(buffers.weights[place], buffers.gradients[place], state, update)
+        for table in buffers.tables.values():
+            lr_mult, decay_mult = table.multipliers
+            table.update(self._optimizer, Update(self.steps, rate * lr_mult, decay_mult, scale))
         self.steps += 1
         return loss, weight
 
     def _clipped_scale(self, buffers: FlatBuffers, scale: float) -> float:
         """The factor that turns the summed gradients into the clipped mean."""
-        gradients, optimizer = buffers.gradients, self._optimizer
+        optimizer = self._optimizer
+        parts = [buffers.gradients, *(table.gradient for table in buffers.tables.values())]
         if optimizer.clip_value is not None and scale:
             bound = optimizer.clip_value / scale
-            np.clip(gradients, -bound, bound, out=gradients)
+            for gradients in parts:
+                np.clip(gradients, -bound, bound, out=gradients)
         if optimizer.clip_norm is not None:
-            squares = np.square(gradients, dtype=np.float64).reshape(1, -1, 1)
+            squares = np.square(np.concatenate(parts), dtype=np.float64).reshape(1, -1, 1)
             norm = scale * math.sqrt(kernels.active().sum_along(squares).item())
             scale *= optimizer.clip_norm / max(norm, optimizer.clip_norm)
         return scale

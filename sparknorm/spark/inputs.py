@@ -14,15 +14,18 @@ from pyspark.sql import types as st
 
 from sparknorm.core import checks
 from sparknorm.core.context import Value, arrays_in
+from sparknorm.core.inference import require_sizes
 from sparknorm.core.module import Module
 from sparknorm.core.signature import FLOAT, TensorType
 from sparknorm.core.type_inference import named_inputs, sized, unsized_layers
 from sparknorm.errors import ConfigError, DataError
+from sparknorm.nn.tables.encoder import encoder_of
 from sparknorm.spark.columns import Source, column_names, find
 from sparknorm.spark.images import ImageOptions
 from sparknorm.spark.reader import ColumnSpec
 from sparknorm.spark.remote_errors import plain_errors
 from sparknorm.spark.shipping import ship
+from sparknorm.spark.table_columns import table_source
 from sparknorm.spark.typed_readers import reader_for
 
 # One column or a list of scalar columns, or such for each input of a net, by its name.
@@ -44,7 +47,13 @@ def source_for(
     handle_invalid: str = "error",
     dtype: type[np.floating] | None = None,
 ) -> Source:
-    """The columns that feed `module`, each checked against the type that it takes there."""
+    """The columns that feed `module`, each checked against the type that it takes there.
+
+    A TableEncoder knows the names of its own.
+    """
+    if (encoder := encoder_of(module)) is not None:
+        require_sizes(encoder)
+        return table_source(df, encoder.columns, dtype or float_type_of(module))
     wanted = wanted_inputs(module, columns if isinstance(columns, Mapping) else None)
     given = [columns[name] for name in wanted] if isinstance(columns, Mapping) else [columns]
     if not module.takes_several:

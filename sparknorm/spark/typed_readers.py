@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparknorm.arrays import Array
-from sparknorm.core.signature import FLOAT, INTEGER, TEXT, as_integers, object_array
+from sparknorm.core.signature import FLOAT, INTEGER, TABLE, TEXT, as_integers, object_array
 from sparknorm.errors import DataError, SchemaError
 from sparknorm.spark.reader import VECTOR_FIELDS, ColumnSpec, Reader, Tile, is_list, present_rows
 
@@ -18,11 +18,13 @@ _GROWTH = 16
 _LEAST_TEXT_WIDTH = 64
 # Even a tiny file may be decoded into a large image.
 _LEAST_FILE_WIDTH = 1 << 15
+# Coding a column has a fixed cost, so a tile of a table has thousands of rows.
+_LEAST_TABLE_WIDTH = 64
 
 
 def reader_for(spec: ColumnSpec, *, from_pandas: bool = False) -> Reader:
     """The reader that gives batches of the type that `spec` asks for."""
-    by_kind = {FLOAT: Reader, INTEGER: _Integers}.get(spec.kind, _Strings)
+    by_kind = {FLOAT: Reader, INTEGER: _Integers, TABLE: _Table}.get(spec.kind, _Strings)
     chosen = _Several if spec.parts else _Lists if spec.varies else by_kind
     return chosen(spec, from_pandas=from_pandas)
 
@@ -98,6 +100,18 @@ class _Strings(Reader):
         if not (valid := present_rows(column)).all():
             self._reject("has a null row")
         return Tile(object_array([row for row in column.to_pylist() if row is not None]), valid)
+
+
+class _Table(Reader):
+    """Raw columns under their own names, for a TableEncoder to read."""
+
+    def row_width(self, column: Any) -> int:
+        return max(int(column.nbytes) // max(len(column), 1) // 4, _LEAST_TABLE_WIDTH)
+
+    def read(self, column: Any) -> Tile:
+        names = list(self._spec.names)
+        columns = column.flatten() if len(names) > 1 else [column]
+        return Tile(pa.table(columns, names), np.ones(len(column), bool))
 
 
 class _Lists(Reader):

@@ -13,9 +13,10 @@ def test_module_keeps_the_contract(row, engine):
 
 
 def test_every_module_class_has_a_row():
+    """A TableEncoder takes no arrays. Its tests are in tests/tables."""
     exported = {getattr(nn, name) for name in nn.__all__}
     classes = {c for c in exported if isinstance(c, type) and issubclass(c, nn.Module)}
-    assert classes - {type(row.build()) for row in TABLE.values()} == {nn.Module}
+    assert classes - {type(row.build()) for row in TABLE.values()} == {nn.Module, nn.TableEncoder}
 
 
 class WrongGradient(nn.Module):

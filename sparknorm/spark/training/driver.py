@@ -67,7 +67,7 @@ def train(
         features.column().alias("x"),
         target.column().alias("target"),
         (sf.lit(1.0) if weight is None else weight.column()).alias("weight"),
-        _indicator(df, validation).alias("validation"),
+        validation_marks(df, validation).alias("validation"),
         placement.row_hash(features, target).alias("hash"),
     )
     settings = _with_absolute_folder(task.settings)
@@ -142,7 +142,7 @@ def _run(
     return FitResult(module, history), chosen
 
 
-def _indicator(df: DataFrame, name: str | None) -> Column:
+def validation_marks(df: DataFrame, name: str | None) -> Column:
     if name is None:
         return sf.lit(False)
     column, kind = find(df, name)

@@ -21,6 +21,7 @@ from sparknorm.core.type_inference import in_form_for
 from sparknorm.errors import DataError
 from sparknorm.nn import Criterion
 from sparknorm.nn.classification import criterion_for, output_meaning
+from sparknorm.optim.hold_out import HoldOut
 from sparknorm.optim.inputs import empty_output, training_dtype, training_inputs, trial_net
 from sparknorm.optim.loop import Fit, FitResult, TargetError
 from sparknorm.optim.settings import FitSettings
@@ -89,7 +90,9 @@ class TrainingJob:
     ) -> tuple[FitResult, Criterion] | None:
         with ExitStack() as stack:
             shards: list[Shard] = []
-            for rows, types, held_out, hashes in self._read(batches):
+            by_hash = HoldOut(self.task.settings.validation_fraction, self.task.settings.seed)
+            for rows, types, marked, hashes in self._read(batches):
+                held_out = marked | by_hash(hashes)
                 shards = shards or self._shards(types, stack)
                 for shard, chosen in zip(shards, (~held_out, held_out), strict=True):
                     shard.append(rows.select(chosen), hashes[chosen])

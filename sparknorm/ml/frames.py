@@ -1,0 +1,83 @@
+"""Scoring a pandas frame in this process, through the reader and the scorer that Spark uses."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from sparknorm.core import checks
+from sparknorm.core.module import Module
+from sparknorm.core.signature import TABLE
+from sparknorm.errors import ConfigError, SchemaError
+from sparknorm.spark.columns import column_names, column_spec, joint_spec
+from sparknorm.spark.inputs import Columns, float_type_of, wanted_inputs
+from sparknorm.spark.pandas_bridge import to_arrow
+from sparknorm.spark.reader import ColumnSpec, Tile
+from sparknorm.spark.scoring import Scorer
+
+_TABLE_ROWS_AT_ONCE = 8192
+
+
+def checked_frame(frame: object, caller: str) -> pd.DataFrame:
+    if not isinstance(frame, pd.DataFrame):
+        raise ConfigError(
+            f"{caller} takes a pandas DataFrame, not {type(frame).__name__}; for a Spark DataFrame "
+            "use transform, and for arrays module.predict"
+        )
+    return frame
+
+
+def spec_for(
+    module: Module, columns: Columns, shape: Any, image: Any, handle_invalid: str
+) -> ColumnSpec:
+    """How to read the columns that feed `module`, where there is no Spark schema to check."""
+    wanted = wanted_inputs(module, columns if isinstance(columns, Mapping) else None)
+    given = [columns[name] for name in wanted] if isinstance(columns, Mapping) else [columns]
+    dtype = float_type_of(module)
+    parts = [
+        column_spec(
+            checks.checked("input", "columns", column_names, names),
+            shape,
+            image,
+            handle_invalid,
+            dtype,
+            kind,
+        )
+        for names, kind in zip(given, wanted.values(), strict=True)
+    ]
+    return joint_spec(parts, dtype) if module.takes_several else parts[0]
+
+
+def scored_columns(frame: pd.DataFrame, scorer: Scorer) -> dict[str, Any]:
+    """Each of the scorer's outputs as a NumPy array, in which a Vector is an array too."""
+    scorer.outputs = [output.as_array for output in scorer.outputs]
+    if scorer.spec.kind == TABLE:
+        pieces = list(map(scorer.encoded, _tiles(frame)))
+    else:
+        pieces = list(scorer.stream([_as_sent(frame, scorer.spec)], from_pandas=True))
+    return {
+        output.name: pa.concat_arrays([piece[i] for piece in pieces]).to_numpy(False, True)
+        if pieces
+        else np.empty(0, object if output.is_array else output.dtype)
+        for i, output in enumerate(scorer.outputs)
+    }
+
+
+def _tiles(frame: pd.DataFrame) -> Iterator[Tile]:
+    for start in range(0, len(frame), _TABLE_ROWS_AT_ONCE):
+        rows = frame.iloc[start : start + _TABLE_ROWS_AT_ONCE]
+        yield Tile(rows, np.ones(len(rows), bool))
+
+
+def _as_sent(frame: pd.DataFrame, spec: ColumnSpec) -> Any:
+    for name in spec.names:
+        if name not in frame:
+            hint = checks.suggestion(name, map(str, frame))
+            raise SchemaError(f"there is no column {name!r}; {hint}")
+    parts = [_as_sent(frame, part) for part in spec.parts]
+    parts = parts or [to_arrow(frame[name]) for name in spec.names]
+    if len(parts) == 1 and not spec.parts:
+        return parts[0]
+    return pa.StructArray.from_arrays(parts, [f"c{i}" for i in range(len(parts))])

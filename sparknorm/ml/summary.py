@@ -1,0 +1,73 @@
+"""A fitted model in a few lines, for people."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sparknorm import nn
+from sparknorm.core.tracing import trace
+from sparknorm.nn.tables.encoder import encoder_of
+from sparknorm.optim.settings import History
+
+_MOST_LISTED = 50
+_MOST_CLASSES_LISTED = 10
+
+
+def summary_of(label: str, net: nn.Module, classes: Sequence[Any] | None, history: History) -> str:
+    return "\n".join([_task(label, classes), *_columns(net), *_layers(net), *_training(history)])
+
+
+def _task(label: str, classes: Sequence[Any] | None) -> str:
+    if classes is None:
+        return f"Predicts {label!r}"
+    listed = ", ".join(map(repr, classes[:_MOST_CLASSES_LISTED]))
+    more = ", ..." * (len(classes) > _MOST_CLASSES_LISTED)
+    return f"Predicts {label!r}, one of {len(classes):,} classes: {listed}{more}"
+
+
+def _columns(net: nn.Module) -> Iterator[str]:
+    if (encoder := encoder_of(net)) is None:
+        return
+    found: dict[str, str] = {}
+    for coding in encoder.codings:
+        nulls = f"; {coding.nulls / coding.rows:.1%} null" if coding.nulls else ""
+        earlier = f"{found[coding.column]}; also " if coding.column in found else ""
+        found[coding.column] = earlier + coding.account() + ("" if earlier else nulls)
+    found |= {name: f"left out: {reason}" for name, reason in encoder.left_out.items()}
+    yield f"Columns, fitted to {encoder.codings[0].rows:,} rows:"
+    shown = list(found.items())[:_MOST_LISTED]
+    width = max(len(name) for name, _ in shown)
+    yield from (f"  {name:{width}}  {account}" for name, account in shown)
+    if len(found) > len(shown):
+        yield f"  and {len(found) - len(shown):,} more"
+
+
+def _layers(net: nn.Module) -> Iterator[str]:
+    layers = [op.module for op in trace(net).operations] if not net.takes_several else [net]
+    names = [
+        f"Linear({layer.in_features} to {layer.out_features})"
+        if isinstance(layer, nn.Linear)
+        else type(layer).__name__
+        for layer in layers
+    ]
+    count = sum(array.size for array in net.parameters().values())
+    more = ", ..." * (len(names) > _MOST_LISTED)
+    yield f"Net, with {count:,} parameters: {', '.join(names[:_MOST_LISTED])}{more}"
+
+
+def _training(history: History) -> Iterator[str]:
+    if not history:
+        return
+    last, seconds = history[-1], sum(record["seconds"] for record in history)
+    yield (
+        f"Training: {last['epoch']:.0f} epochs, {last['step']:,.0f} steps and {seconds:.1f} s, "
+        f"to a loss of {last['loss']:.4g}"
+    )
+    if "validation_loss" in last:
+        best = min(history, key=lambda record: record["validation_loss"])
+        line = f"Validation: best in epoch {best['epoch']:.0f}, with a loss of "
+        accuracy = best.get("validation_accuracy")
+        yield (
+            line
+            + f"{best['validation_loss']:.4g}"
+            + ("" if accuracy is None else f" and an accuracy of {accuracy:.2%}")
+        )

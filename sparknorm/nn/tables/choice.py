@@ -1,0 +1,251 @@
+"""From the profiles of a table's columns to a coding for each, or a reason to leave it out."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparknorm.arrays import Array
+from sparknorm.errors import DataError
+from sparknorm.nn.tables import raw
+from sparknorm.nn.tables.codings import TIME_PARTS, Bag, Binned, Categories, Coding, Scaled
+from sparknorm.nn.tables.profile import (
+    MOST_BINNED_ELEMENTS,
+    MOST_NAMES,
+    MOST_SCALED_ELEMENTS,
+    Count,
+    Profile,
+)
+from sparknorm.nn.tables.tally import Tally
+
+CONSTANT, ID_LIKE, TOO_RARE = "constant", "looks like an id", "no value is frequent enough"
+
+_FEWEST_BINS, _MOST_BINS, _BINS_OF_A_TABLE = 2, 48, 1536
+# Sparse Vectors are those with fewer values other than 0.
+_SPARSE_SHARE = 0.1
+# In an id, values repeat at most this often.
+_ID_REPEATS = 1.1
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|index|row)$)|[a-z]I[dD]$|^Unnamed: 0$|^_c0$")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The encoder's arguments. Those that are None follow from the size of the table."""
+
+    treatments: Mapping[str, str]
+    bins: int | None
+    min_count: int | None
+
+
+def choose(
+    profiles: Mapping[str, Profile], options: Options
+) -> tuple[list[Coding], dict[str, str]]:
+    """The codings, and the reason for each column that has none."""
+    rows = max((profile["rows"].value for profile in profiles.values() if profile), default=0)
+    if not rows:
+        raise DataError("there are no rows to train on")
+    parts = sum(
+        isinstance(part, Tally) and "/" in name
+        for profile in profiles.values()
+        if raw.TEXTS not in profile  # Its parts depend on which rows came together.
+        for name, part in profile.items()
+        if "array" not in name or profile["lengths"].highest[-1] <= MOST_BINNED_ELEMENTS
+    )
+    affordable = min(math.isqrt(rows) // 3, _BINS_OF_A_TABLE // max(parts, 1), _MOST_BINS)
+    bins = options.bins or max(affordable, _FEWEST_BINS)
+    min_count = options.min_count or (2 if rows < 2000 else 5)
+    codings, left_out = [], {}
+    for name, profile in profiles.items():
+        column = _Column(name, profile, bins, min_count)
+        found = column.codings(options.treatments.get(name))
+        if isinstance(found, str):
+            left_out[name] = found
+        else:
+            codings += found
+    if not codings:
+        reasons = ", ".join(f"{name!r} ({reason})" for name, reason in left_out.items())
+        raise DataError(
+            f"no column is left to learn from: {reasons}; to use one all the same, give it a "
+            "treatment in TableEncoder"
+        )
+    return codings, left_out
+
+
+@dataclass
+class _Column:
+    name: str
+    profile: Profile
+    bins: int
+    min_count: int
+
+    def _count(self, part: str) -> int:
+        return int(self.profile.get(part, Count(0)).value)
+
+    @property
+    def _present(self) -> int:
+        return self._count("rows") - self._count("nulls")
+
+    @property
+    def _common(self) -> dict[str, Any]:
+        return {"column": self.name, "rows": self._count("rows"), "nulls": self._count("nulls")}
+
+    def codings(self, treatment: str | None) -> list[Coding] | str:
+        """One coding, or two that serve together, or the reason why there is none."""
+        if not self._present:
+            return "always null"
+        found = self._asked(treatment) if treatment else self._by_type()
+        if isinstance(found, str):
+            return found
+        if not any(size for coding in found for _, size in coding.uses()):
+            return TOO_RARE if isinstance(found[0], Bag) else CONSTANT
+        return found
+
+    def _asked(self, treatment: str) -> list[Coding] | str:
+        is_array = raw.ARRAYS in self.profile
+        if treatment == "category":
+            is_list = is_array or raw.LISTS in self.profile
+            return [self._bag("items")] if is_list else self._categories()
+        if treatment == "text":
+            return [self._bag("words")]
+        if treatment == "time":
+            return [self._binned("time", len(TIME_PARTS))]
+        if is_array:
+            return self._array(treatment)
+        return [self._scaled("number") if treatment == "scaled" else self._binned("number", 1)]
+
+    def _by_type(self) -> list[Coding] | str:
+        if raw.TEXTS in self.profile:
+            return self._text()
+        if raw.ARRAYS in self.profile:
+            return self._array(None)
+        if raw.LISTS in self.profile:
+            return self._asked("category")
+        return self._asked("time") if raw.TIMES in self.profile else self._number()
+
+    def _number(self) -> list[Coding] | str:
+        moments, distinct = self.profile["number"], self.profile["distinct"]
+        if not self._count("fractions") and distinct.repeats < _ID_REPEATS and self._present > 1:
+            is_serial = (
+                self._present >= 100 and moments.highest[0] - moments.lowest[0] < 2 * self._present
+            )
+            if is_serial or _ID_NAME.search(self.name):
+                return ID_LIKE
+        return [self._binned("number", 1)]
+
+    def _text(self) -> list[Coding] | str:
+        tally = self.profile["categories"]
+        repeats = tally.repeats
+        is_frequent = tally.counts >= self.min_count
+        are_categories = (
+            repeats >= self.min_count and tally.counts[is_frequent].sum() >= 0.9 * tally.total
+        )
+        if self._covers("time"):
+            return self._asked("time")
+        if self._covers("number") and (self._count("fractions") or not are_categories):
+            return self._number()
+        if 2 * self._count("phrases") >= self._present and (not are_categories or tally.shift):
+            words = self._bag("words")
+            if len(words.keys):
+                return [words]
+        return ID_LIKE if repeats < _ID_REPEATS and self._present > 1 else self._categories()
+
+    def _covers(self, reading: str) -> bool:
+        return reading in self.profile and self.profile[reading].count[0] == self._present
+
+    def _array(self, treatment: str | None) -> list[Coding] | str:
+        lengths = self.profile["lengths"]
+        width, varies = int(lengths.highest[-1]), len(lengths.keys) > 1
+        if not width:
+            return CONSTANT
+        if varies and "categories" in self.profile:
+            return [self._bag("items")]
+        if width <= MOST_BINNED_ELEMENTS and treatment != "scaled":
+            return [self._binned("array", width)]
+        if varies:
+            raise DataError(
+                f"column {self.name!r} has arrays of {int(lengths.highest[0])} to {width} numbers; "
+                "give them one length, or leave the column out"
+            )
+        is_wide = width > MOST_SCALED_ELEMENTS
+        if treatment == "number" and is_wide:
+            raise DataError(f"column {self.name!r} is too wide for bins; give it no treatment")
+        if treatment is None and (
+            is_wide or self.profile["entries"].total < _SPARSE_SHARE * width * self._present
+        ):
+            return [self._bag("entries", width)]
+        return [self._scaled(f"scaled/{width}")]
+
+    def _binned(self, reading: str, parts: int) -> Binned:
+        tallies = [self.profile[f"{reading}/{index}"] for index in range(parts)]
+        edges, counts = zip(*(_bins(tally, self.bins) for tally in tallies), strict=True)
+        with_nulls = [i for i, tally in enumerate(tallies) if tally.total < self._count("rows")]
+        moments = self.profile.get(reading)
+        is_known = moments is not None and moments.count[0]
+        return Binned(
+            reading=reading,
+            edge_counts=tuple(map(len, edges)),
+            flagged=tuple(with_nulls[:1] if reading == "time" else with_nulls),
+            mean=moments.mean[0] if moments and is_known else None,
+            variance=moments.variance()[0] if moments and is_known else None,
+            edges=np.concatenate(edges),
+            counts=np.concatenate(counts),
+            medians=np.array(list(map(_median, tallies))),
+            **self._common,
+        )
+
+    def _scaled(self, part: str) -> Scaled:
+        moments = self.profile[part]
+        return Scaled(
+            is_array=part != "number",
+            mean=np.nan_to_num(moments.mean),
+            deviation=np.nan_to_num(moments.deviation()),
+            **self._common,
+        )
+
+    def _keyed(self, tally: Tally) -> tuple[Array, dict[str, Any]]:
+        """Which keys get a slot, and the fields that follow from that."""
+        kept = tally.counts >= self.min_count
+        counts = np.concatenate([[tally.counts[~kept].sum()], tally.counts[kept]])
+        keys = tally.keys[kept].astype(np.float64)
+        return kept, {"shift": tally.shift, "keys": keys, "counts": counts, **self._common}
+
+    def _categories(self) -> list[Coding] | str:
+        tally = self.profile["categories"]
+        kept, fields = self._keyed(tally)
+        if not self._count("nulls") and (len(tally.keys) == 1 or not kept.any()):
+            return CONSTANT if len(tally.keys) == 1 else TOO_RARE
+        are_known = len(tally.keys) <= MOST_NAMES and not tally.shift
+        by_hash = self.profile["names"].by_hash
+        names = tuple(by_hash[key] for key in tally.keys[kept].tolist()) if are_known else ()
+        return [Categories(category_names=names, **fields)]
+
+    def _bag(self, reading: str, width: int | None = None) -> Bag:
+        tally = self.profile["categories" if reading == "items" else reading]
+        kept, fields = self._keyed(tally)
+        largest = None if width is None else tally.highest[kept]
+        return Bag(reading=reading, width=width, largest=largest, **fields)
+
+
+def _bins(tally: Tally, bins: int) -> tuple[Array, Array]:
+    """The edges of bins that hold about equally many rows, and the rows up to each edge.
+
+    One value counts for at most a bin, so that a column of mostly zeros has bins for the rest.
+    """
+    places = np.arange(len(tally.keys))
+    if len(places) > bins + 1:
+        weights = tally.counts
+        for _ in range(32):
+            weights = np.minimum(weights, max(weights.sum() // bins, 1))
+        ends = np.cumsum(weights)
+        ranks = np.arange(bins + 1) * (ends[-1] - 1) // bins
+        places = np.unique(np.searchsorted(ends, ranks, side="right"))
+    return tally.highest[places], np.diff(np.cumsum(tally.counts)[places], prepend=0)
+
+
+def _median(tally: Tally) -> float:
+    if not tally.total:
+        return 0.0
+    return float(tally.highest[np.searchsorted(np.cumsum(tally.counts), (tally.total + 1) // 2)])

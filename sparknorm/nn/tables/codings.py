@@ -1,0 +1,246 @@
+"""What a fitted encoder knows of each column, and how that turns a value into codes.
+
+A code is one float that the encoder later widens: a position among bins, the slot of a category,
+or a value that is used as it is. Codes take no learned weights, so a fit computes them only once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from enum import Enum
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from sparknorm.arrays import Array
+from sparknorm.core import checks
+from sparknorm.core.fields import buffer, config
+from sparknorm.core.module import Module
+from sparknorm.errors import DataError
+
+if TYPE_CHECKING:
+    from sparknorm.nn.tables.raw import Entries, Keys, RawColumn
+
+# Up to so many categories are one-hot. The next layer's weights are then their embedding.
+MOST_ONE_HOT = 64
+TIME_PARTS = ("instant", "day of the year", "day of the month", "weekday", "time of day")
+
+_SECONDS_A_DAY = 86_400
+_MOST_DEVIATIONS = 8.0
+_COUNT = checks.integer(0)
+_COUNTS = checks.sequence(_COUNT)
+
+
+class Use(Enum):
+    """How the encoder widens a code."""
+
+    RAMPS = "for each bin, how much of it lies below the value"
+    ONE_HOT = "a 1 in the place of the slot, or none for slot 0"
+    PLAIN = "the code itself"
+    EMBEDDED = "the slot's row of the embedding"
+    BAG = "the code counts (slot, weight) pairs, whose weighted rows of the embedding are added"
+
+
+class Coded(NamedTuple):
+    """One column's codes (rows, codes), and for a bag its pairs, row after row."""
+
+    codes: Array
+    pairs: Array | None = None
+
+
+class Coding(Module):
+    """`rows` counts the rows of the fit, and `nulls` those without a value in this column."""
+
+    column: str = config(checks.text)
+    rows: int = config(_COUNT)
+    nulls: int = config(_COUNT)
+
+    def uses(self) -> Iterator[tuple[Use, int]]:
+        """The use of each code, with its number of bins or slots."""
+        raise NotImplementedError
+
+    def code(self, column: RawColumn) -> Coded:
+        raise NotImplementedError
+
+    def account(self) -> str:
+        """A few words on the treatment, for a summary."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"{self.column!r}: {self.account()}"
+
+
+def time_parts(seconds: Array) -> Array:
+    """(rows, parts) in the order of `TIME_PARTS`."""
+    days = np.floor(np.nan_to_num(seconds) / _SECONDS_A_DAY).astype(np.int64)
+    dates = days.view("datetime64[D]")
+    within = [(dates - dates.astype(f"datetime64[{unit}]")).astype(np.int64) for unit in "YM"]
+    parts = np.column_stack([seconds, *within, (days + 3) % 7, seconds - days * _SECONDS_A_DAY])
+    return np.where(np.isnan(seconds)[:, None], np.nan, parts)
+
+
+class Binned(Coding):
+    """Numbers by their position among the edges of bins, which stops at the first and the last.
+
+    A column has one part if it holds numbers, `TIME_PARTS` if times, and one for each element if
+    arrays. Part i has `edge_counts[i]` of the `edges`, and `counts` has the rows above the edge
+    before and up to each. A null stands at the median, and raises a flag if the fit saw any.
+    `mean` and `variance` (with ddof 0) are those of a number or of an instant.
+    """
+
+    reading: str = config(checks.one_of("number", "time", "array"))
+    edge_counts: tuple[int, ...] = config(_COUNTS)
+    flagged: tuple[int, ...] = config(_COUNTS)
+    mean: float | None = config(checks.optional(checks.number()))
+    variance: float | None = config(checks.optional(checks.number(0, finite=False)))
+    edges: Array = buffer(lambda m: (sum(m.edge_counts),))
+    counts: Array = buffer(lambda m: (sum(m.edge_counts),))
+    medians: Array = buffer(lambda m: (len(m.edge_counts),))
+
+    def uses(self) -> Iterator[tuple[Use, int]]:
+        yield from ((Use.RAMPS, count - 1) for count in self.edge_counts if count > 1)
+        yield from ((Use.PLAIN, 1) for _ in self.flagged)
+
+    def values(self, column: RawColumn) -> Array:
+        """(rows, parts), with NaN for null."""
+        if self.reading == "array":
+            return _checked(self, column.entries(), len(self.medians), shorter=True).dense(
+                len(self.medians)
+            )
+        return time_parts(column.times()) if self.reading == "time" else column.numbers()[:, None]
+
+    def code(self, column: RawColumn) -> Coded:
+        values = self.values(column)
+        is_null = np.isnan(values)
+        filled = np.where(is_null, self.medians, values)
+        by_part = np.split(self.edges, np.cumsum(self.edge_counts)[:-1])
+        positions = [_positions(x, e) for x, e in zip(filled.T, by_part, strict=True) if len(e) > 1]
+        return Coded(np.column_stack([*positions, is_null[:, list(self.flagged)]]))
+
+    def account(self) -> str:
+        bins = sum(max(count - 1, 0) for count in self.edge_counts)
+        if self.reading == "time":
+            parts = zip(TIME_PARTS, self.edge_counts, strict=True)
+            return f"time: {', '.join(name for name, count in parts if count > 1) or 'null or not'}"
+        what = "number" if self.reading == "number" else f"{len(self.medians)} numbers"
+        return f"{what} in {bins:,} bin{'s' * (bins != 1)}"
+
+
+def _positions(values: Array, edges: Array) -> Array:
+    values = np.clip(values, edges[0], edges[-1])
+    bins = np.minimum(np.searchsorted(edges, values, side="right"), len(edges) - 1) - 1
+    return np.asarray(bins + (values - edges[bins]) / (edges[bins + 1] - edges[bins]))
+
+
+class Scaled(Coding):
+    """Numbers or arrays as z-scores, cut off at 8 deviations. A null stands at the mean."""
+
+    is_array: bool = config(checks.flag)
+    mean: Array = buffer()
+    deviation: Array = buffer()
+
+    def uses(self) -> Iterator[tuple[Use, int]]:
+        return iter([(Use.PLAIN, 1)] * (len(self.mean) + bool(self.nulls)))
+
+    def code(self, column: RawColumn) -> Coded:
+        if self.is_array:
+            values = _checked(self, column.entries(), len(self.mean)).dense(len(self.mean))
+        else:
+            values = column.numbers()[:, None]
+        scores = (values - self.mean) / np.where(self.deviation > 0, self.deviation, 1)
+        scores = np.clip(np.nan_to_num(scores), -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        flags = [np.isnan(values).all(axis=1)] if self.nulls else []
+        return Coded(np.column_stack([np.where(self.deviation > 0, scores, 0), *flags]))
+
+    def account(self) -> str:
+        return f"{len(self.mean):,} numbers, scaled" if self.is_array else "number, scaled"
+
+
+class _Keyed(Coding):
+    """Slot i + 1 belongs to the hash that, less its last `shift` bits, is `keys[i]`.
+
+    All others share slot 0. `counts` has the rows of each slot in the fit.
+    """
+
+    shift: int = config(_COUNT)
+    keys: Array = buffer()
+    counts: Array = buffer(lambda m: (len(m.keys) + 1,))
+
+    def slots(self, hashes: Array) -> Array:
+        keys = (hashes >> np.uint64(self.shift)).astype(np.float64)
+        if not len(self.keys):
+            return np.zeros(len(keys), np.int64)
+        places = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
+        return np.where(self.keys[places] == keys, places + 1, 0)
+
+    def _counted(self, what: str) -> str:
+        return f"{len(self.keys):,} {'hash buckets of ' * bool(self.shift)}{what}"
+
+
+class Categories(_Keyed):
+    """One category a row. Null has the last slot if the fit saw any, and else counts as unseen.
+
+    `category_names` has the text of each key, if there are few.
+    """
+
+    category_names: tuple[str, ...] = config(checks.sequence(checks.text))
+
+    def uses(self) -> Iterator[tuple[Use, int]]:
+        slots = 1 + len(self.keys) + bool(self.nulls)
+        yield Use.ONE_HOT if len(self.keys) <= MOST_ONE_HOT else Use.EMBEDDED, slots
+
+    def code(self, column: RawColumn) -> Coded:
+        found = column.single_categories()
+        slots = np.full(len(column), len(self.keys) + 1 if self.nulls else 0)
+        slots[found.counts > 0] = self.slots(found.hashes)
+        return Coded(slots[:, None])
+
+    def account(self) -> str:
+        return self._counted("categories")
+
+
+class Bag(_Keyed):
+    """Any number of words, of a list's items, or of a sparse Vector's entries.
+
+    Each weighs 1 / sqrt(their number), and an entry also its value over the `largest` that the fit
+    saw there. `width` is the size of the Vectors. Keys without a slot are passed over.
+    """
+
+    reading: str = config(checks.one_of("words", "items", "entries"))
+    width: int | None = config(checks.optional(_COUNT))
+    largest: Array | None = buffer(lambda m: None if m.width is None else m.keys.shape)
+
+    def uses(self) -> Iterator[tuple[Use, int]]:
+        yield Use.BAG, len(self.keys)
+        yield from [(Use.PLAIN, 1)] * bool(self.nulls)
+
+    def _keys(self, column: RawColumn) -> Keys:
+        if self.width is not None:
+            return _checked(self, column.entries(), self.width).nonzero()
+        return column.words() if self.reading == "words" else column.categories()
+
+    def code(self, column: RawColumn) -> Coded:
+        found = self._keys(column)
+        slots = self.slots(found.hashes) - 1
+        known = slots >= 0
+        rows = np.repeat(np.arange(len(column)), found.counts)[known]
+        counts = np.bincount(rows, minlength=len(column))
+        weights = 1 / np.sqrt(counts[rows])
+        if self.largest is not None and found.values is not None:
+            weights *= np.clip(found.values[known] / self.largest[slots[known]], -2, 2)
+        flags = [column.is_null()] if self.nulls else []
+        return Coded(np.column_stack([counts, *flags]), np.column_stack([slots[known], weights]))
+
+    def account(self) -> str:
+        what = {"words": "words", "items": "list items"}.get(self.reading)
+        return self._counted(what or f"entries of {self.width:,}, sparse")
+
+
+def _checked(coding: Coding, entries: Entries, width: int, shorter: bool = False) -> Entries:
+    """`entries`, if its rows are as long as in the fit."""
+    lengths = entries.lengths[entries.lengths >= 0]
+    if (wrong := lengths[lengths > width if shorter else lengths != width]).size:
+        raise DataError(
+            f"column {coding.column!r} has a row of length {wrong[0]}, where {width} is expected"
+        )
+    return entries
