@@ -5,7 +5,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import cold_start, command_line, kernels, pipelines, report, resnet, training
+from benchmarks import (
+    cold_start,
+    command_line,
+    kernels,
+    pipelines,
+    report,
+    resnet,
+    scaling,
+    training,
+)
 from sparknorm.spark.local import start_spark
 
 ON_ARRAYS = {
@@ -18,6 +27,9 @@ ON_SPARK = {
     "transforms": pipelines.transforms,
     "files": pipelines.files,
     "scalars": pipelines.scalars,
+    "scaler-fits": scaling.fits,
+    "scaler-groups": scaling.groups,
+    "scaler-updates": scaling.updates,
     "mlp": training.mlp,
     "convolutional": training.convolutional,
     "resnet": resnet.inference,

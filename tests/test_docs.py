@@ -15,7 +15,7 @@ from PIL import Image
 from tests.deployment.support import ROOT, call
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SLOW_PAGES = ("mlflow.md", "onnx.md")
+SLOW_PAGES = ("mlflow.md", "onnx.md", "scaling.md")
 # What the examples take the reader to have.
 FILES = {
     "deploy.prototxt": "caffe/fmnist_bn_deploy.prototxt",
@@ -44,6 +44,9 @@ def readers_folder(tmp_path, monkeypatch):
         Path(folder).mkdir()
     for name in TABLES:
         Path(name).write_text("age,spend_may,spend_june\n30,1.5,2\n40,4,1\n")
+    for name, years in ("txhousing.csv", range(2008, 2016)), ("next_year.csv", [2016]):
+        rows = [f"{c},{y},{y % 7 + m},{y * m}" for c in "AB" for y in years for m in range(1, 13)]
+        Path(name).write_text("\n".join(["city,year,sales,median", *rows]))
     Image.new("RGB", (40, 30)).save("photos/a.png")
     return tmp_path
 

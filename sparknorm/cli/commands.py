@@ -38,9 +38,11 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a tabl
 
 
 @app.command()
-@flags.of_a_job(*flags.READING, *flags.IMAGES, flags.DDOF, flags.SAVE, *flags.WRITING)
+@flags.of_a_job(
+    *flags.READING, *flags.IMAGES, *flags.SCALING, flags.DDOF, flags.SAVE, *flags.WRITING
+)
 def fit(job: config.Job) -> None:
-    """Fit batch-norm statistics to a table. Without a model, fit one BatchNorm layer."""
+    """Fit or update a scaler, or fit a net's batch-norm statistics."""
     from sparknorm.cli.fit import run
 
     run(job)
@@ -56,12 +58,21 @@ def train(job: config.Job) -> None:
 
 
 @app.command()
-@flags.of_a_job(*flags.READING, *flags.IMAGES, *flags.STREAMING, *flags.WRITING)
+@flags.of_a_job(*flags.READING, *flags.IMAGES, flags.INVERSE, *flags.STREAMING, *flags.WRITING)
 def predict(job: config.Job) -> None:
     """Run a model over a table, a folder of images or a stream of files."""
     from sparknorm.cli.predict import run
 
     run(job)
+
+
+@app.command()
+@flags.of_a_job(*flags.READING, *flags.DRIFT, *flags.WRITING)
+def drift(job: config.Job) -> None:
+    """Show how a table differs from the one that a model was fitted on, worst columns first."""
+    from sparknorm.cli.drift import run
+
+    raise typer.Exit(run(job))
 
 
 def _open(

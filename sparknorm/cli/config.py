@@ -49,6 +49,7 @@ class Model(Record):
     )
     dtype: str | None = setting(_choice("float32", "float64"), None)
     engine: str | None = setting(_choice("auto", "numba", "numpy", "onnxruntime"), None)
+    inverse: bool = setting(checks.flag, False)
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,22 @@ class Output(Record):
 @dataclass(frozen=True)
 class Fit(Record):
     ddof: int = setting(checks.integer(0), 1)
+    method: str | None = setting(_choice("standard", "minmax", "robust"), None)
+    groups: tuple[str, ...] | None = setting(one_or_more_names, None)
+    impute: str | None = setting(_choice("mean", "median"), None)
+    unseen: str | None = setting(_choice("global", "error"), None)
+    update: str | None = setting(_TEXT, None)
+    batch_id: int | None = setting(checks.optional(checks.integer(0)), None)
+
+
+@dataclass(frozen=True)
+class Drift(Record):
+    threshold: float | None = setting(checks.optional(checks.number(0)), None)
+    max_shift: float | None = setting(checks.optional(checks.number(0)), None)
+    max_null_share: float | None = setting(checks.optional(checks.number(0, 1)), None)
+    max_unseen_share: float | None = setting(checks.optional(checks.number(0, 1)), None)
+    top: int = setting(checks.integer(1), 20)
+    plot: str | None = setting(_TEXT, None)
 
 
 TRAINING_OPTIONS = options_of(FitSettings, Resources)
@@ -157,6 +174,7 @@ class Job:
     input: Input
     output: Output
     fit: Fit
+    drift: Drift
     train: Train
     stream: Stream
     spark: Spark
@@ -164,7 +182,7 @@ class Job:
 
 
 _SECTIONS = {
-    kind.__name__.lower(): kind for kind in (Model, Input, Output, Fit, Train, Stream, Spark)
+    kind.__name__.lower(): kind for kind in (Model, Input, Output, Fit, Drift, Train, Stream, Spark)
 }
 
 

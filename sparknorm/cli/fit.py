@@ -3,7 +3,7 @@
 import dataclasses
 
 from sparknorm import nn
-from sparknorm.cli import config, inspection, predict, terminal
+from sparknorm.cli import config, inspection, predict, scalers, terminal
 from sparknorm.cli.inputs import Features, open_given, remembered
 from sparknorm.cli.reading import read_table
 from sparknorm.cli.session import open_session
@@ -14,6 +14,9 @@ from sparknorm.spark import fit_statistics
 
 
 def run(job: config.Job) -> None:
+    if scalers.is_wanted(job.fit):
+        scalers.fit(job)
+        return
     source_path = config.required(job.input.path, "[input] path", "--input")
     model_path = free_model_path(job.output)
     given = open_given(job, job.model.path) if job.model.path else None

@@ -111,6 +111,25 @@ IMAGES = (
         bool,
     ),
 )
+SCALING = (
+    Flag("--method", "fit.method", "Fit a scaler: standard, minmax or robust."),
+    Flag("--groups", "fit.groups", "Scale within the groups of these columns.", parse=listed),
+    Flag("--impute", "fit.impute", "Fill gaps with the mean or the median."),
+    Flag("--unseen", "fit.unseen", "For a group that was not fitted: global (default) or error."),
+    Flag("--update", "fit.update", "Add the rows to this scaler, in place unless --save is given."),
+    Flag("--batch-id", "fit.batch_id", "A rising number; an update that repeats counts once.", int),
+)
+INVERSE = Flag("--inverse", "model.inverse", "Undo a scaler, from its output columns.", bool)
+DRIFT = (
+    Flag(
+        "--threshold", "drift.threshold", "Exit with 3 if a PSI is above this, such as 0.25.", float
+    ),
+    Flag("--max-shift", "drift.max_shift", "The same for a mean's shift in deviations.", float),
+    Flag("--max-null-share", "drift.max_null_share", "The same for a share of nulls.", float),
+    Flag("--max-unseen-share", "drift.max_unseen_share", "The same for unseen values.", float),
+    Flag("--top", "drift.top", "How many rows to print; 20 by default.", int),
+    Flag("--plot", "drift.plot", "Where the histograms go; NAME.drift.png by default."),
+)
 TRAINING = (
     Flag("--label", "train.label", "The label column; 'label' by default."),
     Flag("--solver", "train.solver", "A Caffe solver file."),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pyspark.sql import DataFrame
 
-from sparknorm.cli import config, terminal
+from sparknorm.cli import config, scalers, terminal
 from sparknorm.cli.inputs import Features, open_given, remembered
 from sparknorm.cli.reading import read_table
 from sparknorm.cli.session import open_session
@@ -15,9 +15,10 @@ from sparknorm.cli.streaming import write_stream
 from sparknorm.cli.writing import TableTarget, output_format, ready_for, spread_vector
 from sparknorm.core.signature import TensorType
 from sparknorm.core.type_inference import output_of_no_rows
+from sparknorm.errors import ConfigError
 from sparknorm.formats import catalog
 from sparknorm.ml import ModuleTransformer, NNClassificationModel, NNRegressionModel
-from sparknorm.nn import Criterion
+from sparknorm.nn import ColumnScaler, Criterion
 
 
 def run(job: config.Job) -> None:
@@ -26,9 +27,15 @@ def run(job: config.Job) -> None:
     path = config.required(saved or job.model.path, "[model] path", "--model")
     source_path = config.required(job.input.path, "[input] path", "--input")
     target_path = config.required(job.output.path, "[output] path", "--output")
+    inverse = job.model.inverse
     if saved:
         job = dataclasses.replace(job, model=config.Model(engine=job.model.engine))
     model = open_given(job, path)
+    if isinstance(model.module, ColumnScaler):
+        scalers.predict(job, path, source_path, target_path, inverse=inverse)
+        return
+    if inverse:
+        raise ConfigError("--inverse needs a scaler; fit one with --method standard")
     source, spark = remembered(job.input, model), open_session(job.spark, input_path=source_path)
     target = TableTarget(spark, target_path, job.output.overwrite)
     streaming = job.stream.checkpoint_dir is not None

@@ -2,6 +2,7 @@
 
 from sparknorm.ml.features import BatchNormEstimator, ModuleTransformer
 from sparknorm.ml.predictors import NNClassificationModel, NNRegressionModel
+from sparknorm.ml.scaler import Scaler, ScalerModel
 from sparknorm.ml.training import NNClassifier, NNRegressor
 
 __all__ = [
@@ -11,4 +12,6 @@ __all__ = [
     "NNClassifier",
     "NNRegressionModel",
     "NNRegressor",
+    "Scaler",
+    "ScalerModel",
 ]

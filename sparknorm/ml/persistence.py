@@ -15,6 +15,7 @@ from pyspark.ml.util import (
     MLWritable,
     MLWriter,
 )
+from pyspark.sql import SparkSession
 from pyspark.sql import functions as sf
 
 from sparknorm.core.model_file import from_bytes, to_bytes
@@ -41,6 +42,12 @@ class StoredStage(KeywordParams, MLReadable[Any], MLWritable):
     def _restore(self, module: Module | None, extras: dict[str, Any]) -> None:
         """Take back what `_stored` gave."""
         raise NotImplementedError
+
+    def _write_tables(self, path: str) -> None:
+        """Save in the stage's folder whatever is too large for the driver."""
+
+    def _read_tables(self, spark: SparkSession, path: str) -> None:
+        """Take back what `_write_tables` saved. `path` is ready for Spark's reader."""
 
     def write(self) -> MLWriter:
         return _Writer(self)
@@ -82,6 +89,7 @@ class _Writer(MLWriter):
             )
             frame = spark.createDataFrame(chunks, "offset long, content binary").coalesce(1)
             frame.write.parquet(f"{path}/{STAGE_MODULE_FOLDER}", compression="none")
+        stage._write_tables(path)
         row.select("value").write.text(f"{path}/metadata")
 
 
@@ -128,4 +136,5 @@ class _Reader(MLReader[S], Generic[S]):
         set_uid(stage, metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
         stage._restore(module, own)
+        stage._read_tables(spark, folder)
         return stage

@@ -32,6 +32,7 @@ from sparknorm.nn.activations import (
 )
 from sparknorm.nn.batch_norm import BatchNorm
 from sparknorm.nn.clamped_normalize import ClampedNormalize
+from sparknorm.nn.column_scaler import ColumnScaler
 from sparknorm.nn.convolution import Convolution, Deconvolution
 from sparknorm.nn.criteria import (
     MSE,
@@ -69,6 +70,7 @@ __all__ = [
     "BinaryCrossEntropy",
     "ClampedNormalize",
     "Clip",
+    "ColumnScaler",
     "Concat",
     "Context",
     "Convolution",

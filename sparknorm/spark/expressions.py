@@ -102,7 +102,7 @@ def through_sql(
     values = []
     for x, y, weight in zip(inputs, mapped, weights, strict=True):
         cell = f"IF({_finite([x])}, {y}, NULL)" if source.spec.keeps_invalid_cells else y
-        weighted = "" if weight == 1 else f" * {_number(weight)}"
+        weighted = "" if weight == 1 else f" * {number_literal(weight)}"
         values.append(f"{number}({computed}({cell} * {factor}{weighted}))")
     if outputs[0].kind not in TENSOR_TYPES:
         return df, [sf.expr(value) for value in values]
@@ -132,15 +132,15 @@ def _with_factor(
 
 def _mapped(formula: Formula, column: int, value: str) -> str:
     for center, scale, shift, relu in formula.maps:
-        constants = [_number(values[column]) for values in (center, scale, shift)]
+        constants = [number_literal(values[column]) for values in (center, scale, shift)]
         value = "(({} - {}) * {} + {})".format(value, *constants)
         value = f"greatest({value}, 0F)" if relu else value
     return value
 
 
-def _number(value: float) -> str:
+def number_literal(value: float) -> str:
     """A literal. One of float32 keeps Spark's arithmetic on floats in that type."""
-    text = f"({float(value)!r}D)"
+    text = f"({float(value)!r}D)" if math.isfinite(value) else f"(double('{value}'))"
     return f"float{text}" if isinstance(value, np.float32) else text
 
 
@@ -163,7 +163,7 @@ def _finite(values: Sequence[str]) -> str:
 
 def _total(norm: Norm, values: Sequence[str], rescale: str | None) -> str:
     """The row's length, or for p = 2 its square. `values` are already times `rescale`."""
-    eps = _number(float(norm.eps))
+    eps = number_literal(float(norm.eps))
     if rescale is not None:
         eps = " * ".join([eps, *[rescale] * (2 if norm.p == 2 else 1)])
     terms = [f"{value} * {value}" if norm.p == 2 else f"abs({value})" for value in values]
@@ -174,10 +174,11 @@ def _total(norm: Norm, values: Sequence[str], rescale: str | None) -> str:
 def _with_rescale(df: DataFrame, name: str, total: str) -> DataFrame:
     """Add the power of two that brings a row whose `total` overflows or underflows into range."""
     unscaled = f"{name}_total"
+    least, up, down = map(number_literal, (SMALLEST_SAFE_SUM, RESCALE, 1 / RESCALE))
     return df.selectExpr("*", f"{total} AS {unscaled}").selectExpr(
         "*",
-        f"CASE WHEN {unscaled} < {_number(SMALLEST_SAFE_SUM)} THEN {_number(RESCALE)} "
-        f"WHEN {unscaled} = double('inf') THEN {_number(1 / RESCALE)} ELSE 1D END AS {name}",
+        f"CASE WHEN {unscaled} < {least} THEN {up} "
+        f"WHEN {unscaled} = double('inf') THEN {down} ELSE 1D END AS {name}",
     )
 
 

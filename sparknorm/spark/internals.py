@@ -244,6 +244,18 @@ def marked_as_fallible(value: Column) -> Column:
 # Query plans
 
 
+def materialized(df: DataFrame) -> DataFrame:
+    """The rows of `df`, computed now and held by the executors, so that no source is read again.
+
+    Spark Connect 3.5 has no checkpoints. There the rows are cached, and keep their lineage.
+    """
+    try:
+        return df.localCheckpoint()
+    except NotImplementedError:
+        df.persist().count()
+        return df
+
+
 @dataclass(frozen=True)
 class ParquetScan:
     """A scan by Spark's own Parquet reader, of files that are already listed."""

@@ -77,7 +77,8 @@ class Scorer:
 
     def encoded(self, tile: Tile) -> list[Any]:
         """Score one tile, and give an Arrow array for each output."""
-        if self.spec.keeps_invalid_cells and not (cells := np.isfinite(tile.x)).all():
+        by_cell = self.spec.keeps_invalid_cells and isinstance(self.head, ColumnPerValue)
+        if by_cell and not (cells := np.isfinite(tile.x)).all():
             return self._encoded_by_cell(tile, cells)
         try:
             arrays = self._score(tile.x) if tile.valid.any() else [np.empty(0)] * len(self.outputs)

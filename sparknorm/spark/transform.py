@@ -70,7 +70,7 @@ def add_columns(
 ) -> DataFrame:
     """Add `outputs` under their own names, or together as the column `struct`. Starts no job."""
     names = [out.name for out in outputs] if struct is None else [struct]
-    _check_new(df, names, source)
+    check_new_columns(df, names, source)
     for layer in module.modules().values():
         require_sizes(layer)
     if (empty := source.probe(module)) is not None:
@@ -133,7 +133,7 @@ def _described_type(df: DataFrame, source: Source) -> TensorType:
     return kind
 
 
-def _check_new(df: DataFrame, names: Sequence[str], source: Source) -> None:
+def check_new_columns(df: DataFrame, names: Sequence[str], source: Source) -> None:
     """Refuse output names that repeat, or that would replace a column which is not an input."""
     if not names or len({name.lower() for name in names}) != len(names):
         raise SchemaError(f"the output columns need distinct names, got {list(names)}")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from operator import truediv
 
 import numpy as np
 
@@ -64,20 +66,22 @@ class ExactMoments:
         else:
             add_exactly, survey = _add_exactly, _survey
         count, lowest, highest, least = survey(x, edges)
-        largest = np.maximum(-lowest, highest)
+        gaps, largest = np.repeat(np.diff(edges), x.shape[1]) - count, np.maximum(-lowest, highest)
         sums, squares = self.sums, self.squares
         if 0 < (most := largest.max()) < np.inf:
-            low = math.frexp(least)[1] - _BITS_READ
+            low = math.frexp(least.min())[1] - _BITS_READ
             high = max(math.frexp(most)[1], _LEAST_EXPONENT)
             sums, squares = (
                 sums.reaching(_places(low, high)),
                 squares.reaching(_places(low, high, 2)),
             )
-            add_exactly(x, edges, largest, sums.first, sums.digits, squares.first, squares.digits)
+            least = np.where(gaps, 0, np.tile(least, len(edges) - 1))
+            add_exactly(
+                x, edges, largest, least, sums.first, sums.digits, squares.first, squares.digits
+            )
         before = int(self.count.max())
         if (before + len(x)) // _ROWS_BETWEEN_CARRIES > before // _ROWS_BETWEEN_CARRIES:
             sums, squares = sums.carried(), squares.carried()
-        gaps = np.repeat(np.diff(edges), x.shape[1]) - count
         # Adding 0 turns -0.0 into 0.0, either of which might have come first.
         extremes = np.minimum(self.lowest, lowest) + 0.0, np.maximum(self.highest, highest) + 0.0
         return ExactMoments(self.count + count, self.gaps + gaps, *extremes, sums, squares)
@@ -233,28 +237,31 @@ def _places(low: int, high: int, power: int = 1) -> range:
     return range(power * low // DIGIT_BITS, power * high // DIGIT_BITS + 3)
 
 
-def _quotients(numerators: list[int], divisors: list[int], exponent: int) -> list[float]:
+def _quotients(numerators: list[int], divisors: list[int], exponent: int) -> Array:
     """numerator / divisor * 2 ** exponent. Python rounds a quotient of integers correctly."""
+    found = np.zeros(len(numerators))
+    with suppress(OverflowError), np.errstate(over="ignore"):
+        found = np.ldexp(np.fromiter(map(truediv, numerators, divisors), float), exponent)
+    # That is quick, but it may overflow too soon, and it rounds a subnormal number twice.
     up, down = max(exponent, 0), max(-exponent, 0)
-    quotients = []
-    for numerator, divisor in zip(numerators, divisors, strict=True):
+    for i in np.flatnonzero(np.abs(found) <= np.finfo(np.float64).tiny).tolist():
         try:
-            quotients.append((numerator << up) / (divisor << down))
+            found[i] = (numerators[i] << up) / (divisors[i] << down)
         except OverflowError:
-            quotients.append(math.inf)
-    return quotients
+            found[i] = math.inf
+    return found
 
 
 # The NumPy forms of the kernels in `kernels.jit.exact_sums`. No run of rows is empty.
 
 
-def _survey(x: Array, edges: Array) -> tuple[Array, Array, Array, float]:
-    """Each cell's count, lowest and highest value, and the least magnitude of all that is not 0."""
+def _survey(x: Array, edges: Array) -> tuple[Array, Array, Array, Array]:
+    """Each cell's count, lowest and highest value, and each column's least magnitude above 0."""
     present = ~np.isnan(x)
     count = np.add.reduceat(present, edges[:-1], dtype=np.int64)
     lowest = np.minimum.reduceat(np.where(present, x, np.inf), edges[:-1], dtype=np.float64)
     highest = np.maximum.reduceat(np.where(present, x, -np.inf), edges[:-1], dtype=np.float64)
-    least = float(np.abs(x).min(where=present & (x != 0), initial=np.inf))
+    least = np.abs(x).min(axis=0, where=present & (x != 0), initial=np.inf)
     return count.reshape(-1), lowest.reshape(-1), highest.reshape(-1), least
 
 
@@ -262,12 +269,16 @@ def _add_exactly(
     x: Array,
     edges: Array,
     largest: Array,
+    least: Array,
     sums_first: int,
     sums: Array,
     squares_first: int,
     squares: Array,
 ) -> None:
-    """Add each value and its square to the digits of its cell. Only the kernel needs `largest`."""
+    """Add each value and its square to the digits of its cell.
+
+    Only the kernel needs each cell's `largest` and `least` magnitude, of which a gap makes 0.
+    """
     rows, columns = np.nonzero(np.abs(x) > 0)
     cells = (np.searchsorted(edges, rows, side="right") - 1) * x.shape[1] + columns
     fractions, exponents = np.frexp(x[rows, columns].astype(np.float64))

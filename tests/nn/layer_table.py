@@ -96,6 +96,7 @@ TABLE = {
     "group_norm": Row(lambda: nn.GroupNorm(2, 4), IMAGES),
     "gelu": Row(nn.GELU),
     "gelu_tanh": Row(lambda: nn.GELU("tanh"), IMAGES),
+    "column_scaler": Row(lambda: nn.ColumnScaler(np.arange(1.0, 13).reshape(1, 3, 4))),
     "embedding": Row(lambda: nn.Embedding(9, 4), inputs=ids),
     "embedding_one_id": Row(lambda: nn.Embedding(9, 4), inputs=lambda rng: ids(rng, 5)),
     "embedding_sum": Row(lambda: nn.Embedding(9, 4, "sum"), inputs=ids),

@@ -1,9 +1,9 @@
 """Exact sums of x and x² down the columns of a matrix. `summaries.exact` has the NumPy forms.
 
-Scaled by its column's largest value, a value splits into three pieces of 23 bits. The sums of
-those and of their products over a block of rows fit a float64, so vector arithmetic finds them
-without rounding, and only the nine totals are added to the wide integers. The rare value that is
-too small beside the largest to split so is added by itself.
+Scaled by its column's largest value, a value splits into pieces of 23 bits: two for a float32, and
+three for a float64. The sums of those and of their products over a block of rows fit a float64, so
+vector arithmetic finds them without rounding, and only the totals are added to the wide integers.
+The rare value that is too small beside the largest to split so is added by itself.
 """
 
 import math
@@ -17,6 +17,7 @@ from sparknorm.kernels.jit.vector import (
     GROUP,
     fma,
     from_bits,
+    lane_sum,
     load_group,
     rectified,
     store_group,
@@ -26,8 +27,8 @@ from sparknorm.kernels.jit.vector import (
 )
 
 _PIECE_BITS = 23
-# A product of two pieces is at most 2 ** 44, so that many of them add up to at most 2 ** 52.
-_BLOCK_ROWS = 256
+# A product of two pieces is at most 2 ** 44, so that many of them add up to at most 2 ** 53.
+_BLOCK_ROWS = 512
 # Adding one of these and taking it away again rounds to a multiple of 1, or of 2 ** -23.
 _TO_WHOLE = 1.5 * 2.0**52
 _TO_PIECE = _TO_WHOLE / 2**_PIECE_BITS
@@ -39,28 +40,30 @@ _MASK = 2**32 - 1
 _PRODUCTS = (3, 0, 1), (4, 1, 2), (5, 2, 1), (6, 2, 2), (7, 3, 2), (8, 4, 1)
 
 
-def survey(x: Array, edges: Array) -> tuple[Array, Array, Array, float]:
+def survey(x: Array, edges: Array) -> tuple[Array, Array, Array, Array]:
     shape = len(edges) - 1, x.shape[1]
     lowest, highest = np.full(shape, np.inf, x.dtype), np.full(shape, -np.inf, x.dtype)
-    count, least = np.zeros(shape, np.int64), np.full(x.shape[1], np.inf, x.dtype)
+    count, least = np.zeros(shape, np.int32), np.full(x.shape[1], np.inf, x.dtype)
     _survey(read_only(x), edges, count, lowest, highest, least)
     low, high = (array.reshape(-1).astype(np.float64) for array in (lowest, highest))
-    return count.reshape(-1), low, high, float(least.min())
+    return count.reshape(-1), low, high, least
 
 
 def add_exactly(
     x: Array,
     edges: Array,
     largest: Array,
+    least: Array,
     sums_first: int,
     sums: Array,
     squares_first: int,
     squares: Array,
 ) -> None:
     exponents = np.maximum(np.frexp(largest)[1], _LEAST_EXPONENT).astype(np.int64)
-    # Above its floor, a value has no bit below the last piece.
-    spare_bits = 3 * _PIECE_BITS - 2 - np.finfo(x.dtype).nmant - 1
+    # Above its floor, a value has no bit below the last piece. 0 marks a cell that needs none.
+    spare_bits = (2 if x.itemsize == 4 else 3) * _PIECE_BITS - 2 - np.finfo(x.dtype).nmant - 1
     floors, scales = np.ldexp(1.0, exponents - spare_bits), np.ldexp(1.0, 22 - exponents)
+    floors[least > floors] = 0
     _add(read_only(x), edges, exponents, floors, scales, sums_first, sums, squares_first, squares)
 
 
@@ -96,21 +99,25 @@ def _sum_block(
     x: Array, start: int, stop: int, column: int, floor: Any, scale: Any, totals: Array
 ) -> None:
     """Fill the rows of `totals` for a group of columns. The last shows values near the floor."""
-    width = x.shape[1]
+    width, has_floor = x.shape[1], lane_sum(floor) > 0
     a = b = c = aa = ab = bb = ac = bc = cc = small = zero_group(0.0)
     for n in range(start, stop):
         value = widened(load_group(x, n * width + column, width - column))
-        positive = rectified(value)
-        magnitude = positive + (positive - value)
-        small += where_positive(2 * floor - magnitude, magnitude)
-        scaled = where_positive(magnitude - floor, value) * scale
+        if has_floor:
+            positive = rectified(value)
+            magnitude = positive + (positive - value)
+            small += where_positive(2 * floor - magnitude, magnitude)
+            value = where_positive(magnitude - floor, value)
+        scaled = value * scale
         first = (scaled + _TO_WHOLE) - _TO_WHOLE
-        rest = scaled - first
-        second = (rest + _TO_PIECE) - _TO_PIECE
-        third = rest - second
-        a, b, c = a + first, b + second, c + third
+        second = rest = scaled - first
+        if x.itemsize == 8:
+            second = (rest + _TO_PIECE) - _TO_PIECE
+            third = rest - second
+            c += third
+            ac, bc, cc = fma(first, third, ac), fma(second, third, bc), fma(third, third, cc)
+        a, b = a + first, b + second
         aa, ab, bb = fma(first, first, aa), fma(first, second, ab), fma(second, second, bb)
-        ac, bc, cc = fma(first, third, ac), fma(second, third, bc), fma(third, third, cc)
     for row, total in enumerate((a, b, c, aa, ab, bb, ac, bc, cc, small)):
         store_group(totals, row * GROUP, GROUP, total)
 

@@ -1,0 +1,103 @@
+"""`sparknorm drift`."""
+
+import math
+from functools import reduce
+from importlib.util import find_spec
+from operator import or_
+from pathlib import Path
+from typing import Any
+
+from pyspark.sql import Column, DataFrame, Row, SparkSession
+from pyspark.sql import functions as sf
+
+from sparknorm.cli import config, scalers, terminal
+from sparknorm.cli.drift_plot import plot_drift
+from sparknorm.cli.session import open_session
+from sparknorm.cli.writing import optional_table, output_format
+from sparknorm.errors import DataError
+from sparknorm.files import write_atomically
+from sparknorm.spark.columns import quoted
+from sparknorm.spark.scaler_reports import BIN_COLUMNS
+
+# 1 is an error, and 2 a mistake in the flags.
+DRIFTED = 3
+_MOST_PANELS = 12
+# The heading and the format of each measure.
+_SHOWN = {
+    "count": ("Values", ","),
+    "psi": ("PSI", ".3f"),
+    "mean_shift": ("Shift", "+.2f"),
+    "deviation_ratio": ("Ratio", ".2f"),
+    "null_share": ("Nulls", ".1%"),
+    "unseen_share": ("Unseen", ".1%"),
+}
+
+
+def run(job: config.Job) -> int:
+    """Print the report, and give the exit code."""
+    # With the job file of a fit or a training, the model is the one that it saved.
+    saved = None if "model.path" in job.flagged else job.output.model or job.fit.update
+    path = config.required(saved or job.model.path, "[model] path", "--model")
+    source_path = config.required(job.input.path, "[input] path", "--input")
+    spark = open_session(job.spark, input_path=source_path)
+    target = optional_table(spark, job)
+    with terminal.working("measuring the drift"):
+        report = _report(spark, job, path, source_path)
+    if not (total := report.count()):
+        raise DataError(f"{source_path} has no rows")
+    labels = report.columns[: report.columns.index("column") + 1]
+    passed = _passed(job.drift)
+    # A column that has lost all its values has no index, and is the worst of all.
+    order = [passed.desc(), sf.desc_nulls_first("psi"), *map(quoted, labels)]
+    worst = report.orderBy(*order).limit(job.drift.top).collect()
+    headings = [*labels[:-1], "Column", *(heading for heading, _ in _SHOWN.values())]
+    terminal.show_table(headings, [_cells(row, len(labels)) for row in worst])
+    if total > len(worst):
+        terminal.say(f"These are the worst {len(worst)} of {total:,}; --output saves them all.")
+    if target:
+        target.write(report.drop(*BIN_COLUMNS), output_format(job.output))
+        terminal.say(f"Output: {job.output.path}")
+    _draw(worst[:_MOST_PANELS], len(labels), job.drift.plot, path)
+    if count := report.where(passed).count():
+        terminal.say(f"Drift: {count:,} of {total:,} are past a limit.")
+    return DRIFTED if count else 0
+
+
+def _report(spark: SparkSession, job: config.Job, path: str, source_path: str) -> DataFrame:
+    model = scalers.opened(job, path)
+    rows = scalers.rows_for(spark, job.input, source_path, model.module, to_learn_from=True)
+    return model.drift(rows, bins=True)
+
+
+def _passed(limits: config.Drift) -> Column:
+    """Whether a row of the report is past any limit."""
+    is_emptied = (sf.col("count") == 0) & (sf.col("fitted_null_share") < 1)
+    measures = [
+        (sf.when(is_emptied, math.inf).otherwise(sf.col("psi")), limits.threshold),
+        (sf.abs("mean_shift"), limits.max_shift),
+        (sf.col("null_share"), limits.max_null_share),
+        (sf.col("unseen_share"), limits.max_unseen_share),
+    ]
+    tests = [value > limit for value, limit in measures if limit is not None]
+    return sf.coalesce(reduce(or_, tests, sf.col("count") < 0), sf.lit(False))
+
+
+def _cells(row: Row, labels: int) -> list[Any]:
+    measures = (
+        "" if row[name] is None else format(row[name], how) for name, (_, how) in _SHOWN.items()
+    )
+    return [*("null" if label is None else label for label in row[:labels]), *measures]
+
+
+def _draw(rows: list[Row], labels: int, given: str | None, model_path: str) -> None:
+    if not find_spec("matplotlib"):
+        if given:
+            terminal.complain("warning", "--plot needs matplotlib; install sparknorm[plot]")
+        return
+    path = Path(given) if given else Path(model_path).with_suffix(".drift.png")
+    try:
+        write_atomically(path, plot_drift(rows, labels))
+    except OSError as error:  # The exit code matters more to a scheduler than the picture.
+        terminal.complain("warning", f"cannot write {path}: {error.strerror}; give --plot")
+    else:
+        terminal.say(f"Histograms: {path}")

@@ -1,0 +1,134 @@
+"""The loops behind `Histograms`. They run as they stand on few values, and compiled on many.
+
+Cell c owns the places from starts[c] to starts[c + 1] of `keys` and `counts`.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from sparknorm.arrays import Array
+from sparknorm.summaries.exact import is_worth_compiling
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def for_size(loop: F, values: int) -> F:
+    """`loop`, in the form that suits so many values."""
+    return cast(F, _compiled(loop)) if is_worth_compiling(values) else loop
+
+
+@cache
+def _compiled(loop: Callable[..., Any]) -> Callable[..., Any]:
+    from sparknorm.kernels.jit.compiler import kernel
+
+    return kernel(loop)
+
+
+def make_keys(keys: Array, counts: Array, starts: Array) -> None:
+    """Turn the bits of sorted floats into their distinct keys and counts, and leave out NaN."""
+    kept = stop = 0
+    for cell in range(len(starts) - 1):
+        start, stop, first = stop, starts[cell + 1], kept
+        for i in range(start, stop):
+            magnitude = keys[i] & 0x7FFF_FFFF_FFFF_FFFF
+            if magnitude > 0x7FF0_0000_0000_0000:
+                break
+            key = -magnitude if keys[i] < 0 else magnitude
+            if kept > first and keys[kept - 1] == key:
+                counts[kept - 1] += 1
+            else:
+                keys[kept], counts[kept] = key, 1
+                kept += 1
+        starts[cell + 1] = kept
+
+
+def thin(keys: Array, counts: Array, starts: Array, cuts: Array, most: int, widest: int) -> None:
+    """Cut each cell's sorted keys by the fewest bits that leave `most`, and join equal ones."""
+    kept = stop = 0
+    for cell in range(len(cuts)):
+        start, stop = stop, starts[cell + 1]
+        own, low = keys[start:stop], cuts[cell]
+        high = widest if len(own) > most else low
+        while low < high:
+            middle, distinct = (low + high) // 2, 1
+            for block in range(0, len(own), 1024):
+                part = own[block : block + 1025]
+                for i in range(len(part) - 1):
+                    distinct += (part[i] ^ part[i + 1]) >> middle != 0
+                if distinct > most:
+                    break
+            low, high = (low, middle) if distinct <= most else (middle + 1, high)
+        cuts[cell], first = low, kept
+        for i in range(start, stop):
+            key = keys[i] >> low << low
+            if kept > first and keys[kept - 1] == key:
+                counts[kept - 1] += counts[i]
+            else:
+                keys[kept], counts[kept] = key, counts[i]
+                kept += 1
+        starts[cell + 1] = kept
+
+
+def interleave(
+    keys: Array, counts: Array, left: Array, right: Array, all_keys: Array, all_counts: Array
+) -> None:
+    """Write the buckets of two spans in order, for each pair. A span is a (start, stop) row."""
+    at = 0
+    for pair in range(len(left)):
+        i, j = left[pair, 0], right[pair, 0]
+        while i < left[pair, 1] or j < right[pair, 1]:
+            is_left = j == right[pair, 1] or (i < left[pair, 1] and keys[i] <= keys[j])
+            source = i if is_left else j
+            all_keys[at], all_counts[at] = keys[source], counts[source]
+            at, i, j = at + 1, i + is_left, j + 1 - is_left
+
+
+def encode(keys: Array, counts: Array, starts: Array, cuts: Array, out: Array, ends: Array) -> None:
+    """Write each cell's size and cut, and then each bucket's changed bits and count.
+
+    A number takes a byte for every 7 bits (signed LEB128), so most buckets take two bytes.
+    """
+    at = 0
+    for cell in range(len(cuts)):
+        previous = 0
+        for i in range(starts[cell] - 1, starts[cell + 1]):
+            if i < starts[cell]:
+                pair = starts[cell + 1] - starts[cell], cuts[cell]
+            else:
+                pair, previous = ((keys[i] ^ previous) >> cuts[cell], counts[i]), keys[i]
+            for number in pair:
+                while not -64 <= number < 64:
+                    out[at] = number & 127 | 128
+                    at, number = at + 1, number >> 7
+                out[at] = number & 127
+                at += 1
+        ends[cell] = at
+
+
+def decode(data: Array, keys: Array, counts: Array, starts: Array, cuts: Array) -> bool:
+    """Undo `encode`, and tell whether the bytes were sound. `keys` has room for half as many."""
+    at = 0
+    for cell in range(len(cuts)):
+        i, stop, previous = starts[cell] - 1, starts[cell], np.int64(0)
+        while i < stop:
+            first = second = np.int64(0)
+            for _ in range(2):
+                first, second, bits, byte = second, np.int64(0), 0, np.int64(128)
+                while byte > 127:
+                    if at == len(data) or bits > 63:
+                        return False
+                    byte = np.int64(data[at])
+                    # Taking 128 off drops the mark of more to come, or gives the last its sign.
+                    second += (byte - 128 if byte > 63 else byte) << bits
+                    at, bits = at + 1, bits + 7
+            if i < starts[cell]:
+                stop, cuts[cell] = stop + max(first, 0), second
+            else:
+                previous ^= first << cuts[cell]
+                keys[i], counts[i] = previous, second
+            i += 1
+        starts[cell + 1] = stop
+    return at == len(data)

@@ -1,0 +1,68 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import sparknorm
+
+FIT = ("fit", "--columns", "sales,price", "--groups", "store")
+
+
+@pytest.fixture
+def run(run):
+    """The shared session has another working folder than the test."""
+    return lambda *words, **how: run(
+        *(Path(word).absolute() if str(word).endswith(".csv") else word for word in words), **how
+    )
+
+
+@pytest.fixture
+def frame(spark, run, rng):
+    sales, price = rng.normal(10, 2, (2, 80))
+    frame = pd.DataFrame({"store": ["007", "a b"] * 40, "sales": sales, "price": price})
+    frame.loc[3, "price"] = np.nan
+    parts = {"all": frame, "old": frame[:50], "new": frame[50:]}
+    for name, rows in (parts | {"moved": frame.assign(price=price + 9)}).items():
+        rows.to_csv(f"{name}.csv", index=False)
+    return frame
+
+
+def written(folder):
+    return pd.concat(pd.read_csv(part, dtype={"store": str}) for part in Path(folder).glob("*.csv"))
+
+
+def test_a_scaler_is_fitted_updated_and_watched(run, frame):
+    run(*FIT, "--input", "old.csv", "--save", "m.safetensors")
+    run("fit", "--input", "new.csv", "--update", "m.safetensors", "--batch-id", 1)
+    by_store = frame.groupby("store")[["sales", "price"]]
+    expected = by_store.transform(lambda values: (values - values.mean()) / values.std())
+    assert_allclose(sparknorm.load("m.safetensors").predict(frame), expected, atol=1e-13)
+
+    drift = ("drift", "--model", "m.safetensors", "--input", "moved.csv", "--threshold", 0.25)
+    printed = run(*drift, code=3)
+    assert printed.rindex("price") < printed.index("sales")
+    assert "2 of 4 are past a limit" in printed
+    assert Path("m.drift.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["m.safetensors", "folder"])
+def test_updates_count_once_and_scaling_is_undone(run, frame, model):
+    model = Path(model).absolute()
+    run(*FIT, "--input", "all.csv", "--save", "once.safetensors", "--method", "robust")
+    run(*FIT, "--input", "old.csv", "--save", model, "--method", "robust")
+    update = ("fit", "--input", "new.csv", "--update", model)
+    run(*update, "--batch-id", 1)
+    assert "already counted" in run(*update, "--batch-id", 1)
+    assert "also needs the column 'price'" in run(*update, "--columns", "sales", code=1)
+    assert "fitted with robust" in run(*update, "--method", "minmax", code=1)
+    assert sparknorm.load(model) == sparknorm.load("once.safetensors")
+
+    run("predict", "--model", model, "--input", "all.csv", "--output", "scaled.csv")
+    written("scaled.csv").drop(columns=["sales", "price"]).to_csv("only.csv", index=False)
+    run("predict", "--model", model, "--input", "only.csv", "--output", "back.csv", "--inverse")
+    assert_allclose(written("back.csv")[["sales", "price"]], frame[["sales", "price"]])
+    run("drift", "--model", model, "--input", "all.csv", "--threshold", 0, "--output", "drift.csv")
+    assert written("drift.csv").psi.tolist() == [0] * 4

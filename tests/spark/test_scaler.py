@@ -1,0 +1,201 @@
+import datetime
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from pyspark.ml import Pipeline, PipelineModel
+from pyspark.ml.functions import array_to_vector
+from pyspark.sql import functions as sf
+
+import sparknorm
+from sparknorm.errors import ConfigError, DataError, SchemaError, SparknormWarning
+from sparknorm.ml import Scaler, ScalerModel
+from sparknorm.spark import scaler_state
+from sparknorm.spark.remote_errors import plain_errors
+from tests.spark.support import column, no_jobs, setting, table
+from tests.summaries.test_histograms import SCIKIT_LEARN
+
+COLUMNS = {"inputCols": ["a", "b.c"], "outputCols": ["za", "zb"]}
+ROWS = 120
+
+
+@pytest.fixture(scope="module")
+def frame():
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(2, ROWS))
+    stores = np.array(["north", "it's", None, "north"], object)[np.arange(ROWS) % 4]
+    values = {"a": np.where(a > 1, np.nan, a), "b.c": 1e9 + b}
+    return pd.DataFrame({"id": range(ROWS), "store": stores, **values})
+
+
+@pytest.fixture(scope="module")
+def df(spark, frame):
+    return spark.createDataFrame(frame, "id long, store string, a double, `b.c` double").coalesce(1)
+
+
+@pytest.fixture(scope="module")
+def by_store(df):
+    return Scaler(**COLUMNS, groupCols=["store"], ddof=0).fit(df)
+
+
+def matrix(df, *names):
+    return np.array([row[1:] for row in sorted(df.select("id", *names).collect())], float)
+
+
+def by_scikit_learn(frame, method):
+    expected = np.empty((len(frame), 2))
+    for _, rows in frame.groupby("store", dropna=False):
+        # Without its offset, the second column leaves scikit-learn all its digits.
+        values = rows[["a", "b.c"]].to_numpy() - [0, 1e9]
+        expected[rows.index] = SCIKIT_LEARN[method]().fit_transform(values)
+    return expected
+
+
+def test_each_group_is_scaled_by_itself_and_undone(spark, df, frame, by_store):
+    with no_jobs(spark):
+        scaled = by_store.transform(df)
+    assert scaled.columns == [*df.columns, "za", "zb"]
+    found = matrix(scaled, "za", "zb")
+    assert_allclose(found, by_scikit_learn(frame, "standard"), atol=1e-6)
+    assert_array_equal(by_store.predict(frame)[["za", "zb"]], found)
+    undone = matrix(by_store.inverse(scaled.drop("a")), "a", "`b.c`")
+    assert_allclose(undone, frame[["a", "b.c"]], rtol=1e-13)
+
+
+@pytest.mark.parametrize(("method", "groups"), [("minmax", None), ("robust", ["store"])])
+def test_an_update_gives_the_bits_of_one_fit(df, frame, method, groups):
+    scaler = Scaler(**COLUMNS, method=method, groupCols=groups, impute="median")
+    first = scaler.fit(df.where("id < 50 AND store IS NOT NULL"))
+    updated = first.update(df.where("id >= 50 OR store IS NULL").repartition(3), batchId=4)
+    assert updated.module == scaler.fit(df).module != first.module
+    assert updated.update(df, batchId=4).module == updated.module
+    with pytest.warns(SparknormWarning, match="batch 0 is left out"):
+        assert updated.update(df, batchId=0).module == updated.module
+    expected = by_scikit_learn(frame if groups else frame.assign(store=0), method)
+    expected[np.isnan(expected)] = 0 if groups else np.nanmedian(expected[:, 0])
+    assert_allclose(matrix(updated.transform(df), "za", "zb"), expected, atol=1e-6)
+
+
+def test_statistics_and_drift_have_a_row_for_each_group_and_column(df, frame, by_store):
+    found = {(row.store, row.column): row for row in by_store.statistics.collect()}
+    a = frame.a[frame.store.isna()]
+    assert len(found) == 6
+    expected = a.count(), a.isna().sum(), a.mean(), a.var(ddof=0), a.min(), a.max()
+    assert found[None, "a"][2:] == pytest.approx(expected, rel=1e-13)
+
+    moved = df.replace("it's", "new", "store").withColumn("a", sf.col("a") + 3)
+    drift = {(row.store, row.column): row for row in by_store.drift(moved).collect()}
+    assert drift[None, "b.c"][2:] == (30, 0, 1, 0, 0, 0, 0)
+    assert drift[None, "a"].mean_shift == pytest.approx(3 / a.std(ddof=0))
+    assert drift[None, "a"].null_share == a.isna().mean()
+    assert drift[None, "a"].psi > 1
+    assert drift["new", "a"].unseen_share == 1
+
+
+def test_an_unseen_group_gets_the_global_statistics_or_an_error(df, frame, by_store):
+    elsewhere, new = df.withColumn("store", sf.lit("{x}")), frame.assign(store="{x}")
+    expected = by_scikit_learn(new, "standard")
+    assert_allclose(matrix(by_store.transform(elsewhere), "za", "zb"), expected, atol=1e-6)
+    strict = by_store.copy().setHandleUnseen("error")
+    with pytest.raises(DataError, match=r"not seen the group store = \{x\}"), plain_errors():
+        strict.transform(elsewhere).collect()
+    with pytest.raises(DataError, match=r"not seen the group store = \{x\}"):
+        strict.predict(new)
+
+
+def test_mistakes_are_named_before_any_job(spark, df, by_store):
+    with no_jobs(spark):
+        with pytest.raises(SchemaError, match="'a' has the type float, but the scaler was fitted"):
+            by_store.update(df.withColumn("a", df.a.cast("float")))
+        with pytest.raises(SchemaError, match="no column 'store'"):
+            by_store.update(df.drop("store"))
+        with pytest.raises(SchemaError, match="'store' has the type int, but"):
+            by_store.transform(df.withColumn("store", sf.lit(1)))
+        with pytest.raises(SchemaError, match="'id' already exists"):
+            Scaler(inputCol="a", outputCol="id").fit(df)
+        with pytest.raises(ConfigError, match="method was 'standard' in the fit"):
+            by_store.copy().setMethod("robust").transform(df)
+
+
+def test_values_that_give_no_statistics_are_named(df):
+    scaler = Scaler(inputCol="a")
+    with pytest.raises(DataError, match=r"^column 'a' holds infinity"):
+        scaler.fit(df.withColumn("a", sf.lit(np.inf)))
+    with pytest.raises(DataError, match="column 'a' has no values"):
+        scaler.fit(df.withColumn("a", sf.lit(None).cast("int")))
+
+
+@pytest.mark.parametrize("kind", ["array<float>", "vector"])
+def test_tensors_keep_their_gaps_on_every_route(spark, kind, rng):
+    x = rng.normal(5, 2, (20, 3)).astype("f4")
+    df = table(spark, x, "array<float>")
+    df = df.withColumn("x", sf.expr("transform(x, v -> IF(v > 7, float('nan'), v))"))
+    df = df.withColumn("x", array_to_vector("x")) if kind == "vector" else df
+    x[x > 7] = np.nan
+    model = Scaler(inputCol="x", outputCol="y", ddof=0).fit(df)
+    scaled = model.transform(df)
+    assert scaled.schema["y"].dataType.simpleString() == kind
+    found = column(scaled)
+    assert_allclose(found, SCIKIT_LEARN["standard"]().fit_transform(x), atol=1e-6)
+    assert_array_equal(found, column(model.copy().setRoute("sql").transform(df)))
+    rows = pd.DataFrame({"x": list(x.astype("f8" if kind == "vector" else "f4"))})
+    assert_array_equal(found, [np.array(row) for row in model.predict(rows).y])
+    assert_allclose(column(model.inverse(scaled.drop("x")), "x"), x, rtol=1e-6)
+
+
+def test_many_groups_stay_in_a_table(spark, df, frame, by_store, monkeypatch, tmp_path):
+    monkeypatch.setattr(scaler_state, "MOST_GROUPS", 1)
+    scaler = Scaler(**COLUMNS, groupCols=["store"], ddof=0)
+    with setting(spark, "spark.sql.execution.arrow.maxRecordsPerBatch", 3):
+        scaler.fit(df.where("id < 40").repartition(2)).save(path := str(tmp_path / "scaler"))
+    model = ScalerModel.load(path).update(df.where("id >= 40"))
+    model.write().overwrite().save(path)
+    assert_array_equal(
+        matrix(model.transform(df), "za", "zb"), by_store.predict(frame)[["za", "zb"]]
+    )
+    with pytest.raises(ConfigError, match="too many groups"):
+        sparknorm.load(path).predict(frame)
+
+
+@pytest.mark.slow
+def test_several_kinds_of_key_in_a_saved_pipeline(spark, tmp_path):
+    df = spark.range(24, numPartitions=2).selectExpr(
+        "id",
+        "array(double(id), NULL, 1) AS x",
+        "date_add(date'2024-02-28', int(id % 2)) AS day",
+        "IF(id % 3 = 0, NULL, int(id % 3)) AS n",
+        "IF(id < 12, -0D, double('nan')) AS f",
+        "id < 0 AS flag",
+    )
+    df = df.withColumn("x", sf.when(df.id == 0, sf.array(df.id, df.id, df.id)).otherwise(df.x))
+    scaler = Scaler(inputCol="x", outputCol="y", groupCols=["day", "n", "f", "flag"], impute="mean")
+    Pipeline(stages=[scaler]).fit(df).save(path := str(tmp_path / "pipeline"))
+    loaded = PipelineModel.load(path)
+    found = column(loaded.transform(df))
+    assert_allclose(np.abs(found[:, 0]), 0.5**0.5)
+    assert_array_equal(found[:, 1], 0)
+    assert_array_equal(sparknorm.load(path).predict(df.toPandas()), found)
+    days = {row.day for row in loaded.stages[0].statistics.collect()}
+    assert days == {datetime.date(2024, 2, 28), datetime.date(2024, 2, 29)}
+
+
+@pytest.mark.slow
+def test_a_stream_is_scaled_and_updates_a_saved_scaler(spark, df, frame, by_store, tmp_path):
+    new, path = str(tmp_path / "new"), str(tmp_path / "scaler")
+    df.where("id >= 40").write.parquet(new)
+    Scaler(**COLUMNS, groupCols=["store"], ddof=0).fit(df.where("id < 40")).save(path)
+    stream = spark.readStream.schema(df.schema).parquet(new)
+
+    def add(batch, batch_id):
+        ScalerModel.load(path).update(batch, batch_id).write().overwrite().save(path)
+
+    for attempt in "first", "replay":
+        writer = stream.writeStream.option("checkpointLocation", str(tmp_path / attempt))
+        writer.foreachBatch(add).trigger(availableNow=True).start().awaitTermination()
+    assert ScalerModel.load(path).module == by_store.module
+
+    writer = by_store.transform(stream).writeStream.format("memory").queryName("scaled")
+    writer.trigger(availableNow=True).start().awaitTermination()
+    expected = by_store.predict(frame[40:])[["za", "zb"]]
+    assert_array_equal(matrix(spark.table("scaled"), "za", "zb"), expected)

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import preprocessing
+
+from sparknorm import nn
+from sparknorm.errors import FormatError
+from sparknorm.summaries import exact
+from sparknorm.summaries.drift import Drift
+from sparknorm.summaries.histograms import COARSE, FINE, MEDIUM, Histograms
+from sparknorm.summaries.summary import Recipe, Summary
+from tests.summaries.test_exact import awkward_columns
+
+
+@pytest.fixture(autouse=True)
+def _compiled_at_any_size(monkeypatch):
+    monkeypatch.setattr(exact, "FEW_VALUES", 0)
+
+
+@settings(max_examples=8)
+@given(st.integers(0, 99), st.lists(st.integers(1, 149), max_size=5, unique=True))
+def test_the_bytes_ignore_order_and_split(engine, seed, cuts):
+    rng = np.random.default_rng(seed)
+    x = awkward_columns(rng, 150, np.float64)[:, :12]
+    parts = Summary.of(rng.permutation(x), COARSE, np.array([0, *sorted(cuts), 150]))
+    merged = Summary.merged([Summary.unpack(parts.pack())], COARSE)
+    assert merged.pack() == Summary.of(x, COARSE).pack()
+
+
+def test_both_engines_write_the_same_bytes(monkeypatch, rng):
+    x = awkward_columns(rng, 300, np.float64)
+    compiled = Summary.of(x, MEDIUM).pack()
+    monkeypatch.setattr(exact, "FEW_VALUES", 10**9)
+    assert Summary.unpack(Summary.of(x, MEDIUM).pack()).pack() == compiled
+
+
+def test_damaged_bytes_are_refused(engine):
+    (packed,) = Histograms.of(np.arange(9.0)[:, None], FINE).packed_rows(1)
+    for damaged in packed[:-1], packed + b"\0", b"\xff" * 30:
+        with pytest.raises(FormatError):
+            Histograms.unpack([damaged], 1)
+
+
+def test_quartiles_keep_their_stated_error_in_any_unit(rng):
+    z = rng.normal(size=60_000)
+    with_outliers = np.where(z > 3, -1e15 * z, 1e9 + z)
+    x = np.column_stack([z, 1e9 + z, 1e-300 * z, 1e300 * z, np.exp(4 * z), with_outliers])
+    summary, expected = Summary.of(x, FINE), np.quantile(x, [0.25, 0.5, 0.75], axis=0)
+    error = np.abs(summary.quartiles() - expected)
+    assert (error <= np.minimum(np.abs(expected) / 2048, np.ptp(x, axis=0) / 1024)).all()
+    assert (error < (expected[2] - expected[0]) / 1000).all()
+    assert not summary.has_rough_quartiles().any()
+
+
+def test_a_narrow_band_among_many_far_values_is_known_to_be_rough(rng):
+    x = np.concatenate([1e9 + rng.normal(size=70_000), rng.random(20_000)])[:, None]
+    assert Summary.of(x, FINE).has_rough_quartiles().all()
+
+
+SCIKIT_LEARN = {
+    "standard": preprocessing.StandardScaler,
+    "minmax": preprocessing.MinMaxScaler,
+    "robust": preprocessing.RobustScaler,
+}
+
+
+@pytest.mark.parametrize("unit", [1, 1e-300, 1e300])
+@pytest.mark.parametrize("method", SCIKIT_LEARN)
+def test_the_methods_are_those_of_scikit_learn_in_any_unit(method, unit, rng):
+    z = rng.normal(size=202)
+    x = np.column_stack([z, np.where(z > 1, np.nan, z), np.full(202, 7.0), z > -2])
+    table = Recipe(method, None, 0).parameters(Summary.of(x * unit, FINE))
+    expected, found = (
+        SCIKIT_LEARN[method]().fit_transform(x),
+        nn.ColumnScaler(table).predict(x * unit),
+    )
+    # Without a spread a column keeps its unit.
+    found[:, 3] /= unit if method == "robust" else 1
+    assert_allclose(found, expected, atol=1e-14)
+
+
+def test_drift_is_what_its_definitions_give(rng):
+    old, new = rng.normal(size=(10_000, 1)), rng.normal(0.5, 2, (4000, 1))
+    new[:400] = np.nan
+    drift = Drift.between(Summary.of(old, MEDIUM), Summary.of(new, FINE), 1)
+    new, bins = new[400:], [-np.inf, *drift.edges[0], np.inf]
+    p, q = (np.histogram(values, bins)[0] / len(values) for values in (old, new))
+    assert_allclose(p, 0.1, atol=0.02)
+    assert_allclose(drift.psi, ((q - p) * np.log(q / p)).sum())
+    assert_allclose(drift.mean_shift, (new.mean() - old.mean()) / old.std(ddof=1))
+    assert_allclose(drift.deviation_ratio, new.std(ddof=1) / old.std(ddof=1))
+    assert (drift.null_share, drift.fitted_null_share) == (0.1, 0)
+
+
+def test_the_same_rows_have_not_drifted_and_a_constant_or_a_flag_can(rng):
+    z = rng.normal(size=30_000)
+    x = np.column_stack([1e9 + z, np.full(len(z), 0.1), z > 2, np.where(z > 0.8, z, 0.1)])
+    fitted = Summary.of(x, COARSE)
+    assert_array_equal(Drift.between(fitted, Summary.of(x, FINE), 1).psi, 0)
+    assert (Drift.between(fitted, Summary.of(x + 1, FINE), 1).psi > 0.5).all()
