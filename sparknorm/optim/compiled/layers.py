@@ -120,7 +120,7 @@ def _normalized(layer: nn.BatchNorm, relu: bool, x: RowBuffer, build: Builder) -
     bias = np.zeros(channels, space.dtype) if layer.bias is None else layer.bias
 
     def merge(left: Array, right: Array) -> Array:
-        merged = np.empty_like(moments)
+        merged: Array = np.empty_like(moments)
         batch_norm.merge(read_only(left), read_only(right), merged)
         return merged
 
