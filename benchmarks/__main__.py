@@ -13,6 +13,7 @@ from benchmarks import (
     report,
     resnet,
     scaling,
+    tables,
     training,
 )
 from sparknorm.spark.local import start_spark
@@ -21,6 +22,7 @@ ON_ARRAYS = {
     "batch-norm": kernels.batch_norm,
     "inference": kernels.inference,
     "mlp-step": training.mlp_step,
+    "categories": tables.categories,
 }
 ON_SPARK = {
     "statistics": pipelines.statistics,
@@ -31,6 +33,7 @@ ON_SPARK = {
     "scaler-groups": scaling.groups,
     "scaler-updates": scaling.updates,
     "mlp": training.mlp,
+    "adult": tables.adult,
     "convolutional": training.convolutional,
     "resnet": resnet.inference,
 }

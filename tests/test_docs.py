@@ -15,7 +15,7 @@ from PIL import Image
 from tests.deployment.support import ROOT, call
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SLOW_PAGES = ("mlflow.md", "onnx.md", "scaling.md")
+SLOW_PAGES = ("mlflow.md", "onnx.md", "scaling.md", "tables.md")
 # What the examples take the reader to have.
 FILES = {
     "deploy.prototxt": "caffe/fmnist_bn_deploy.prototxt",
@@ -47,6 +47,9 @@ def readers_folder(tmp_path, monkeypatch):
     for name, years in ("txhousing.csv", range(2008, 2016)), ("next_year.csv", [2016]):
         rows = [f"{c},{y},{y % 7 + m},{y * m}" for c in "AB" for y in years for m in range(1, 13)]
         Path(name).write_text("\n".join(["city,year,sales,median", *rows]))
+    for name in "loans.csv", "later.csv":
+        rows = [f"{i % 7},{90210 + i % 2},{'yes' if i % 2 else 'no'}" for i in range(30)]
+        Path(name).write_text("\n".join(["years,zip,repaid", *rows]))
     Image.new("RGB", (40, 30)).save("photos/a.png")
     return tmp_path
 

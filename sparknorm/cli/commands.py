@@ -51,7 +51,7 @@ def fit(job: config.Job) -> None:
 @app.command()
 @flags.of_a_job(*flags.READING, *flags.IMAGES, *flags.TRAINING, flags.SAVE, *flags.WRITING)
 def train(job: config.Job) -> None:
-    """Train a net, with batch norm synchronized across the workers."""
+    """Train a net. Without a model, make one that takes the table as it is."""
     from sparknorm.cli.train import run
 
     run(job)
@@ -73,6 +73,17 @@ def drift(job: config.Job) -> None:
     from sparknorm.cli.drift import run
 
     raise typer.Exit(run(job))
+
+
+@app.command()
+@flags.of_a_job(
+    *flags.READING, *flags.IMAGES, *flags.LABELS, *flags.EVALUATING, flags.OVERWRITE, flags.MASTER
+)
+def evaluate(job: config.Job) -> None:
+    """Measure a trained model on labelled rows: AUC, F1 and confusion, or RMSE, MAE and R²."""
+    from sparknorm.cli.evaluate import run
+
+    run(job)
 
 
 def _open(

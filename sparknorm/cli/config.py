@@ -47,6 +47,7 @@ class Model(Record):
     layers: tuple[dict[str, Any], ...] | None = setting(
         checks.optional(checks.sequence(_TABLE)), None
     )
+    treatments: dict[str, str] | None = setting(checks.optional(checks.mapping(checks.text)), None)
     dtype: str | None = setting(_choice("float32", "float64"), None)
     engine: str | None = setting(_choice("auto", "numba", "numpy", "onnxruntime"), None)
     inverse: bool = setting(checks.flag, False)
@@ -80,6 +81,8 @@ class Output(Record):
     model: str | None = setting(_TEXT, None)
     path: str | None = setting(_TEXT, None)
     format: str | None = setting(_choice("parquet", "csv"), None)
+    plot: str | None = setting(_TEXT, None)
+    json: bool = setting(checks.flag, False)
     column: str = setting(checks.text, "output")
     columns: tuple[str, ...] | None = setting(one_or_more_names, None)
     type: str | None = setting(_choice("vector", "array", "array<float>", "array<double>"), None)
@@ -134,6 +137,8 @@ class Train(_TrainingOptions):
     label: str = setting(checks.text, "label")
     weight: str | None = setting(_TEXT, None)
     validation: str | None = setting(_TEXT, None)
+    class_weights: str | dict[str, float] | None = setting(checks.json_value, None)
+    threshold: float | None = setting(checks.optional(checks.number(0, 1)), None)
     test_path: str | None = setting(_TEXT, None)
     solver: str | None = setting(_TEXT, None)
     seed: int | None = setting(checks.optional(checks.integer(0)), None)
@@ -179,6 +184,7 @@ class Job:
     stream: Stream
     spark: Spark
     flagged: frozenset[str]  # the keys that came from the command line
+    stated: frozenset[str] = frozenset()  # those, and the keys that came from the file
 
 
 _SECTIONS = {
@@ -203,7 +209,8 @@ def load_job(path: Path | None, flags: Mapping[str, Any]) -> Job:
         }
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}" if path else str(error)) from None
-    return Job(**sections, flagged=frozenset(flags))
+    stated = frozenset(f"{name}.{key}" for name, table in tables.items() for key in table)
+    return Job(**sections, flagged=frozenset(flags), stated=stated)
 
 
 def _lay_over(table: dict[str, Any], key: str, value: object) -> None:

@@ -29,7 +29,7 @@ class Notation:
             raise ConfigError(f"--thousands takes one mark such as , or 'space', got {thousands!r}")
         if thousands == source.decimal:
             raise ConfigError(f"--thousands and --decimal cannot both be {thousands!r}")
-        missing = (*_MISSING, *(mark.strip().lower() for mark in source.missing))
+        missing = missing_marks(source)
         decimal = source.decimal or {",": ".", ".": ","}.get(thousands)
         if decimal is None:
             present = (cell for cell in map(str.strip, cells) if cell.lower() not in missing)
@@ -46,6 +46,11 @@ class Notation:
         text = cell.strip().lower()
         spelt_out = text.lstrip("+-") in ("nan", "inf", "infinity")
         return not (text in self.missing or spelt_out) and bool(re.search(r"[^\W\de]", text))
+
+
+def missing_marks(source: config.Input) -> tuple[str, ...]:
+    """The cells that mean no number, in lower case."""
+    return (*_MISSING, *(mark.strip().lower() for mark in source.missing))
 
 
 def _decimal_mark(cells: Iterable[str], thousands: str) -> str:

@@ -1,7 +1,8 @@
 """Reading CSV files through Spark."""
 
+import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyspark.sql import DataFrame
 from pyspark.sql import types as st
@@ -9,7 +10,7 @@ from pyspark.sql import types as st
 from sparknorm.cli import config, terminal
 from sparknorm.cli.choosing import chosen
 from sparknorm.cli.csv_layout import CsvLayout
-from sparknorm.cli.csv_numbers import NUMBER, Notation
+from sparknorm.cli.csv_numbers import NUMBER, Notation, missing_marks
 from sparknorm.cli.csv_preamble import without_preamble
 from sparknorm.cli.csv_rows import CsvRows, mentions_a_total
 from sparknorm.cli.sources import FileSource
@@ -23,10 +24,22 @@ _MOST_COLUMNS = 100_000
 _OURS = "\x01"
 
 
+class ByContent(NamedTuple):
+    """Columns that are numbers if their first rows are, unless they are among the `texts`.
+
+    They are the `label`, and with `features` also those.
+    """
+
+    label: str | None = None
+    texts: Sequence[str] = ()
+    features: bool = False
+
+
 def read_csv(
     files: FileSource,
     source: config.Input,
     *,
+    by_content: ByContent,
     numbers: Sequence[str],
     flags: Sequence[str],
     stream: bool,
@@ -37,11 +50,16 @@ def read_csv(
     layout = _layout(files.path, lines, source, partitions)
     names = [*layout.names, *partitions]
     try:
-        features = chosen(source.columns or (), names, [*numbers, *flags])
+        labels = chosen([by_content.label], names) if by_content.label else []
+        features = chosen(source.columns or (), names, [*labels, *numbers, *flags])
         numeric = features + (chosen(numbers, names) if numbers else [])
         truths = chosen(flags, names) if flags else []
     except SchemaError as error:
         raise SchemaError(f"{str(error).rstrip('.')} ({layout.how_read()})") from None
+    judged = [*labels, *(features if by_content.features else [])]
+    kept = {name.lower() for name in by_content.texts}
+    texts = [n for n in judged if n.lower() in kept or not _looks_numeric(layout, source, n)]
+    numeric = [name for name in dict.fromkeys([*numeric, *labels]) if name not in texts]
     notation = Notation.of(source, (c for row in layout.rows for c in layout.cells(row, numeric)))
     _warn_of_numbers_as_names(files.path, layout, source, numeric)
     rows = CsvRows(source, layout, notation, partitions)
@@ -56,19 +74,35 @@ def read_csv(
     is_whole = len(lines) < _SAMPLE_LINES
     is_a_sheet = to_learn_from and len(files.found.files) == 1 and not source.keep_totals
     may_have_total = not is_whole or mentions_a_total(lines[len(preamble) :])
-    if is_a_sheet and may_have_total and rows.has_total_row(df, features):
+    if is_a_sheet and may_have_total and rows.has_total_row(df, numeric):
         raise DataError(
             f"{files.path} has a row of totals, which would count as data; remove it, "
             "or give --keep-totals if it is data"
         )
-    return rows.parsed(df, numeric, truths, headers), features, len(lines) if is_whole else None
+    parsed = rows.parsed(df, numeric, truths, headers, texts, labels)
+    return parsed, features, len(lines) if is_whole else None
+
+
+def _looks_numeric(layout: CsvLayout, source: config.Input, name: str) -> bool:
+    """Whether the first cells are numbers, and no codes with a leading zero.
+
+    One other text among many numbers is likely a mark for a missing value. It does not make the
+    column text, so that it is reported.
+    """
+    missing = missing_marks(source)
+    cells = (cell.strip() for row in layout.rows for cell in layout.cells(row, [name]))
+    present = [cell for cell in cells if cell.lower() not in missing]
+    marks = str.maketrans("", "", (source.thousands or "").replace("space", " \u00a0\u202f"))
+    others = [cell for cell in present if not NUMBER.fullmatch(cell.translate(marks))]
+    has_codes = any(re.fullmatch(r"0\d+", cell) for cell in present)
+    return len(set(others)) <= 1 and 2 * len(others) < len(present) and not has_codes
 
 
 def _warn_of_numbers_as_names(
     path: str, layout: CsvLayout, source: config.Input, numeric: Sequence[str]
 ) -> None:
     """A first row such as 0,1,2 is the header that pandas writes, but it may as well be data."""
-    if source.header is None and all(map(NUMBER.fullmatch, numeric)) and layout.header:
+    if source.header is None and numeric and all(map(NUMBER.fullmatch, numeric)) and layout.header:
         terminal.complain(
             "warning",
             f"{path}: the row {layout.first_line():.40} is taken for the names of the columns; "

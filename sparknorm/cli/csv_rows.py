@@ -78,10 +78,20 @@ class CsvRows:
         numbers: Sequence[str],
         flags: Sequence[str],
         headers: Sequence[Sequence[str]],
+        texts: Sequence[str] = (),
+        labels: Sequence[str] = (),
     ) -> DataFrame:
-        """The typed table. Rows equal to one of `headers` are passed over wherever they stand."""
+        """The typed table. Rows equal to one of `headers` are passed over wherever they stand.
+
+        In `texts` only the user's own marks are nulls, as "none" may well be a category. Those
+        that are `labels` also lose the spaces around them.
+        """
         places = self.places
         typed = {name: self._number(places[name]) for name in numbers}
+        marks = ", ".join(_text(mark.strip().lower()) for mark in ("", *self.source.missing))
+        for name in texts:
+            cell = f"trim({places[name]})" if name in labels else places[name]
+            typed[name] = f"IF(lower(trim({cell})) IN ({marks}), NULL, {cell})"
         typed |= {name: _truth(name, places[name]) for name in flags}
         passed_over = [*map(squeezed, headers), *([] if self.source.keep_empty_rows else [""])]
         line = f"array_join(array({', '.join(self.cells)}), {_text(self.layout.separator)})"
@@ -178,6 +188,8 @@ class CsvRows:
 
     def _check_numbers(self, names: Sequence[str]) -> str:
         """Two branches of a CASE. Only a row with a cell that did not convert is looked into."""
+        if not names:
+            return ""
         places = self.places
         cells = [places[name] for name in names]
         texts = f"array({', '.join(cells)})"
@@ -190,6 +202,7 @@ class CsvRows:
         place = f"int(array_position(transform({texts}, text -> {unreadable}), true))"
         labels = _text("\x01".join(map(repr, names)))
         remedy = "give --thousands or --decimal for a number, --missing for a missing value"
+        remedy += ", --treat NAME=category to train on it as text"
         if self.layout.header is None:
             remedy += ", or --header for a name"
         error = _error(

@@ -31,6 +31,12 @@ def _image_size(text: str) -> int | list[int]:
     return found[0] if len(found) == 1 else found
 
 
+def _treatments(pairs: list[str]) -> dict[str, str]:
+    if not all("=" in pair for pair in pairs):
+        raise ConfigError("--treat takes NAME=TREATMENT, such as zip=category")
+    return dict(pair.rpartition("=")[::2] for pair in pairs)
+
+
 class Flag(NamedTuple):
     name: str
     key: str
@@ -130,8 +136,26 @@ DRIFT = (
     Flag("--top", "drift.top", "How many rows to print; 20 by default.", int),
     Flag("--plot", "drift.plot", "Where the histograms go; NAME.drift.png by default."),
 )
-TRAINING = (
+LABELS = (
     Flag("--label", "train.label", "The label column; 'label' by default."),
+    Flag("--task", "train.task", "classification or regression."),
+    Flag("--threshold", "train.threshold", "Predict the second class above this.", float),
+)
+EVALUATING = (
+    Flag("--plot", "output.plot", "Where the plots go; by default beside the model."),
+    Flag("--json", "output.json", "Print JSON instead of text.", bool),
+)
+TRAINING = (
+    *LABELS,
+    Flag(
+        "--treat",
+        "model.treatments",
+        "NAME=number, scaled, category, text, time or drop; may repeat.",
+        list[str],
+        _treatments,
+    ),
+    Flag("--class-weights", "train.class_weights", "balanced: all classes count alike."),
+    Flag("--test", "train.test_path", "A table to report the accuracy or the error on."),
     Flag("--solver", "train.solver", "A Caffe solver file."),
     Flag("--epochs", "train.max_epochs", "Passes over the data.", int),
     Flag("--workers", "train.num_workers", "Tasks that train together.", int),

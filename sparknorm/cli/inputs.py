@@ -10,6 +10,7 @@ from sparknorm.cli import config
 from sparknorm.cli.nets import build_net
 from sparknorm.cli.reading import Table
 from sparknorm.core import checks
+from sparknorm.core.signature import FLOAT, TensorType
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.formats import catalog
 from sparknorm.spark import ImageOptions
@@ -76,6 +77,9 @@ class Features:
             "image": self.image,
             "handleInvalid": self.handle_invalid,
         }
+
+    def input_type(self) -> TensorType:
+        return TensorType(FLOAT, self.row_shape())
 
     def row_shape(self) -> Shape:
         """Where neither the job nor the schema says, the first row does."""

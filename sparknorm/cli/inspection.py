@@ -11,6 +11,8 @@ from sparknorm.core.context import Value, arrays_in
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import in_form_for, output_types
 from sparknorm.formats.catalog import Model
+from sparknorm.nn.tables.codings import Coding
+from sparknorm.nn.tables.encoder import encoder_of
 
 
 def _output_shapes(net: nn.Module, input_shape: Shape | None) -> dict[int, list[Any]]:
@@ -22,7 +24,7 @@ def _output_shapes(net: nn.Module, input_shape: Shape | None) -> dict[int, list[
             found[id(layer)] = [list(kind.shape) for kind in arrays_in(y)]
 
     if net.input_names or not net.takes_several:
-        types = net.signature(None if net.takes_several else input_shape).inputs.values()
+        types = net.signature(None if net.takes_several else input_shape or None).inputs.values()
         inputs = in_form_for(net, types)
         output_types(trace(net, inputs), inputs, note)
     return found
@@ -60,11 +62,12 @@ def summary(model: Model) -> dict[str, Any]:
             **({"health": health(layer)} if isinstance(layer, nn.BatchNorm) else {}),
         }
         for path, layer in module.modules().items()
-        if len(layer.modules()) == 1
+        if isinstance(layer, nn.TableEncoder)
+        or (len(layer.modules()) == 1 and not isinstance(layer, Coding))
     ]
     return {
         "input_shape": shape,
-        "columns": model.job.get("columns"),
+        "columns": encoder.columns if (encoder := encoder_of(module)) else model.job.get("columns"),
         "parameters": _count(module),
         "fingerprint": module.fingerprint(),
         "layers": layers,
@@ -88,7 +91,11 @@ def show(model: Model) -> None:
         for layer in found["layers"]
     ]
     terminal.show_table(["Layer", "Type", "Output", "Parameters", "Channels"], rows)
-    hint = "" if found["input_shape"] else "; give --shape to see the output shapes"
+    hint = (
+        ""
+        if found["input_shape"] or encoder_of(model.module)
+        else "; give --shape to see the output shapes"
+    )
     terminal.say(f"{found['parameters']:,} parameters{hint}")
 
 

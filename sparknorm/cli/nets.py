@@ -37,6 +37,24 @@ def build_net(layers: Sequence[Mapping[str, Any]], row_shape: Shape) -> nn.Modul
     return graph if wired else nn.Sequential(*graph)
 
 
+def begins_with_encoder(layers: Sequence[Mapping[str, Any]]) -> bool:
+    return str(layers[0].get("type")).lower() == "tableencoder"
+
+
+def build_table_net(
+    layers: Sequence[Mapping[str, Any]], treatments: Mapping[str, str] | None
+) -> nn.Module:
+    """A TableEncoder and the layers after it, whose input sizes the fit will tell."""
+    built = []
+    for position, table in enumerate(layers, 1):
+        try:
+            built.append(_layer(dict(table), (None, None)))
+        except SparknormError as error:
+            raise ConfigError(f"[model] layer {position}: {error}") from None
+    built[0].treatments = {**built[0].treatments, **(treatments or {})}
+    return nn.Sequential(*built) if built[1:] else built[0]
+
+
 def _add(graph: nn.Graph, values: dict[str, nn.TensorType], options: dict[str, Any]) -> None:
     """Append the layer to `graph`, and the types of its outputs to `values`."""
     newest = graph.wiring[-1][1] if graph.wiring else graph.inputs
@@ -68,7 +86,7 @@ def _names(options: dict[str, Any], key: str) -> tuple[str, ...] | None:
     return names
 
 
-def _layer(options: dict[str, Any], shape: Shape) -> nn.Module:
+def _layer(options: dict[str, Any], shape: Sequence[int | None]) -> nn.Module:
     name = str(options.pop("type", ""))
     kind = {known.lower(): kind for known, kind in _LAYERS.items()}.get(name.lower())
     if kind is None:

@@ -9,44 +9,85 @@ from pyspark.sql import DataFrame
 
 from sparknorm.cli import config, scalers, terminal
 from sparknorm.cli.inputs import Features, open_given, remembered
-from sparknorm.cli.reading import read_table
 from sparknorm.cli.session import open_session
 from sparknorm.cli.streaming import write_stream
+from sparknorm.cli.tables import read_features
 from sparknorm.cli.writing import TableTarget, output_format, ready_for, spread_vector
-from sparknorm.core.signature import TensorType
+from sparknorm.core import checks
 from sparknorm.core.type_inference import output_of_no_rows
 from sparknorm.errors import ConfigError
 from sparknorm.formats import catalog
 from sparknorm.ml import ModuleTransformer, NNClassificationModel, NNRegressionModel
+from sparknorm.ml.predictors import NNModel
 from sparknorm.nn import ColumnScaler, Criterion
+from sparknorm.nn.classification import class_names_of
+from sparknorm.nn.tables.encoder import encoder_of
+from sparknorm.optim.recipe import LABEL_UNITS
 
 
 def run(job: config.Job) -> None:
-    # With the job file of a fit or a training, the model is the one that it saved.
-    saved = None if "model.path" in job.flagged else job.output.model
-    path = config.required(saved or job.model.path, "[model] path", "--model")
     source_path = config.required(job.input.path, "[input] path", "--input")
     target_path = config.required(job.output.path, "[output] path", "--output")
-    inverse = job.model.inverse
-    if saved:
-        job = dataclasses.replace(job, model=config.Model(engine=job.model.engine))
+    job, path = with_saved_model(job)
     model = open_given(job, path)
     if isinstance(model.module, ColumnScaler):
-        scalers.predict(job, path, source_path, target_path, inverse=inverse)
+        scalers.predict(job, path, source_path, target_path, inverse=job.model.inverse)
         return
-    if inverse:
+    if job.model.inverse:
         raise ConfigError("--inverse needs a scaler; fit one with --method standard")
     source, spark = remembered(job.input, model), open_session(job.spark, input_path=source_path)
     target = TableTarget(spark, target_path, job.output.overwrite)
     streaming = job.stream.checkpoint_dir is not None
     if not streaming:
         target.check([source_path, path])
-    features = Features.of(read_table(spark, source, source_path, stream=streaming), source, model)
+    features = read_features(spark, job.model, source, source_path, model, stream=streaming)
     df = scored(job, model, features)
     if streaming:
         write_stream(df, job, target.folder)
     else:
         write_scored(job, df, target)
+
+
+def with_saved_model(job: config.Job) -> tuple[config.Job, str]:
+    """With the job file of a fit or a training, the model is the one that it saved."""
+    saved = None if "model.path" in job.flagged else job.output.model
+    path = config.required(saved or job.model.path, "[model] path", "--model")
+    if saved:
+        built: dict[str, Any] = dict.fromkeys(
+            ["path", "weights", "outputs", "layers", "dtype", "treatments"]
+        )
+        job = dataclasses.replace(job, model=dataclasses.replace(job.model, **built))
+    return job, path
+
+
+def task_of(model: catalog.Model) -> str | None:
+    """What `train` noted. A default net that was saved from Python tells it by its layers."""
+    if "task" in model.job or encoder_of(model.module) is None:
+        return model.job.get("task")
+    if class_names_of(model.module):
+        return "classification"
+    names = [layer.name for layer in model.module.modules().values()]
+    return "regression" if LABEL_UNITS in names else None
+
+
+def predictor(
+    job: config.Job, model: catalog.Model, features: Features, task: str
+) -> tuple[NNModel, int]:
+    """The stage that scores these rows, and its number of classes or of values a row."""
+    criterion = checks.optional(Criterion.parse)(model.job.get("criterion"))
+    common = {"module": model.module, "engine": job.model.engine, "criterion": criterion}
+    common |= features.params("featuresCol", "featuresCols")
+    no_rows = output_of_no_rows(model.module, features.input_type())
+    width = math.prod((criterion or Criterion()).main_output(no_rows).shape[1:])
+    if task == "regression":
+        return NNRegressionModel(
+            predictionType="double" if width == 1 else "vector", **common
+        ), width
+    threshold = model.job.get("threshold") if job.train.threshold is None else job.train.threshold
+    stage = NNClassificationModel(
+        rawPredictionCol="", labelIndexCol="", threshold=threshold, **common
+    )
+    return stage, max(width, 2)
 
 
 def scored(job: config.Job, model: catalog.Model, features: Features) -> DataFrame:
@@ -55,20 +96,11 @@ def scored(job: config.Job, model: catalog.Model, features: Features) -> DataFra
     common: dict[str, Any] = {"module": model.module, "engine": job.model.engine}
 
     def no_rows() -> Any:
-        return output_of_no_rows(model.module, TensorType("float", features.row_shape()))
+        return output_of_no_rows(model.module, features.input_type())
 
-    if task := model.job.get("task"):
-        criterion = Criterion.parse(model.job["criterion"])
-        common |= features.params("featuresCol", "featuresCols") | {"criterion": criterion}
-        width = math.prod(criterion.main_output(no_rows()).shape[1:])
-        if task == "classification":
-            df = NNClassificationModel(rawPredictionCol="", **common).transform(df)
-            vector, width = "probability", max(width, 2)
-        else:
-            df = NNRegressionModel(
-                predictionType="double" if width == 1 else "vector", **common
-            ).transform(df)
-            vector = "prediction"
+    if task := task_of(model):
+        stage, width = predictor(job, model, features, task)
+        df, vector = stage.transform(df), "prediction" if task == "regression" else "probability"
         df = spread_vector(df, vector, width) if kind == "csv" and width > 1 else df
     else:
         names = output.columns

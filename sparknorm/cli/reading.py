@@ -9,9 +9,11 @@ from pyspark.sql import types as st
 
 from sparknorm.cli import config
 from sparknorm.cli.choosing import chosen
-from sparknorm.cli.csv_reading import read_csv
+from sparknorm.cli.csv_reading import ByContent, read_csv
 from sparknorm.cli.sources import FileSource
 from sparknorm.spark.columns import element_of, is_number
+
+_NONE_BY_CONTENT = ByContent()
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ def read_table(
     source: config.Input,
     path: str,
     *,
+    by_content: ByContent = _NONE_BY_CONTENT,
     numbers: Sequence[str] = (),
     flags: Sequence[str] = (),
     stream: bool = False,
@@ -38,14 +41,21 @@ def read_table(
     files = FileSource.of(spark, source, path)
     if files.format == "csv":
         df, features, most_rows = read_csv(
-            files, source, numbers=numbers, flags=flags, stream=stream, to_learn_from=to_learn_from
+            files,
+            source,
+            by_content=by_content,
+            numbers=numbers,
+            flags=flags,
+            stream=stream,
+            to_learn_from=to_learn_from,
         )
         return Table(df, features, "csv", most_rows)
     df = files.batch()
     df = files.stream(df.schema) if stream else df
     if files.format == "images":
         return Table(df.select("path", "content"), ["content"], "images")
-    features = chosen(source.columns or _only_tensor(df), df.columns, [*numbers, *flags])
+    reserved = [*filter(None, [by_content.label]), *numbers, *flags]
+    features = chosen(source.columns or _only_tensor(df), df.columns, reserved)
     return Table(df, features, files.format)
 
 

@@ -11,17 +11,18 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sf
 
 import sparknorm
-from sparknorm.cli import config, predict, terminal
+from sparknorm.cli import config, predict, tables, terminal
 from sparknorm.cli.curves import plot_curves
 from sparknorm.cli.inputs import Features, open_given, remembered
-from sparknorm.cli.reading import read_table
 from sparknorm.cli.session import open_session
 from sparknorm.cli.writing import free_model_path, optional_table
 from sparknorm.errors import ConfigError
 from sparknorm.files import write_atomically
 from sparknorm.formats import catalog
 from sparknorm.ml import NNClassifier, NNRegressor
+from sparknorm.ml.labels import label_index
 from sparknorm.ml.predictors import NNModel
+from sparknorm.nn.classification import class_names_of
 from sparknorm.optim.settings import param_name
 from sparknorm.spark.columns import find
 
@@ -40,27 +41,33 @@ def run(job: config.Job) -> None:
     source_path = config.required(job.input.path, "[input] path", "--input")
     model_path = free_model_path(job.output, _HISTORY, _CURVES)
     history_path, plot_path = model_path.with_suffix(_HISTORY), model_path.with_suffix(_CURVES)
-    if not (job.model.path or job.model.layers):
-        raise ConfigError("give --model, or [model] layers in a job file")
     if train.mlflow_experiment and not find_spec("mlflow"):
         raise ConfigError("mlflow_experiment needs the extra sparknorm[mlflow]")
     sparknorm.seed(train.seed or 0)
     given = open_given(job, job.model.path, training=True) if job.model.path else None
+    is_raw = tables.takes_raw_columns(job.model, given)
+    if is_raw and model_path.suffix.lower() != ".safetensors":
+        raise ConfigError(f"cannot write {model_path}: a net for raw columns needs .safetensors")
     source, spark = remembered(job.input, given), open_session(job.spark)
     target = optional_table(spark, job)
 
     def features_of(path: str, *numbers: str | None, flag: str | None = None) -> Features:
-        parsed = [name for name in (train.label, *numbers) if name]
-        table = read_table(
-            spark, source, path, numbers=parsed, flags=[flag] if flag else [], to_learn_from=True
-        )
-        return Features.of(table, source, given)
+        parsed, flags = list(filter(None, numbers)), [flag] if flag else []
+        options: dict[str, Any] = {"numbers": parsed, "flags": flags, "to_learn_from": True}
+        return tables.read_features(spark, job.model, source, path, given, train.label, **options)
 
     features = features_of(source_path, train.weight, flag=train.validation)
     source = dataclasses.replace(source, columns=tuple(features.table.features))
     test = features_of(train.test_path) if train.test_path else None
     model = features.model(job.model, given)
+    if is_raw and "train.task" not in job.stated:
+        task = predict.task_of(model) or tables.task_for(features.table.df, train.label)
+        train = dataclasses.replace(train, task=task)
     params = {param: getattr(train, key) for key, param in _PARAMS.items()}
+    if train.task == "classification":
+        params |= {"classWeights": train.class_weights, "threshold": train.threshold}
+    elif train.class_weights is not None or train.threshold is not None:
+        raise ConfigError("class weights and a threshold need the task classification")
     kind = NNClassifier if train.task == "classification" else NNRegressor
     estimator = kind(
         module=model.module, **params, **features.params("featuresCol", "featuresCols")
@@ -70,6 +77,9 @@ def run(job: config.Job) -> None:
 
     model.module = fitted.module
     model.job |= {"task": train.task, "criterion": fitted.getCriterion()}
+    model.job |= {"label": train.label, "threshold": train.threshold}
+    if is_raw:
+        terminal.say(fitted.summary())
     catalog.save_model(model, model_path, overwrite=job.output.overwrite)
     write_atomically(history_path, json.dumps(fitted.history, indent=1).encode())
     terminal.say(f"Model: {model_path}\nHistory: {history_path}")
@@ -81,6 +91,9 @@ def run(job: config.Job) -> None:
     if train.mlflow_experiment:
         _log_to_mlflow(estimator, fitted, model, train.mlflow_experiment)
     if target:
+        if is_raw:  # Columns that were left out, such as long ids, go out as the text they were.
+            path = train.test_path or source_path
+            test = tables.read_features(spark, job.model, source, path, model)
         predict.write_scored(job, predict.scored(job, model, test or features), target)
 
 
@@ -114,6 +127,8 @@ def _with_caffe_defaults(job: config.Job) -> config.Job:
 def _evaluate(fitted: NNModel, df: DataFrame, train: config.Train) -> None:
     label = find(df, train.label)[0]
     if train.task == "classification":
+        if classes := class_names_of(fitted.module):
+            label = label_index(df, train.label, classes)
         right = sf.avg((sf.col("prediction") == label.cast("double")).cast("double"))
         rows, accuracy = fitted.transform(df).select(sf.count("prediction"), right).collect()[0]
         terminal.say(f"Test accuracy: {accuracy or 0:.2%} of {rows:,} rows")
@@ -129,7 +144,5 @@ def _log_to_mlflow(estimator: Any, fitted: NNModel, model: catalog.Model, experi
     params = {
         p.name: value for p, value in estimator.extractParamMap().items() if p.name != "module"
     }
-    run_id = log_run(
-        params, fitted.history, model.module, model.input_shape or (), experiment=experiment
-    )
+    run_id = log_run(params, fitted.history, fitted, model.input_shape or (), experiment=experiment)
     terminal.say(f"MLflow run: {run_id}")

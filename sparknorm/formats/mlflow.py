@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from sparknorm.core import model_file
 from sparknorm.core.context import Value
@@ -20,6 +20,7 @@ from sparknorm.errors import ConfigError, FormatError
 from sparknorm.files import PathLike
 from sparknorm.formats.own_wheel import write_wheel
 from sparknorm.formats.signature import InputShape, exported_signature
+from sparknorm.nn.tables.encoder import encoder_of
 
 try:
     import mlflow
@@ -27,6 +28,8 @@ try:
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, DataType, Schema, TensorSpec
     from mlflow.types.schema import Array as ArrayType
+
+    from sparknorm.formats.mlflow_tables import TablePyfunc
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "MLflow support needs the mlflow package: pip install 'sparknorm[mlflow]'", name=error.name
@@ -37,10 +40,20 @@ __all__ = ["load", "log", "log_run", "save"]
 _FILE = "module.safetensors"
 
 
-def save(module: Module, path: PathLike, input_shape: InputShape) -> None:
+class Predictor(Protocol):
+    """A fitted NNClassificationModel or NNRegressionModel."""
+
+    @property
+    def module(self) -> Module: ...
+    def reading(self) -> dict[str, Any]: ...
+
+
+def save(module: Module | Predictor, path: PathLike, input_shape: InputShape | None = None) -> None:
     """Write a new folder for `mlflow.pyfunc.load_model`, which takes float32 tensors.
 
     `input_shape` is the shape of one row. For several inputs give a list of shapes, or a dict.
+    A net that begins with a `TableEncoder` needs none: its model takes a frame of raw columns, and
+    gives one of predictions. Pass the fitted stage in place of such a net to keep its threshold.
     """
     target = Path(path)
     if target.exists() and (target.is_file() or any(target.iterdir())):
@@ -55,8 +68,8 @@ def save(module: Module, path: PathLike, input_shape: InputShape) -> None:
 
 
 def log(
-    module: Module,
-    input_shape: InputShape,
+    module: Module | Predictor,
+    input_shape: InputShape | None = None,
     *,
     name: str = "model",
     registered_model_name: str | None = None,
@@ -82,8 +95,8 @@ def load(model_uri: PathLike) -> Module:
 def log_run(
     params: Mapping[str, Any],
     history: Sequence[Mapping[str, float]],
-    module: Module,
-    input_shape: InputShape,
+    module: Module | Predictor,
+    input_shape: InputShape | None = None,
     *,
     tracking_uri: str | None = None,
     experiment: str | None = None,
@@ -125,25 +138,40 @@ def _flattened(params: Mapping[str, Any], prefix: str = "") -> Iterator[Any]:
 
 
 @contextmanager
-def _pyfunc_options(module: Module, input_shape: InputShape) -> Iterator[dict[str, Any]]:
-    inputs, outputs = exported_signature(module, input_shape)
-    if len(outputs) == 1:  # A lone output is "output", whatever a Graph calls it.
-        outputs = named_outputs(*outputs.values())
+def _pyfunc_options(
+    model: Module | Predictor, input_shape: InputShape | None
+) -> Iterator[dict[str, Any]]:
+    module, reading = (model, {}) if isinstance(model, Module) else (model.module, model.reading())
+    if encoder_of(module) is None:
+        described, notes = _of_tensors(module, input_shape), {}
+    else:
+        described, notes = (
+            {"signature": TablePyfunc(module, **reading).signature()},
+            {"job": reading},
+        )
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         # MLflow wants an example to check the signature with, but ours comes from the module.
         warnings.filterwarnings("ignore", ".*An input example was not provided")
-        module.save(Path(folder, _FILE))
+        Path(folder, _FILE).write_bytes(model_file.to_bytes(module, **notes))
         yield {
             "loader_module": __name__,
             "data_path": str(Path(folder, _FILE)),
-            "signature": ModelSignature(_input_schema(inputs), _output_schema(outputs)),
-            "metadata": {
-                "output_shapes": {name: list(kind.shape or ()) for name, kind in outputs.items()}
-            },
+            **described,
             # MLflow copies these files into the model's folder `code`, and installs from there.
             "code_paths": [str(wheel := write_wheel(Path(folder)))],
             "pip_requirements": [f"code/{wheel.name}"],
         }
+
+
+def _of_tensors(module: Module, input_shape: InputShape | None) -> dict[str, Any]:
+    inputs, outputs = exported_signature(module, input_shape)
+    if len(outputs) == 1:  # A lone output is "output", whatever a Graph calls it.
+        outputs = named_outputs(next(iter(outputs.values())))
+    shapes = {name: list(kind.shape or ()) for name, kind in outputs.items()}
+    return {
+        "signature": ModelSignature(_input_schema(inputs), _output_schema(outputs)),
+        "metadata": {"output_shapes": shapes},
+    }
 
 
 def _input_schema(types: Mapping[str, TensorType]) -> Any:
@@ -191,6 +219,8 @@ class _Pyfunc:
         return named_outputs(y) if isinstance(y, tuple) else y
 
 
-def _load_pyfunc(data_path: str) -> _Pyfunc:
+def _load_pyfunc(data_path: str) -> _Pyfunc | TablePyfunc:
     """The entry point that MLflow looks for in a loader module."""
-    return _Pyfunc(model_file.load(data_path))
+    with model_file.opened(Path(data_path).read_bytes(), data_path) as (module, header):
+        reading = header.get("job", {})
+    return _Pyfunc(module) if encoder_of(module) is None else TablePyfunc(module, **reading)

@@ -124,6 +124,14 @@ class NumpyKernels:
         x = checked("x", x, (len(x), packed.shape[1]), packed.values.dtype)
         return np.asarray(x @ packed.values.T)
 
+    def sparse_linear(self, offsets: Array, places: Array, values: Array, weight: Array) -> Array:
+        """`linear` for sparse rows. Row r has the entries from offsets[r] to offsets[r + 1]."""
+        places, offsets = checked_bags(places, offsets, weight.shape[1])
+        y = np.zeros((len(offsets) - 1, len(weight)))
+        rows = np.repeat(np.arange(len(y)), np.diff(offsets))
+        np.add.at(y, rows, values[:, None] * weight.T[places])
+        return y.astype(weight.dtype)
+
     def linear_input_gradient(self, g: Array, weight: Array) -> Array:
         """g @ weight, for (rows, out) and the weights as they are, not packed."""
         return np.asarray(checked("g", g, (len(g), len(weight)), weight.dtype) @ weight)

@@ -128,6 +128,13 @@ class NNModel(PredictorParams, ModuleModel, Model):
         scored = frame.assign(**added)
         return scored[scored[outputs[0].name].notna()] if invalid == "skip" else scored
 
+    def reading(self) -> dict[str, Any]:
+        """How this stage reads the net's output, as JSON that goes with the net into MLflow."""
+        if not self.hasParam("threshold"):
+            return {"task": "regression", "criterion": self._value("criterion")}
+        params = {name: self._value(name) for name in ("criterion", "threshold")}
+        return {"task": "classification", **params}
+
     def summary(self) -> str:
         """The label, what became of each column, the layers and the training, as text."""
         classes = class_names_of(self.module)

@@ -1,6 +1,7 @@
 """Estimators that train a net with synchronized batch norm."""
 
 import dataclasses
+import re
 from typing import Any, Generic, Self, TypeVar
 
 from pyspark.ml import Estimator
@@ -27,15 +28,17 @@ from sparknorm.nn.classification import (
     output_meaning,
     warn_of_misreading,
 )
+from sparknorm.nn.sparse_linear import taking_rows
 from sparknorm.nn.tables.encoder import encoder_of, taking_codes
 from sparknorm.optim import Adam, Optimizer
 from sparknorm.optim.inputs import training_dtype, trial_net
 from sparknorm.optim.loop import ProgressCallback
-from sparknorm.optim.recipe import default_net, default_options
+from sparknorm.optim.recipe import recipe_for
 from sparknorm.optim.reporting import reporters
 from sparknorm.optim.settings import FitSettings, Resources, options_of, param_name
 from sparknorm.spark.columns import Source, find, matching
 from sparknorm.spark.nets import checked_module
+from sparknorm.spark.sparse_vectors import kept_sparse, sized_if_wide
 from sparknorm.spark.table_columns import is_assembled, table_source
 from sparknorm.spark.tables import fit_encoder, training_rows, with_codes
 from sparknorm.spark.training.driver import FitColumns, train
@@ -43,6 +46,8 @@ from sparknorm.spark.training.worker import FitTask
 
 M = TypeVar("M", bound=NNModel)
 
+# The random column by which MLlib's tuners split a table, and which they leave in it.
+_FOLDS = re.compile(r"(CrossValidator|TrainValidationSplit)_\w+_rand")
 _OPTION_PARAMS = {
     param_name(name): param(
         param_name(name),
@@ -122,6 +127,9 @@ class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
         if (encoder := encoder_of(module)) is not None:
             dataset, features = with_codes(dataset, encoder, self._value("route"))
             module = taking_codes(module)
+        else:
+            module = sized_if_wide(module, dataset, features, self._value("seed"))
+            module, features = kept_sparse(module, features)
         resources = {name: self._value(param_name(name)) for name in options_of(Resources)}
         settings = self._settings(criterion, defaults)
         task = FitTask(module, settings, criterion is None, self._is_copy)
@@ -129,7 +137,9 @@ class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
         columns = FitColumns(features, target.values, target.weight, validation)
         with reporters(self._on_progress) as report:
             result, criterion = train(dataset, task, columns, Resources(**resources), report)
-        trained = result.module if encoder is None else taking_codes(result.module, False)
+        trained = (
+            taking_rows(result.module) if encoder is None else taking_codes(result.module, False)
+        )
         model.history = result.history
         return model.setParams(module=target.finished(trained), criterion=criterion)
 
@@ -153,12 +163,10 @@ class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
         if not isinstance(module, nn.TableEncoder):
             return module, target, {}
         criterion = checks.optional(nn.Criterion.parse)(self._value("criterion"))
-        is_binary = target.classes is not None and isinstance(criterion, nn.BinaryCrossEntropy)
-        return (
-            default_net(module, 1 if is_binary else target.width),
-            target,
-            default_options(module),
-        )
+        classifies = target.classes is not None
+        width = 1 if classifies and isinstance(criterion, nn.BinaryCrossEntropy) else target.width
+        net, options = recipe_for(module, width, classifies=classifies)
+        return net, target, options
 
     def _table_columns(self, dataset: DataFrame, encoder: nn.TableEncoder) -> list[str]:
         """The features that were named, or else all columns that have no other part to play."""
@@ -177,7 +185,7 @@ class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
             taken |= {
                 name.partition(".")[0] for name in others if name and not matching(dataset, name)
             }
-            names = [name for name in dataset.columns if name not in taken]
+            names = [n for n in dataset.columns if n not in taken and not _FOLDS.fullmatch(n)]
         if used := [name for name in names if encoder.treatments.get(name) != "drop"]:
             table_source(dataset, used)  # A type that cannot be used is refused before any job.
         return names

@@ -9,7 +9,7 @@ from sparknorm.core import checks
 from sparknorm.core.context import Value
 from sparknorm.core.inference import require_sizes
 from sparknorm.core.module import Module
-from sparknorm.core.signature import TensorType
+from sparknorm.core.signature import TABLE, TensorType
 from sparknorm.core.type_inference import named_inputs
 from sparknorm.errors import ConfigError
 from sparknorm.spark import internals, udfs
@@ -86,6 +86,8 @@ def _spec_and_types(
     if not module.takes_several:
         (wanted,) = named_inputs(module).values()
         spec = column_spec(names, shape, image, handle_invalid, wanted=wanted)
+        if wanted.kind == TABLE:
+            return spec, wanted
         return spec, TensorType(wanted.kind, spec.shape or (len(names),) * (len(names) > 1) or None)
     if len(module.input_names or names) != len(names) or shape or image:
         raise ConfigError(

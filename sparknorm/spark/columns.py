@@ -162,6 +162,8 @@ class Source:
         """The `TensorType` of the batches that the reader will give, or a tuple of them."""
         if self.parts:
             return tuple(part.input_types for part in self.parts)
+        if self.spec.sparse_size:
+            return TensorType(FLOAT, (None, 2))
         if self.spec.varies and element_of(self.types[0])[1] == 1:
             return TensorType(self.spec.kind, (None,))
         return TensorType(self.spec.kind, self.row_shape)

@@ -46,6 +46,8 @@ class ColumnSpec:
     # The `TensorType.kind` that the net takes, and whether its rows may differ in length.
     kind: str = FLOAT
     varies: bool = False
+    # If set, Vectors of this size are read as the (place, value) of each entry that they store.
+    sparse_size: int | None = None
     # For a net with several inputs: the spec of each. They arrive as the fields of a struct.
     parts: "tuple[ColumnSpec, ...]" = ()
 

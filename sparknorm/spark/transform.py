@@ -14,7 +14,15 @@ from sparknorm.errors import ConfigError, SchemaError, ShapeError, SparknormWarn
 from sparknorm.spark import nets, routes
 from sparknorm.spark.columns import Source, element_of, matching
 from sparknorm.spark.origins import ORIGINS, Origin
-from sparknorm.spark.scoring import ColumnPerValue, Head, Scorer, chosen_engine, column_per_tensor
+from sparknorm.spark.scoring import (
+    ONNXRUNTIME,
+    ColumnPerValue,
+    Head,
+    Scorer,
+    chosen_engine,
+    column_per_tensor,
+)
+from sparknorm.spark.sparse_vectors import kept_sparse
 from sparknorm.spark.writer import VECTOR, Output, as_struct, column_type, with_sizes
 
 
@@ -78,8 +86,9 @@ def add_columns(
             head(empty)
         except ShapeError as error:
             raise SchemaError(str(error)) from None
-    scorer = Scorer(module, source.spec, outputs, head, chosen_engine(engine))
-    request = routes.Request(df, source, scorer, route, skip)
+    engine = chosen_engine(engine)
+    net, read = (module, source) if engine == ONNXRUNTIME else kept_sparse(module, source)
+    request = routes.Request(df, read, Scorer(net, read.spec, outputs, head, engine), route, skip)
     chosen = routes.choose(request)
     scored, columns = chosen.run(request)
     if skip:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from sparknorm.arrays import Array
 from sparknorm.core.signature import FLOAT, INTEGER, TABLE, TEXT, as_integers, object_array
 from sparknorm.errors import DataError, SchemaError
+from sparknorm.nn.tables.raw import RawColumn
 from sparknorm.spark.reader import VECTOR_FIELDS, ColumnSpec, Reader, Tile, is_list, present_rows
 
 # An id or a character grows into many floats within a net, so it counts as this many.
@@ -26,6 +27,7 @@ def reader_for(spec: ColumnSpec, *, from_pandas: bool = False) -> Reader:
     """The reader that gives batches of the type that `spec` asks for."""
     by_kind = {FLOAT: Reader, INTEGER: _Integers, TABLE: _Table}.get(spec.kind, _Strings)
     chosen = _Several if spec.parts else _Lists if spec.varies else by_kind
+    chosen = _Entries if spec.sparse_size else chosen
     return chosen(spec, from_pandas=from_pandas)
 
 
@@ -112,6 +114,30 @@ class _Table(Reader):
         names = list(self._spec.names)
         columns = column.flatten() if len(names) > 1 else [column]
         return Tile(pa.table(columns, names), np.ones(len(column), bool))
+
+
+class _Entries(Reader):
+    """Vectors as the (place, value) of each entry that is not 0, however they are stored."""
+
+    def row_width(self, column: Any) -> int:
+        return _GROWTH * (int(column.nbytes) // max(len(column), 1) // 8 + 1)
+
+    def read(self, column: Any) -> Tile:
+        entries, size = RawColumn(self._spec.names[0], column).entries(), self._spec.sparse_size
+        if not (valid := entries.lengths >= 0).all():
+            self._reject("has a null row")
+        if (wrong := entries.lengths[valid & (entries.lengths != size)]).size:
+            raise DataError(
+                f"{self._spec.label} has a row of length {wrong[0]}, where {size} is expected"
+            )
+        with np.errstate(over="ignore"):
+            pairs = np.column_stack([entries.places, entries.values]).astype(self._spec.dtype)
+        if (unusable := ~np.isfinite(pairs[:, 1])).any():
+            self._reject(self._nan_cause if np.isnan(pairs[unusable][0, 1]) else "holds infinity")
+            valid[entries.rows[unusable]] = False
+        kept = pairs[:, 1] != 0
+        ends = np.cumsum(np.bincount(entries.rows[kept], minlength=len(valid)))
+        return Tile(object_array(np.split(pairs[kept], ends)[:-1])[valid], valid)
 
 
 class _Lists(Reader):

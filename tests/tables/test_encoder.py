@@ -161,6 +161,10 @@ def test_constant_and_id_like_columns_are_left_out_with_a_note(rng):
     assert [type(coding).__name__ for coding in overruled.codings] == ["Scaled", "Bag"]
 
 
+def test_a_count_is_no_id_where_there_is_nothing_else():
+    assert fitted({"day": np.arange(200)}).columns == ["day"]
+
+
 def test_wide_arrays_are_scaled_and_sparse_vectors_stay_sparse(rng):
     dense = rng.normal(5, 3, (40, 300))
     sparse = [Vectors.sparse(2**30, {i % 4: 2.0, 2**29: -1.0 - i}) for i in range(40)]

@@ -121,6 +121,15 @@ class NumbaKernels(NumpyKernels):
         y, whole = np.empty((len(x), outputs), x.dtype), checked_edges(None, inputs)
         return multiply_in_threads(x, (inputs, 1), packed.values, IN_PANELS, whole, y)
 
+    def sparse_linear(self, offsets: Array, places: Array, values: Array, weight: Array) -> Array:
+        from sparknorm.kernels.jit.sparse import sparse_linear
+
+        places, offsets = checked_bags(places, offsets, weight.shape[1])
+        values = read_only(checked("values", values, places.shape, weight.dtype))
+        y = np.empty((len(offsets) - 1, len(weight)), weight.dtype)
+        sparse_linear(offsets, places, values, read_only(weight), y)
+        return y
+
     def linear_input_gradient(self, g: Array, weight: Array) -> Array:
         outputs, inputs = weight.shape
         g = checked("g", g, (len(g), outputs), weight.dtype)

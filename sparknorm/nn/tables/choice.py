@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,10 @@ def choose(
             left_out[name] = found
         else:
             codings += found
+    serial = [n for n, why in left_out.items() if why == ID_LIKE and raw.NUMBERS in profiles[n]]
+    if not codings and serial:  # Where there is nothing else, a count is what was meant.
+        treatments = {**options.treatments, **dict.fromkeys(serial, "number")}
+        return choose(profiles, replace(options, treatments=treatments))
     if not codings:
         reasons = ", ".join(f"{name!r} ({reason})" for name, reason in left_out.items())
         raise DataError(

@@ -27,6 +27,8 @@ def _hashed(source: Source) -> list[Column]:
         digits = sf.substring(sf.sha2(source.columns[0], 256), 1, DIGEST_DIGITS)
         return [sf.conv(digits, 16, 10).cast("bigint")]
     columns, types = source.converted(), list(source.types)
+    if source.spec.sparse_size:  # A dense Vector has no indices, and so hashes as an array does.
+        return [columns[0]["indices"], columns[0]["values"].cast(f"array<{source.number_type}>")]
     if source.is_vector:
         narrow = source.spec.dtype is np.float32 and source.spec.kind != INTEGER
         values = vector_to_array(source.columns[0], "float32" if narrow else "float64")

@@ -1,0 +1,83 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import metrics
+
+import sparknorm
+from sparknorm import nn
+from sparknorm.cli import main
+from sparknorm.cli.metrics import class_metrics
+from tests.tables.support import mixed
+
+
+@pytest.fixture
+def run(spark, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def command(line):
+        with pytest.raises(SystemExit) as ended:
+            # The JVM has a working folder of its own.
+            main([str(tmp_path / word) if word.endswith(".csv") else word for word in line.split()])
+        shown = capsys.readouterr()
+        return ended.value.code, shown.out, shown.err
+
+    return command
+
+
+def written(name, rows, seed):
+    frame = mixed(rows, seed)[["size", "town", "day", "note", "is_new", "label"]]
+    frame.assign(id=range(rows)).to_csv(name, index=False)
+    return pd.read_csv(name, float_precision="round_trip")
+
+
+def test_a_raw_csv_file_is_trained_on_evaluated_and_scored(run, spark, tmp_path):
+    written("old.csv", 400, 0)
+    new = written("new.csv", 60, 1)
+    code, out, err = run("train --input old.csv --save m.safetensors --threshold 0.4")
+    assert code == 0, err
+    assert "Task: classification" in out
+    assert "'id' (looks like an id)" in err
+    chances = nn.CrossEntropy().probabilities(sparknorm.load("m.safetensors").predict(new))[:, 1]
+    is_yes, said_yes = new.label == "yes", chances > 0.4
+
+    code, out, err = run("evaluate --model m.safetensors --input new.csv --json")
+    assert code == 0, err
+    found = json.loads(out)
+    assert found["auc"] == pytest.approx(metrics.roc_auc_score(is_yes, chances), abs=1e-3)
+    assert found["f1"] == pytest.approx(metrics.f1_score(is_yes, said_yes))
+    assert found["confusion"] == metrics.confusion_matrix(is_yes, said_yes).tolist()
+    assert (tmp_path / "m.evaluation.png").read_bytes().startswith(b"\x89PNG")
+
+    assert run("predict --model m.safetensors --input new.csv --output out.csv")[0] == 0
+    scored = pd.concat(map(pd.read_csv, (tmp_path / "out.csv").glob("*.csv"))).sort_values("id")
+    assert (scored.predictedLabel == "yes").tolist() == said_yes.tolist()
+    assert "TableEncoder" in run("inspect m.safetensors")[1]
+
+
+@pytest.mark.slow
+def test_a_number_as_the_label_makes_a_regression(run):
+    written("old.csv", 400, 0)
+    new = written("new.csv", 60, 1).dropna(subset="size")
+    train = "train --input old.csv --label size --treat note=drop --handle-invalid skip --save "
+    assert "needs .safetensors" in run(train + "m.onnx")[2]
+    assert "Task: regression" in run(train + "m.safetensors")[1]
+    net = sparknorm.load("m.safetensors")
+    assert "note" not in net[0].columns
+    out = run("evaluate --model m.safetensors --input new.csv")[1]
+    assert f"R²: {metrics.r2_score(new['size'], net.predict(new)[:, 0]):.4f}" in out
+    assert f"MAE: {metrics.mean_absolute_error(new['size'], net.predict(new)[:, 0]):.6g}" in out
+
+
+def test_the_metrics_of_several_classes_with_ties_equal_scikit_learn_s(spark, rng):
+    from pyspark.ml.functions import array_to_vector
+
+    counts = rng.integers(1, 4, (200, 3))
+    chances, labels = counts / counts.sum(axis=1, keepdims=True), rng.integers(3, size=200)
+    frame = pd.DataFrame({"label": labels, "prediction": chances.argmax(1), "p": chances.tolist()})
+    scored = spark.createDataFrame(frame).withColumn("probability", array_to_vector("p"))
+    found = class_metrics(scored, "abc").scores()
+    assert found["auc"] == pytest.approx(metrics.roc_auc_score(labels, chances, multi_class="ovr"))
+    assert found["f1"] == pytest.approx(metrics.f1_score(labels, frame.prediction, average="macro"))
+    assert found["accuracy"] == np.mean(labels == frame.prediction)

@@ -1,0 +1,70 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from sparknorm import nn, optim
+from sparknorm.ml import NNClassificationModel
+from sparknorm.optim.reporting import reporters
+from tests.spark.support import needs_classic
+from tests.tables.support import mixed, small_net
+
+mlflow = pytest.importorskip("mlflow")
+OPTIONS = {"optimizer": optim.Adam(0.01), "criterion": nn.CrossEntropy(), "max_epochs": 3}
+
+
+@pytest.fixture(scope="module")
+def frame():
+    return mixed()[["size", "town", "day", "is_new", "note", "label"]]
+
+
+@pytest.fixture
+def saved(frame, tmp_path, monkeypatch):
+    from sparknorm.formats import mlflow as tracking
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    net = optim.fit(small_net(), frame.drop(columns="label"), frame.label, **OPTIONS).module
+    stage = NNClassificationModel(module=net, threshold=0.3)
+    tracking.save(stage, tmp_path / "model")
+    return str(tmp_path / "model"), stage.predict(frame)
+
+
+def test_the_model_takes_raw_columns_in_process_and_as_json(saved, frame):
+    from mlflow.pyfunc import scoring_server
+
+    model, expected = mlflow.pyfunc.load_model(saved[0]), saved[1]
+    found = model.predict(frame)
+    assert found.predictedLabel.tolist() == expected.predictedLabel.tolist()
+    np.testing.assert_array_equal(found.probability.tolist(), np.stack(expected.probability))
+    body = json.dumps({"dataframe_records": frame.to_dict("records")}, default=str)
+    answer = scoring_server.invocations(
+        body, "application/json", model, model.metadata.get_input_schema()
+    )
+    assert json.loads(answer.response)["predictions"] == found.to_dict("records")
+
+
+@pytest.mark.slow
+def test_the_model_takes_raw_columns_as_a_spark_udf(saved, frame, spark):
+    needs_classic(spark)
+    schema = "size double, town string, day date, is_new boolean, note string, label string"
+    df = spark.createDataFrame(frame.to_numpy().tolist(), schema).coalesce(1)
+    found = (
+        df.select(mlflow.pyfunc.spark_udf(spark, saved[0])().alias("y")).select("y.*").toPandas()
+    )
+    assert found.predictedLabel.tolist() == saved[1].predictedLabel.tolist()
+    np.testing.assert_array_equal(np.stack(found.probability), np.stack(saved[1].probability))
+
+
+@pytest.mark.slow
+def test_each_epoch_reaches_the_active_run_as_it_ends(saved):
+    seen = []
+
+    def look(record):
+        seen.append(len(mlflow.MlflowClient().get_metric_history(run.info.run_id, "loss")))
+
+    with mlflow.start_run() as run, reporters(look) as report:
+        optim.fit(nn.Linear(1, 2), pd.DataFrame([0.0, 1]), [0, 1], on_progress=report, **OPTIONS)
+    assert seen == [0, 1, 2]
