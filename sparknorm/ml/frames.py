@@ -1,18 +1,22 @@
 """Scoring a pandas frame in this process, through the reader and the scorer that Spark uses."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pandas.api.types import is_datetime64_dtype
 
 from sparknorm.core import checks
 from sparknorm.core.module import Module
 from sparknorm.core.signature import TABLE
-from sparknorm.errors import ConfigError, SchemaError
+from sparknorm.errors import ConfigError, SchemaError, SparknormWarning
+from sparknorm.nn.tables.encoder import encoder_of
 from sparknorm.spark.columns import column_names, column_spec, joint_spec
 from sparknorm.spark.inputs import Columns, float_type_of, wanted_inputs
+from sparknorm.spark.internals import active_session, setting
 from sparknorm.spark.pandas_bridge import to_arrow
 from sparknorm.spark.reader import ColumnSpec, Tile
 from sparknorm.spark.scoring import Scorer
@@ -27,6 +31,25 @@ def checked_frame(frame: object, caller: str) -> pd.DataFrame:
             "use transform, and for arrays module.predict"
         )
     return frame
+
+
+def warn_of_local_times(frame: pd.DataFrame, net: Module) -> None:
+    """`toPandas` gives the times of the session's zone without the zone, and they count as UTC."""
+    encoder, spark = encoder_of(net), active_session()
+    if encoder is None or spark is None:
+        return
+    read = set(encoder.columns)
+    naive = [
+        name for name, kind in frame.dtypes.items() if name in read and is_datetime64_dtype(kind)
+    ]
+    zone = setting(spark, "spark.sql.session.timeZone") if naive else "UTC"
+    if zone.removeprefix("Etc/") not in ("UTC", "GMT", "Z", "+00:00"):
+        warnings.warn(
+            f"column {naive[0]!r} has times without a zone, which count as UTC; if they are times "
+            f"in the session's zone, as toPandas gives them, call .dt.tz_localize({zone!r}) on it",
+            SparknormWarning,
+            stacklevel=3,
+        )
 
 
 def spec_for(

@@ -16,7 +16,7 @@ from sparknorm.core.context import Value
 from sparknorm.core.module import Module
 from sparknorm.errors import SchemaError, ShapeError
 from sparknorm.ml.bases import ModuleModel
-from sparknorm.ml.frames import checked_frame, scored_columns, spec_for
+from sparknorm.ml.frames import checked_frame, scored_columns, spec_for, warn_of_local_times
 from sparknorm.ml.labels import by_class, frame_label_index, label_index
 from sparknorm.ml.params import NAME, NAMES, TensorParams, param
 from sparknorm.ml.summary import summary_of
@@ -115,6 +115,7 @@ class NNModel(PredictorParams, ModuleModel, Model):
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
         """What `transform` gives, for a pandas frame and without Spark. A Vector is an array."""
         checked_frame(frame, f"{type(self).__name__}.predict")
+        warn_of_local_times(frame, self.module)
         columns, invalid = (
             self._input_columns("featuresCol", "featuresCols"),
             self._value("handleInvalid"),

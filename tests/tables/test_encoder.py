@@ -1,6 +1,7 @@
 import io
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyspark.ml.linalg import Vectors
 
+import sparknorm
 from sparknorm import nn, optim
 from sparknorm.errors import ConfigError, DataError, SchemaError, SparknormWarning
 from sparknorm.nn.tables import profile
@@ -243,6 +245,13 @@ def test_a_frame_without_an_encoder_must_hold_numbers():
     assert train(nn.Linear(None, 2), frame, [0, 1]).module == expected
     with pytest.raises(DataError, match=r"column 'c' .* nn.TableEncoder"):
         train(nn.Linear(None, 2), frame.assign(c="x"), [0, 1])
+
+
+def test_a_stored_model_gives_the_numbers_that_it_gave():
+    """It guards the file's form, and the hashes by which its categories and words are found."""
+    stored = Path(__file__).parents[1] / "data" / "table_encoder.safetensors"
+    expected = np.loadtxt(stored.with_suffix(".txt"), np.float32)
+    np.testing.assert_array_equal(sparknorm.load(stored).predict(mixed(40, seed=2)), expected)
 
 
 def test_importing_the_package_does_not_import_arrow():
