@@ -1,22 +1,70 @@
-"""Writing files so that a reader never sees half of one."""
+"""Finding a file by its path or URI, and writing it so that a reader never sees half of it."""
 
 import errno
+import importlib
 import os
+import re
 import sys
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TypeAlias
+
+from sparknorm.errors import ConfigError
+from sparknorm.remote_paths import RemotePath
 
 if sys.platform != "win32":
     import fcntl
 
-PathLike: TypeAlias = str | os.PathLike[str]
+PathLike: TypeAlias = str | os.PathLike[str] | RemotePath
+AnyPath: TypeAlias = Path | RemotePath
 
+# One letter before a colon is a drive of Windows.
+_SCHEME = re.compile(r"[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
+_LOCAL_URI = re.compile(r"^file:(//(localhost)?)?(?=/(?!/))", re.IGNORECASE)
 _DRAFT = ".sparknorm-{}.tmp"
 _SECONDS_TO_LOCK = 60
+
+
+def is_remote(path: str) -> bool:
+    """Whether this is a URI that only Spark's file systems can open."""
+    return bool(_SCHEME.match(path)) and not _LOCAL_URI.match(path)
+
+
+def located(path: PathLike) -> AnyPath:
+    """A path on this machine, or for a URI one on the file systems of the active Spark session.
+
+    As in Spark, a URI is taken literally, with no percent escapes.
+    """
+    if isinstance(path, RemotePath):
+        return path
+    if not is_remote(text := os.fspath(path)):
+        return Path(_LOCAL_URI.sub("", text))
+    if isinstance(path, PurePath):
+        raise ConfigError(
+            f"give the URI {text} as a string, since pathlib drops one of its slashes"
+        )
+    # On demand, since nothing else that reads or writes models needs Spark.
+    remote: RemotePath = importlib.import_module("sparknorm.spark.storage").path_in(None, text)
+    return remote
+
+
+def check_writable(path: AnyPath) -> None:
+    """Raise the OSError that writing this file would raise, but for a full disk."""
+    if path.is_dir():
+        code = errno.EISDIR
+    elif isinstance(path, RemotePath):
+        path.try_writing()
+        return
+    elif not (folder := path.resolve().parent).is_dir():
+        code = errno.ENOENT
+    elif not os.access(folder, os.W_OK):
+        code = errno.EACCES
+    else:
+        return
+    raise OSError(code, os.strerror(code), str(path))
 
 
 def write_atomically(path: PathLike, content: bytes, *, replace: bool = True) -> None:
@@ -25,7 +73,10 @@ def write_atomically(path: PathLike, content: bytes, *, replace: bool = True) ->
     With `replace=False` a file at `path` stays, and raises FileExistsError, even if another
     process made it a moment ago. Drafts that killed writers left in the folder are removed.
     """
-    target = Path(path).resolve()
+    if isinstance(path := located(path), RemotePath):
+        path.write_whole(content, replace=replace)
+        return
+    target = path.resolve()
     draft = target.with_name(_DRAFT.format(uuid.uuid4().hex))
     _remove_abandoned_drafts(target.parent)
     try:

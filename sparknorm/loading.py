@@ -3,12 +3,11 @@
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from sparknorm.core import model_file
 from sparknorm.core.module import Module
 from sparknorm.errors import FormatError, SparknormWarning
-from sparknorm.files import PathLike
+from sparknorm.files import AnyPath, PathLike, located
 
 STAGE_MODULE_FOLDER = "module"
 
@@ -18,22 +17,36 @@ def load(path: PathLike) -> Module:
 
     The folder of a `PipelineModel` or a tuned model will do if its first stage is ours, and no
     other. No code from the file runs and nothing is imported, so define or import layer classes
-    of your own first.
+    of your own first. A URI, such as `hdfs://...`, is opened through the active Spark session.
     """
-    if not Path(path).is_dir():
+    if not (path := located(path)).is_dir():
         return model_file.load(path)
+    return module_of_stage(_only_stage_of_ours(path))
+
+
+def module_of_stage(stage: AnyPath) -> Module:
+    """The module of one saved stage, whose model file lies in chunks in Parquet files."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    folder = _only_stage_of_ours(Path(path)) / STAGE_MODULE_FOLDER
-    try:
-        chunks = pq.read_table(folder).sort_by("offset").column("content").to_pylist()
-    except (pa.ArrowException, KeyError, OSError) as error:
-        raise FormatError(f"{folder} is damaged: {error}") from error
-    return model_file.from_bytes(b"".join(chunks), path)
+    folder = stage / STAGE_MODULE_FOLDER
+    chunks: list[tuple[int, bytes]] = []
+    for file in folder.iterdir():
+        if not file.name.startswith(("_", ".")):
+            content = pa.BufferReader(file.read_bytes())
+            try:
+                table = pq.ParquetFile(content).read(use_threads=False)
+                chunks += zip(
+                    table["offset"].to_pylist(), table["content"].to_pylist(), strict=True
+                )
+            except (pa.ArrowException, KeyError, OSError) as error:
+                raise FormatError(f"{folder} is damaged: {error}") from error
+    joined = b"".join(chunk for _, chunk in sorted(chunks))
+    chunks.clear()
+    return model_file.from_bytes(joined, stage)
 
 
-def _only_stage_of_ours(path: Path) -> Path:
+def _only_stage_of_ours(path: AnyPath) -> AnyPath:
     stages = list(_stages(path))
     ours = [stage for stage in stages if (stage / STAGE_MODULE_FOLDER).is_dir()]
     if not ours:
@@ -51,18 +64,19 @@ def _only_stage_of_ours(path: Path) -> Path:
     return ours[0]
 
 
-def _stages(folder: Path) -> Iterator[Path]:
+def _stages(folder: AnyPath) -> Iterator[AnyPath]:
     """The folders of all stages in the order in which they run, through nested pipelines."""
     if (folder / "bestModel").is_dir():
         yield from _stages(folder / "bestModel")
     elif (folder / "stages").is_dir():
         # Spark pads each stage's number with zeros, so the names sort into the right order.
-        for stage in sorted((folder / "stages").glob("[0-9]*_*")):
-            yield from _stages(stage)
+        for name in sorted(stage.name for stage in (folder / "stages").iterdir()):
+            if re.match(r"\d+_", name):
+                yield from _stages(folder / "stages" / name)
     else:
         yield folder
 
 
-def _names(stages: Sequence[Path]) -> str:
+def _names(stages: Sequence[AnyPath]) -> str:
     """The stages' classes, from folder names such as `1_StandardScaler_4463a4b2288c`."""
     return ", ".join(re.sub(r"^\d+_|_[0-9a-f]{12}$", "", stage.name) for stage in stages)

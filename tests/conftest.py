@@ -1,3 +1,5 @@
+import uuid
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
@@ -31,3 +33,12 @@ def rng():
 def engine(request):
     with sparknorm.engine(request.param):
         yield request.param
+
+
+@pytest.fixture
+def store(spark, tmp_path):
+    """A URI for `tmp_path` that Python cannot open, and only this session's settings explain."""
+    table = f"t{uuid.uuid4().hex}"
+    spark.conf.set(mount := f"fs.viewfs.mounttable.{table}.link./data", tmp_path.as_uri())
+    yield f"viewfs://{table}/data"
+    spark.conf.unset(mount)

@@ -1,7 +1,6 @@
 """The commands and their flags. Each imports what it needs, so `inspect` skips Spark."""
 
 import json
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,6 +8,7 @@ import typer
 import sparknorm
 from sparknorm.cli import config, flags, terminal
 from sparknorm.cli.flags import Verbose
+from sparknorm.cli.places import reached
 from sparknorm.core import checks
 from sparknorm.errors import ConfigError
 from sparknorm.formats import catalog
@@ -27,7 +27,7 @@ def _text(flag: str, explanation: str) -> Any:
 
 
 ModelFile = Annotated[
-    Path, typer.Argument(help="A .safetensors, .onnx, .bigdl or .prototxt file, or a saved stage.")
+    str, typer.Argument(help="A .safetensors, .onnx, .bigdl or .prototxt file, or a saved stage.")
 ]
 Weights = Annotated[str | None, flags.WEIGHTS.option]
 Outputs = Annotated[str | None, flags.OUTPUTS.option]
@@ -87,7 +87,7 @@ def evaluate(job: config.Job) -> None:
 
 
 def _open(
-    path: Path,
+    path: str,
     weights: str | None,
     outputs: str | None,
     shape: str | None,
@@ -96,8 +96,8 @@ def _open(
 ) -> catalog.Model:
     row = None if shape is None else flags.sizes(shape)
     return catalog.open_model(
-        path,
-        Path(weights) if weights else None,
+        reached(path),
+        reached(weights) if weights else None,
         shape=checks.checked("the model", "--shape", checks.row_shape, row),
         outputs=None if outputs is None else flags.listed(outputs),
         weightless=weightless,
@@ -126,7 +126,7 @@ def inspect(
 @app.command()
 def convert(
     model: ModelFile,
-    target: Annotated[Path, typer.Argument(help="A .safetensors, .onnx or .prototxt file.")],
+    target: Annotated[str, typer.Argument(help="A .safetensors, .onnx or .prototxt file.")],
     weights: Weights = None,
     outputs: Outputs = None,
     shape: Shape = None,
@@ -134,15 +134,15 @@ def convert(
     verbose: Verbose = False,
 ) -> None:
     """Write a model in another format. A prototxt gets a caffemodel beside it."""
-    catalog.check_free(catalog.files_of(target), overwrite)
-    catalog.save_model(_open(model, weights, outputs, shape), target, overwrite=overwrite)
-    terminal.say("Wrote " + " and ".join(map(str, catalog.files_of(target))))
+    catalog.check_free(files := catalog.files_of(path := reached(target)), overwrite)
+    catalog.save_model(_open(model, weights, outputs, shape), path, overwrite=overwrite)
+    terminal.say("Wrote " + " and ".join(map(str, files)))
 
 
 @app.command()
 def audit(
     model: ModelFile,
-    prototxt: Annotated[Path, typer.Argument(help="The Caffe net that the model should match.")],
+    prototxt: Annotated[str, typer.Argument(help="The Caffe net that the model should match.")],
     weights: Weights = None,
     shape: Shape = None,
     phase: Annotated[
@@ -168,7 +168,7 @@ def audit(
         raise ConfigError("--rename takes PROTOTXT_NAME=MODEL_NAME")
     report = caffe.audit(
         _open(model, weights, None, shape, weightless=True).module,
-        prototxt,
+        reached(prototxt),
         rename={theirs: ours for theirs, _, ours in pairs},
         ignore_types=ignore_type or (),
         ignore_names=ignore_name or (),
@@ -186,7 +186,7 @@ def audit(
 
 @app.command()
 def demo(
-    output: Annotated[Path, typer.Option(help="The folder for the results.")] = Path("output/demo"),
+    output: Annotated[str, typer.Option(help="The folder for the results.")] = "output/demo",
     overwrite: Overwrite = False,
     master: Master = None,
     verbose: Verbose = False,
@@ -194,7 +194,7 @@ def demo(
     """Normalize and classify handwritten digits, however they are partitioned."""
     from sparknorm.cli.demo import run
 
-    run(output, overwrite, config.Spark(master))
+    run(reached(output, section := config.Spark(master)), overwrite, section)
 
 
 @app.command()

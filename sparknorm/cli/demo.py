@@ -16,18 +16,20 @@ from sparknorm.cli import config, terminal
 from sparknorm.cli.session import open_session
 from sparknorm.cli.writing import TableTarget
 from sparknorm.errors import SparknormError
+from sparknorm.files import AnyPath
 from sparknorm.formats import catalog
 from sparknorm.ml import ModuleTransformer, NNClassifier
 from sparknorm.spark import fit_statistics, internals
 
 
-def run(folder: Path, overwrite: bool, section: config.Spark) -> None:
+def run(folder: AnyPath, overwrite: bool, section: config.Spark) -> None:
     folder = folder.resolve()
     scaler_path, classifier_path = folder / "scaler.safetensors", folder / "classifier.safetensors"
     catalog.check_free([scaler_path, classifier_path], overwrite)
     spark = open_session(section, local_master="local[2]")
     table_path = folder / "digits.parquet"
-    target = TableTarget(spark, f"file://{table_path}", overwrite)
+    scheme = "file://" if isinstance(table_path, Path) else ""
+    target = TableTarget(spark, f"{scheme}{table_path}", overwrite)
     target.check([])
     df, pixels = _digits(spark)
     terminal.say(

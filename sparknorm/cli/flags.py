@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from sparknorm.cli import config
+from sparknorm.cli.places import reach_models_of
 from sparknorm.errors import ConfigError
 
 
@@ -194,7 +195,8 @@ def of_a_job(*flags: Flag) -> Callable[[Callable[[config.Job], None]], Callable[
                 for flag in flags
                 if (value := values[flag.keyword]) not in (None, [])
             }
-            run(config.load_job(job_file, given))
+            reach_models_of(job := config.load_job(job_file, given))
+            run(job)
 
         # Typer reads a command's arguments from its signature.
         annotations = {

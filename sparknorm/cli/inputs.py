@@ -2,7 +2,6 @@
 
 import dataclasses
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from sparknorm.arrays import Shape
@@ -12,15 +11,16 @@ from sparknorm.cli.reading import Table
 from sparknorm.core import checks
 from sparknorm.core.signature import FLOAT, TensorType
 from sparknorm.errors import ConfigError, DataError
+from sparknorm.files import located
 from sparknorm.formats import catalog
 from sparknorm.spark import ImageOptions
 from sparknorm.spark.columns import Source
 
 
 def open_given(job: config.Job, path: str, *, training: bool = False) -> catalog.Model:
-    weights = Path(job.model.weights) if job.model.weights else None
+    weights = located(job.model.weights) if job.model.weights else None
     return catalog.open_model(
-        Path(path), weights, shape=job.input.shape, outputs=job.model.outputs, training=training
+        located(path), weights, shape=job.input.shape, outputs=job.model.outputs, training=training
     )
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from pyspark.sql import DataFrame
@@ -17,7 +16,7 @@ from sparknorm.cli.inputs import Features, open_given, remembered
 from sparknorm.cli.session import open_session
 from sparknorm.cli.writing import free_model_path, optional_table
 from sparknorm.errors import ConfigError
-from sparknorm.files import write_atomically
+from sparknorm.files import located, write_atomically
 from sparknorm.formats import catalog
 from sparknorm.ml import NNClassifier, NNRegressor
 from sparknorm.ml.labels import label_index
@@ -100,7 +99,7 @@ def run(job: config.Job) -> None:
 def _with_caffe_defaults(job: config.Job) -> config.Job:
     """What a solver file and a training prototxt say, wherever the job is silent."""
     train, model = job.train, job.model
-    if train.solver is None and not (model.path and catalog.is_prototxt(Path(model.path))):
+    if train.solver is None and not (model.path and catalog.is_prototxt(located(model.path))):
         return job
     from sparknorm.formats import caffe
 
@@ -117,7 +116,7 @@ def _with_caffe_defaults(job: config.Job) -> config.Job:
     if (
         train.criterion is None
         and not model.outputs
-        and catalog.is_prototxt(Path(model.path or ""))
+        and catalog.is_prototxt(located(model.path or ""))
     ):
         defaults["criterion"] = caffe.load_criterion(str(model.path))
     silent = {key: value for key, value in defaults.items() if getattr(train, key) is None}

@@ -1,7 +1,6 @@
 """Writing a job's results without losing what is already there."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from pyspark.ml.functions import vector_to_array
@@ -13,6 +12,7 @@ from pyspark.sql import types as st
 from sparknorm.cli import config
 from sparknorm.cli.sources import format_by_name
 from sparknorm.errors import ConfigError, SchemaError
+from sparknorm.files import AnyPath, located
 from sparknorm.formats import catalog
 from sparknorm.spark.columns import quoted
 from sparknorm.spark.folders import Folder
@@ -51,10 +51,11 @@ def spread_vector(df: DataFrame, name: str, width: int) -> DataFrame:
     )
 
 
-def free_model_path(output: config.Output, *beside: str) -> Path:
+def free_model_path(output: config.Output, *beside: str) -> AnyPath:
     """Where the model goes, once its files and those with the endings `beside` may be written."""
-    path = Path(config.required(output.model, "[output] model", "--save"))
-    catalog.check_free([*catalog.files_of(path), *map(path.with_suffix, beside)], output.overwrite)
+    path = located(config.required(output.model, "[output] model", "--save"))
+    others = [path.with_suffix(ending) for ending in beside]
+    catalog.check_free([*catalog.files_of(path), *others], output.overwrite)
     return path
 
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sparknorm.core import tensor_file, tree
-from sparknorm.files import PathLike
+from sparknorm.files import PathLike, located
 
 if TYPE_CHECKING:
     from sparknorm.core.module import Module
@@ -37,4 +36,4 @@ def from_bytes(content: bytes, source: object, classes: tree.Classes | None = No
 
 def load(path: PathLike) -> Module:
     """Read a file written by `Module.save`. It imports nothing and runs no code from the file."""
-    return from_bytes(Path(path).read_bytes(), path)
+    return from_bytes(located(path).read_bytes(), path)

@@ -397,7 +397,7 @@ class Module(_Declarative):
         return tree.digest(tree.canonical(spec), arrays)
 
     def save(self, path: PathLike) -> None:
-        """Write a safetensors file for `sparknorm.load`, atomically."""
+        """Write a safetensors file for `sparknorm.load`, atomically, to a path or a URI."""
         write_atomically(path, to_bytes(self))
 
     def describe(self) -> dict[str, Any]:

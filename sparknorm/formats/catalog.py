@@ -14,7 +14,7 @@ from sparknorm.core import checks
 from sparknorm.core.model_file import opened, to_bytes
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, FormatError
-from sparknorm.files import write_atomically
+from sparknorm.files import AnyPath, check_writable, write_atomically
 from sparknorm.loading import load
 
 _PROTOTXT = (".prototxt", ".pt", ".pbtxt")
@@ -36,13 +36,13 @@ def _format(name: str) -> Any:
     return importlib.import_module(f"sparknorm.formats.{name}")
 
 
-def is_prototxt(path: Path) -> bool:
+def is_prototxt(path: AnyPath) -> bool:
     return path.suffix.lower() in _PROTOTXT
 
 
 def open_model(
-    path: Path,
-    weights: Path | None = None,
+    path: AnyPath,
+    weights: AnyPath | None = None,
     *,
     shape: Shape | None = None,
     outputs: Sequence[str] | None = None,
@@ -89,7 +89,7 @@ def open_model(
         return Model(module, shape or stored, dict(header.get("job", {})))
 
 
-def files_of(path: Path) -> list[Path]:
+def files_of(path: AnyPath) -> list[AnyPath]:
     """What `save_model` will write."""
     if is_prototxt(path) or path.suffix.lower() == ".caffemodel":
         return [
@@ -101,18 +101,21 @@ def files_of(path: Path) -> list[Path]:
     return [path]
 
 
-def check_free(paths: Iterable[Path], overwrite: bool) -> None:
+def check_free(paths: Iterable[AnyPath], overwrite: bool) -> None:
     for path in paths:
         if path.is_dir():
             raise ConfigError(f"{path} is a folder, where a file should go")
         if path.exists() and not overwrite:
             raise ConfigError(f"{path} exists; give --overwrite to replace it")
+        if not isinstance(path, Path):
+            check_writable(path)
+            continue
         folder = next(parent for parent in path.resolve().parents if parent.exists())
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise ConfigError(f"cannot write {path}, as {folder} is not a writable folder")
 
 
-def save_model(model: Model, path: Path, *, overwrite: bool = True) -> None:
+def save_model(model: Model, path: AnyPath, *, overwrite: bool = True) -> None:
     """Without `overwrite`, a file that appeared since `check_free` stays.
 
     The model may have taken hours, so it then goes under another name, which the error gives.
@@ -130,7 +133,7 @@ def save_model(model: Model, path: Path, *, overwrite: bool = True) -> None:
         ) from None
 
 
-def _contents(model: Model, path: Path) -> list[bytes]:
+def _contents(model: Model, path: AnyPath) -> list[bytes]:
     """The bytes of each of `files_of(path)`."""
     if len(files := files_of(path)) == 2:
         with tempfile.TemporaryDirectory() as folder:
@@ -144,9 +147,9 @@ def _contents(model: Model, path: Path) -> list[bytes]:
     return [to_bytes(model.module, input_shape=model.input_shape, job=model.job)]
 
 
-def _write_all(files: Sequence[Path], contents: Sequence[bytes], overwrite: bool) -> None:
+def _write_all(files: Sequence[AnyPath], contents: Sequence[bytes], overwrite: bool) -> None:
     """A Caffe net's weights go first, so that a prototxt never stands without them."""
-    written: list[Path] = []
+    written: list[AnyPath] = []
     try:
         for file, content in reversed(list(zip(files, contents, strict=True))):
             write_atomically(file, content, replace=overwrite)

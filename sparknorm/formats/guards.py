@@ -3,7 +3,6 @@
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TypeVar
 
 from google.protobuf.descriptor import Descriptor
@@ -11,7 +10,7 @@ from google.protobuf.message import DecodeError, Message
 
 from sparknorm.core.tree import MAX_DEPTH
 from sparknorm.errors import FormatError, SparknormError
-from sparknorm.files import PathLike
+from sparknorm.files import PathLike, located
 from sparknorm.formats.protobuf import varint
 
 MAX_FILE_BYTES = 2**31 - 1  # also protobuf's own limit
@@ -60,7 +59,7 @@ def reading(path: PathLike, kind: str) -> Iterator[None]:
 
 
 def read_file(path: PathLike) -> bytes:
-    file = Path(path)
+    file = located(path)
     if file.stat().st_size > MAX_FILE_BYTES:
         raise FatalError("the file is over the limit of 2 GiB")
     if not (file.is_file() or file.is_dir()):

@@ -17,7 +17,7 @@ from sparknorm.core.module import Module
 from sparknorm.core.signature import BYTES, INTEGER, TEXT, TensorType
 from sparknorm.core.type_inference import named_outputs
 from sparknorm.errors import ConfigError, FormatError
-from sparknorm.files import PathLike
+from sparknorm.files import PathLike, is_remote, located, write_atomically
 from sparknorm.formats.own_wheel import write_wheel
 from sparknorm.formats.signature import InputShape, exported_signature
 from sparknorm.nn.tables.encoder import encoder_of
@@ -55,16 +55,24 @@ def save(module: Module | Predictor, path: PathLike, input_shape: InputShape | N
     A net that begins with a `TableEncoder` needs none: its model takes a frame of raw columns, and
     gives one of predictions. Pass the fitted stage in place of such a net to keep its threshold.
     """
-    target = Path(path)
+    target = located(path)
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise ConfigError(f"{target} already exists")
     target.parent.mkdir(parents=True, exist_ok=True)
+    beside = target.parent if isinstance(target, Path) else None
     with (
         _pyfunc_options(module, input_shape) as options,
-        tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as drafts,
+        tempfile.TemporaryDirectory(prefix=".", dir=beside) as drafts,
     ):
-        mlflow.pyfunc.save_model(str(Path(drafts, "model")), **options)
-        Path(drafts, "model").replace(target)
+        mlflow.pyfunc.save_model(str(draft := Path(drafts, "model")), **options)
+        if isinstance(target, Path):
+            draft.replace(target)
+            return
+        # Without its MLmodel file, a folder that was cut short is no model.
+        for file in sorted(
+            filter(Path.is_file, draft.rglob("*")), key=lambda f: f.name == "MLmodel"
+        ):
+            write_atomically(target / file.relative_to(draft).as_posix(), file.read_bytes())
 
 
 def log(
@@ -85,8 +93,13 @@ def log(
 def load(model_uri: PathLike) -> Module:
     """The module of a model from `save`, `log` or `log_run`. It runs no code from the model."""
     with tempfile.TemporaryDirectory() as downloads:
-        folder = mlflow.artifacts.download_artifacts(str(model_uri), dst_path=downloads)
-        file = Path(folder, "data", _FILE)
+        try:
+            folder = mlflow.artifacts.download_artifacts(str(model_uri), dst_path=downloads)
+        except mlflow.MlflowException as error:
+            if not (is_remote(str(model_uri)) and "registered artifact repository" in str(error)):
+                raise
+            folder = model_uri  # MLflow does not know the scheme, but Spark may.
+        file = located(folder) / "data" / _FILE
         if not file.is_file():
             raise FormatError(f"{model_uri} is not an MLflow model of a sparknorm module")
         return model_file.from_bytes(file.read_bytes(), model_uri)

@@ -18,16 +18,18 @@ from pyspark.ml.util import (
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as sf
 
-from sparknorm.core.model_file import from_bytes, to_bytes
+from sparknorm.core.model_file import to_bytes
 from sparknorm.core.module import Module
 from sparknorm.errors import FormatError
-from sparknorm.loading import STAGE_MODULE_FOLDER
+from sparknorm.loading import STAGE_MODULE_FOLDER, module_of_stage
 from sparknorm.ml.params import KeywordParams
 from sparknorm.spark.folders import Folder
 from sparknorm.spark.internals import escape_glob, set_uid
+from sparknorm.spark.storage import path_in
 
 FORMAT = 1
 _CHUNK_BYTES = 8 << 20
+_FILE_BYTES = 16 << 20
 
 S = TypeVar("S", bound="StoredStage")
 
@@ -82,13 +84,14 @@ class _Writer(MLWriter):
         # In the dynamic mode it would empty only the partitions that were written, which is none.
         emptier = row.limit(0).write.mode(mode).option("partitionOverwriteMode", "static")
         emptier.partitionBy("id").text(path)
-        if module is not None:
-            starts = range(0, len(content), _CHUNK_BYTES)
+        # A job for each file, as the JVM holds several copies of whatever a job is given.
+        for start in range(0, len(content), _FILE_BYTES):
+            starts = range(start, min(start + _FILE_BYTES, len(content)), _CHUNK_BYTES)
             chunks = pd.DataFrame(
                 {"offset": starts, "content": [content[at : at + _CHUNK_BYTES] for at in starts]}
             )
             frame = spark.createDataFrame(chunks, "offset long, content binary").coalesce(1)
-            frame.write.parquet(f"{path}/{STAGE_MODULE_FOLDER}", compression="none")
+            frame.write.parquet(f"{path}/{STAGE_MODULE_FOLDER}", "append", compression="none")
         stage._write_tables(path)
         row.select("value").write.text(f"{path}/metadata")
 
@@ -115,8 +118,9 @@ class _Reader(MLReader[S], Generic[S]):
         self._kind = kind
 
     def load(self, path: str) -> S:
-        spark, folder = self.sparkSession, escape_glob(str(path))
-        lines = spark.read.text(f"{folder}/metadata").collect()
+        spark = self.sparkSession
+        folder = path_in(spark, str(path), only_to_read=True)
+        lines = spark.read.text(f"{escape_glob(str(path))}/metadata").collect()
         try:
             metadata = json.loads(lines[0][0])
         except (IndexError, ValueError):
@@ -128,10 +132,7 @@ class _Reader(MLReader[S], Generic[S]):
             raise FormatError(
                 f"{path}: format {own['format']} is newer than {FORMAT}; upgrade sparknorm"
             )
-        module = None
-        if own["has_module"]:
-            chunks = sorted(spark.read.parquet(f"{folder}/{STAGE_MODULE_FOLDER}").collect())
-            module = from_bytes(b"".join(chunk.content for chunk in chunks), path)
+        module = module_of_stage(folder) if own["has_module"] else None
         stage = self._kind()
         set_uid(stage, metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)

@@ -2,8 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from sparknorm.collective import Collective
 from sparknorm.core import tensor_file, tree
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, TrainingError
-from sparknorm.files import write_atomically
+from sparknorm.files import PathLike, located, write_atomically
 from sparknorm.optim.settings import FitSettings, Position
 
 FILE_NAME = "checkpoint.safetensors"
@@ -21,11 +20,43 @@ FILE_NAME = "checkpoint.safetensors"
 _DEFINING_SETTINGS = ("optimizer", "criterion", "batch_size", "seed", "patience")
 
 
+class CheckpointFiles(Protocol):
+    """The files of a checkpoint folder, by their paths within it."""
+
+    def read(self, name: str) -> bytes | None:
+        """None if there is no such file yet."""
+
+    def write(self, name: str, content: bytes) -> None:
+        """After a crash at any moment, `read` gives the old content or the new."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointFolder:
+    """The `CheckpointFiles` of a folder that this process can reach."""
+
+    folder: PathLike
+
+    def read(self, name: str) -> bytes | None:
+        path = located(self.folder) / name
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return path.read_bytes() if path.exists() else None
+        except OSError as error:
+            raise TrainingError(f"cannot use {path}: {error.strerror}") from error
+
+    def write(self, name: str, content: bytes) -> None:
+        path = located(self.folder) / name
+        try:
+            write_atomically(path, content)
+        except OSError as error:
+            raise TrainingError(f"cannot write the checkpoint {path}: {error.strerror}") from error
+
+
 class Checkpoint:
     """Rank 0 reads and writes the file, and hands what it read to the others.
 
     In a `shared` folder, as under a CrossValidator, each fit has a subfolder that is named after
-    its configuration and its data.
+    its configuration and its data. `files` stands in for a folder that is out of rank 0's reach.
     """
 
     def __init__(
@@ -35,6 +66,7 @@ class Checkpoint:
         data: list[int],
         collective: Collective,
         shared: bool = False,
+        files: CheckpointFiles | None = None,
     ) -> None:
         self._settings = settings
         self._collective = collective
@@ -47,20 +79,20 @@ class Checkpoint:
             "settings": dataclasses.replace(settings, checkpoint_dir=None).to_json(),
             "data": data,
         }
-        folder = Path(settings.checkpoint_dir or "")
-        self._path = folder / FILE_NAME
-        self._own_path = folder / tree.digest(tree.canonical(self._header), {})[:16] / FILE_NAME
+        self._folder = settings.checkpoint_dir or ""
+        self._files = files or CheckpointFolder(self._folder)
+        self._name = FILE_NAME
+        self._own_name = f"{tree.digest(tree.canonical(self._header), {})[:16]}/{FILE_NAME}"
+
+    @property
+    def _path(self) -> str:
+        return f"{self._folder.removesuffix('/')}/{self._name}"
 
     def save(self, position: Position, arrays: dict[str, Array]) -> None:
         if self._collective.rank:
             return
         header = self._header | {"position": dataclasses.asdict(position)}
-        try:
-            write_atomically(self._path, tensor_file.dump("checkpoint", header, arrays))
-        except OSError as error:
-            raise TrainingError(
-                f"cannot write the checkpoint {self._path}: {error.strerror}"
-            ) from error
+        self._files.write(self._name, tensor_file.dump("checkpoint", header, arrays))
 
     def restore(self, arrays: dict[str, Array], total_steps: Callable[[bool], int]) -> Position:
         """Fill `arrays` from the checkpoint, if there is one, and return its position.
@@ -69,7 +101,7 @@ class Checkpoint:
         """
         position, differences = self._load(arrays, total_steps)
         if self._shared and (position is None or differences):
-            self._path = self._own_path
+            self._name = self._own_name
             position, differences = self._load(arrays, total_steps)
         if differences:
             raise ConfigError(
@@ -96,13 +128,8 @@ class Checkpoint:
 
     def _content(self) -> bytes | None:
         message = b""
-        if self._collective.rank == 0:
-            try:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                # A first byte tells an empty file from none.
-                message = b"+" + self._path.read_bytes() if self._path.exists() else b""
-            except OSError as error:
-                raise TrainingError(f"cannot use {self._path}: {error.strerror}") from error
+        if self._collective.rank == 0 and (content := self._files.read(self._name)) is not None:
+            message = b"+" + content  # A first byte tells an empty file from none.
         received = self._collective.all_gather(np.frombuffer(message, np.uint8))[0]
         return received[1:].tobytes() if len(received) else None
 

@@ -13,7 +13,7 @@ from sparknorm.core import tree, type_inference
 from sparknorm.core.module import Module
 from sparknorm.errors import DataError, TrainingError
 from sparknorm.nn import statistics
-from sparknorm.optim.checkpoint import Checkpoint
+from sparknorm.optim.checkpoint import Checkpoint, CheckpointFiles
 from sparknorm.optim.gathering import gathered
 from sparknorm.optim.inputs import empty_output, with_id_counts
 from sparknorm.optim.order import RowOrder, batch_count
@@ -52,6 +52,7 @@ class Fit:
         collective: Collective,
         on_progress: ProgressCallback | None = None,
         shares_checkpoint_dir: bool = False,
+        checkpoint_files: CheckpointFiles | None = None,
     ) -> None:
         self._settings = settings
         self._training = training
@@ -83,7 +84,7 @@ class Fit:
         self._position = Position()
         if settings.checkpoint_dir is not None:
             self._checkpoint = Checkpoint(
-                module, settings, data.tolist(), collective, shares_checkpoint_dir
+                module, settings, data.tolist(), collective, shares_checkpoint_dir, checkpoint_files
             )
             self._position = self._checkpoint.restore(self._state, total_steps)
         short_rest = self._position.short_rest

@@ -59,7 +59,7 @@ class FitSettings(Record):
         None,
     )
     checkpoint_dir: str | None = _option(
-        _folder, "a folder that all workers can reach; a fit resumes from it", None
+        _folder, "a URI, or a folder that all workers mount; a fit resumes from it", None
     )
     checkpoint_interval: int | None = _option(
         _COUNT, "steps between checkpoints, besides each epoch's", None

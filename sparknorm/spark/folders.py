@@ -7,7 +7,7 @@ from urllib.parse import unquote
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 
-from sparknorm.spark.internals import HadoopPath, escape_glob
+from sparknorm.spark.internals import HadoopPath, check_scheme, escape_glob
 
 
 class Folder:
@@ -32,23 +32,27 @@ class Folder:
     def has_members(self) -> bool:
         """Whether this is a folder that holds something. A file has no members."""
         if self._place is not None:
-            return bool(self._place.members())
-        files = self._files(self.path)
+            return self._place.is_folder() and bool(self._place.names())
+        files = self.files()
         found = [] if files is None else files.inputFiles()
         if len(found) == 1 and unquote(found[0]).endswith(self.path.rpartition("/")[2]):
             # This is the path itself, or a lone file of the same name somewhere within it.
             return self._files(self.path, "/*") is not None
         return bool(found)
 
+    def files(self) -> DataFrame | None:
+        """The files at and below this path as Spark's reader lists them. None if it is absent."""
+        return self._files(self.path)
+
     def _files(self, path: str, pattern: str = "") -> DataFrame | None:
-        """The files at and below `path` as Spark's reader lists them, or None if it is absent."""
         reader = self._spark.read.format("binaryFile").option("recursiveFileLookup", "true")
         try:
             files = reader.load(escape_glob(path) + pattern)
             files.inputFiles()  # Spark Connect looks only when it is asked.
-        except AnalysisException as error:
-            if "PATH_NOT_FOUND" in str(error):
+        except Exception as error:
+            if isinstance(error, AnalysisException) and "PATH_NOT_FOUND" in str(error):
                 return None
+            check_scheme(path, error)
             raise
         return files
 
@@ -71,11 +75,22 @@ class Folder:
             replacing = place.exists()
             if replacing and not (overwrite and place.move_to(old)):
                 raise OSError(f"cannot replace {self.path}")
-            if not draft.move_to(place):
-                raise OSError(
-                    f"cannot move the result to {self.path}"
-                    + f"; its old content is in {old}" * replacing
-                )
+            try:
+                if not draft.move_to(place):
+                    raise OSError(f"cannot move the result to {self.path}")
+            except BaseException as error:
+                if replacing and not _put_back(old, place):
+                    error.add_note(f"The old content of {self.path} is in {old}.")
+                raise
             old.delete()
         finally:
             draft.delete()
+
+
+def _put_back(old: HadoopPath, place: HadoopPath) -> bool:
+    """Where a move copies files one by one, a failed one may have left some at `place`."""
+    try:
+        place.delete()
+        return old.move_to(place)
+    except Exception:
+        return False

@@ -6,9 +6,11 @@ and its callers have a way round that needs only the DataFrame API.
 """
 
 import json
+import re
+import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +21,8 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sf
 from pyspark.sql.pandas import functions as udfs
 from pyspark.sql.types import StructType
+
+from sparknorm.errors import ConfigError
 
 _GLOB_CHARACTERS = "\\{}[]*?"
 
@@ -347,21 +351,30 @@ def set_uid(stage: Params, uid: str) -> None:
 class HadoopPath:
     """A path on one of Spark's file systems, taken literally: `*` is a character like any other."""
 
-    def __init__(self, system: Any, path: Any, parse: Callable[[str], Any]) -> None:
-        self._system, self._path, self._parse = system, path, parse
+    def __init__(self, system: Any, path: Any, jvm: Any) -> None:
+        self._system, self._path, self._jvm = system, path, jvm
 
     @classmethod
-    def of(cls, spark: SparkSession, path: str) -> Self | None:
-        """The path under the session's own settings, or None if the JVM is out of reach."""
+    def of(cls, spark: SparkSession, path: str, *, strict: bool = False) -> Self | None:
+        """The path under the session's own settings, or None if the JVM is out of reach.
+
+        An unknown scheme is a ConfigError. If Hadoop has another objection, it is raised only
+        with `strict`, since a platform may let Spark's own reader and writer do more than us.
+        """
         try:
-            context = classic_context(spark)
-            parse = context._jvm.org.apache.hadoop.fs.Path
+            jvm = classic_context(spark)._jvm
             # Unlike the context's configuration, this one has what `spark.conf.set` was given.
             settings = spark._jsparkSession.sessionState().newHadoopConf()
-            place = parse(path)
+        except Exception:
+            return None
+        try:
+            place = jvm.org.apache.hadoop.fs.Path(path)
             system = place.getFileSystem(settings)
-            return cls(system, system.makeQualified(place), parse)
-        except Exception:  # Spark's own reader or writer will report a path that is at fault.
+            return cls(system, system.makeQualified(place), jvm)
+        except Exception as error:
+            check_scheme(path, error)
+            if strict:
+                raise
             return None
 
     def __str__(self) -> str:
@@ -375,10 +388,14 @@ class HadoopPath:
         except Exception:
             return None
 
+    def on_same_system(self, path: str) -> Self:
+        """Another path on this file system."""
+        return type(self)(self._system, self._jvm.org.apache.hadoop.fs.Path(path), self._jvm)
+
     def sibling(self, name: str) -> Self:
         """The path of that name in the same folder."""
         parent = str(self._path.getParent().toString()).rstrip("/")
-        return type(self)(self._system, self._parse(f"{parent}/{name}"), self._parse)
+        return self.on_same_system(f"{parent}/{name}")
 
     def exists(self) -> bool:
         return bool(self._system.exists(self._path))
@@ -386,10 +403,34 @@ class HadoopPath:
     def is_folder(self) -> bool:
         return self.exists() and bool(self._system.getFileStatus(self._path).isDirectory())
 
-    def members(self) -> list[Self]:
-        """The files and folders directly within this folder, hidden ones too."""
-        found = self._system.listStatus(self._path) if self.is_folder() else ()
-        return [type(self)(self._system, status.getPath(), self._parse) for status in found]
+    def size(self) -> int:
+        return int(self._system.getFileStatus(self._path).getLen())
+
+    def names(self) -> list[str]:
+        """Those of the files and folders directly within this folder, hidden ones too."""
+        statuses = self._system.listStatus(self._path)
+        paths = self._jvm.org.apache.hadoop.fs.FileUtil.stat2Paths(statuses)
+        # Joined in the JVM, since each item of an array would take a round trip.
+        joined = self._jvm.scala.Predef.genericWrapArray(paths).mkString("\0")
+        return [path.rpartition("/")[2] for path in joined.split("\0") if path]
+
+    def read(self) -> bytes:
+        """The file's content. It passes through a local file, as Py4J would send it as text."""
+        source = self._system.open(self._path)
+        with closing(source), tempfile.TemporaryDirectory() as folder:
+            local = Path(folder, "content")
+            self._copy(source, self._jvm.java.io.FileOutputStream(str(local)))
+            return local.read_bytes()
+
+    def write(self, content: bytes) -> None:
+        """Make or replace this file, and make any folders above it."""
+        with tempfile.TemporaryDirectory() as folder:
+            (local := Path(folder, "content")).write_bytes(content)
+            with closing(self._jvm.java.io.FileInputStream(str(local))) as source:
+                self._copy(source, self._system.create(self._path, True))
+
+    def _copy(self, source: Any, target: Any) -> None:
+        self._jvm.org.apache.hadoop.io.IOUtils.copyBytes(source, target, 1 << 20, True)
 
     def move_to(self, target: "HadoopPath") -> bool:
         """Rename this file or folder. The result is False if the file system declines."""
@@ -398,6 +439,24 @@ class HadoopPath:
     def delete(self) -> None:
         """Remove this file, or this folder with all that it holds, if it exists."""
         self._system.delete(self._path, True)
+
+
+def java_cause(error: Exception) -> tuple[str, str]:
+    """The class, without its package, and the first line of the error that the JVM raised."""
+    text = full_text(error).strip()
+    if found := re.search(r"^(?:: |\()?(?:[\w$]+\.)+(\w+(?:Exception|Error))[:)] (.*)", text, re.M):
+        return found[1], found[2]
+    return type(error).__name__, text.partition("\n")[0]
+
+
+def check_scheme(path: str, error: Exception) -> None:
+    """Raise a ConfigError if `error` says that the session has no file system for `path`."""
+    lack = r'No FileSystem for scheme:? "?[\w+.-]+"?|Class [\w.$]+FileSystem\w* not found'
+    if found := re.search(lack, full_text(error)):
+        raise ConfigError(
+            f"this Spark session cannot reach {path} ({found[0]}); check the scheme, or add its "
+            "connector with spark.jars.packages"
+        ) from None
 
 
 def escape_glob(path: str) -> str:

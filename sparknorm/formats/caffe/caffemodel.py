@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from sparknorm.arrays import Array
 from sparknorm.errors import FormatError
-from sparknorm.files import PathLike
+from sparknorm.files import PathLike, located
 from sparknorm.formats.caffe.shapes import MAX_AXES
 from sparknorm.formats.protobuf import message_classes, varint
 
@@ -70,10 +69,9 @@ def _classes() -> dict[str, Any]:
 
 
 def read(path: PathLike) -> Weights:
-    if Path(path).stat().st_size > MAX_BYTES:
+    if (file := located(path)).stat().st_size > MAX_BYTES:
         raise FormatError(f"{path}: a caffemodel may have at most {MAX_BYTES:,} bytes")
-    with Path(path).open("rb") as file:
-        content = file.read()
+    content = file.read_bytes()
     for magic, what in _OTHER_FORMATS.items():
         if content.startswith(magic):
             raise FormatError(f"{path}: not a caffemodel but {what}")

@@ -1,15 +1,15 @@
 """Protobuf's text format, read without a schema so that every fork's spelling parses."""
 
+import io
 import re
 from collections.abc import Iterator, Mapping
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sparknorm.errors import ConfigError, FormatError
-from sparknorm.files import PathLike, write_atomically
+from sparknorm.files import PathLike, located, write_atomically
 from sparknorm.formats.caffe.message import Entry, Message, Source, Word
 
 MAX_CHARACTERS = 1 << 22
@@ -41,7 +41,7 @@ def write_prototxt(fields: Mapping[str, Any], path: PathLike) -> None:
 
 def read(path: PathLike) -> Message:
     # Comments come in every legacy encoding, and Caffe never decodes them.
-    with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
+    with io.TextIOWrapper(located(path).open("rb"), "utf-8-sig", errors="replace") as file:
         return parse(file.read(MAX_CHARACTERS + 1), str(path))
 
 

@@ -1,9 +1,6 @@
 """From any module to a prototxt and a caffemodel."""
 
-import errno
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from sparknorm import nn
@@ -12,7 +9,7 @@ from sparknorm.core.graph import Operation, OperationGraph, numbers_in
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import in_form_for
 from sparknorm.errors import ConfigError
-from sparknorm.files import PathLike, write_atomically
+from sparknorm.files import AnyPath, PathLike, check_writable, located, write_atomically
 from sparknorm.formats.caffe import caffemodel as binary
 from sparknorm.formats.caffe.draft import Blob, Draft, LayerWriter
 from sparknorm.formats.caffe.exporters import EXPORTERS
@@ -44,7 +41,7 @@ def save(
     text = to_text({"name": net.name, "layer": layers})
     arrays = {layer.name: layer.arrays for layer in writer.draft.layers}
     weights = binary.to_bytes([(x["name"], x["type"], arrays.get(x["name"], ())) for x in layers])
-    _check_targets(Path(prototxt), Path(caffemodel))
+    _check_targets(located(prototxt), located(caffemodel))
     write_atomically(caffemodel, weights)
     write_atomically(prototxt, text.encode())
 
@@ -106,16 +103,9 @@ def _layers(
     yield from copies
 
 
-def _check_targets(*paths: Path) -> None:
+def _check_targets(*paths: AnyPath) -> None:
     """Find what would fail the second write before the first has replaced anything."""
     if len({path.resolve() for path in paths}) < len(paths):
         raise ConfigError(f"the prototxt and the caffemodel need two paths, got {paths[0]} twice")
     for path in paths:
-        folder = path.resolve().parent
-        for failed, code in (
-            (path.is_dir(), errno.EISDIR),
-            (not folder.is_dir(), errno.ENOENT),
-            (not os.access(folder, os.W_OK), errno.EACCES),
-        ):
-            if failed:
-                raise OSError(code, os.strerror(code), str(path))
+        check_writable(path)

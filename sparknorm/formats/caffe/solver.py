@@ -6,7 +6,7 @@ from typing import Any
 
 from sparknorm import optim
 from sparknorm.errors import ConfigError
-from sparknorm.files import PathLike
+from sparknorm.files import AnyPath, PathLike, located
 from sparknorm.formats.caffe import prototxt
 from sparknorm.formats.caffe.definition import Definition
 from sparknorm.formats.caffe.message import (
@@ -63,7 +63,7 @@ class Solver:
 
     optimizer: optim.Optimizer
     max_steps: int | None
-    net: Path | None
+    net: AnyPath | None
     batch_size: int | None
     seed: int | None
 
@@ -82,7 +82,7 @@ def load_solver(path: PathLike) -> Solver:
     written = root.get("net", str, root.get("train_net", str, ""))
     seed = root.get("random_seed", long, -1)
     refuse_unread([root])
-    net = _find(Path(path).absolute().parent.resolve(), written)
+    net = _find(located(path).parent.resolve(), written)
     batch = Definition(net, "TRAIN").batch_size() if net else None
     return Solver(optimizer, max_steps, net, batch and batch * repeats, seed if seed >= 0 else None)
 
@@ -130,13 +130,17 @@ def _schedule(root: Message) -> optim.Schedule | None:
     )
 
 
-def _find(folder: Path, written: str) -> Path | None:
+def _find(folder: AnyPath, written: str) -> AnyPath | None:
     """The longest ending of a path that names a file within `folder`.
 
     Caffe takes the path from where it was started, which is rarely where the files are now.
     """
     parts = PureWindowsPath(written).parts[-_MAX_PATH_PARTS:]
     for start in range(len(parts)):
+        if not isinstance(folder, Path):
+            if (remote := folder.file_within("/".join(parts[start:]))) is not None:
+                return remote
+            continue
         try:
             found = folder.joinpath(*parts[start:]).resolve(strict=True)
         except (OSError, RuntimeError, ValueError):  # absent, a loop of links, or not a name

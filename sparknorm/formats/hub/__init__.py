@@ -24,7 +24,7 @@ def pretrained(
     and kept in Hugging Face's cache. No code of the repository runs, and nothing is unpickled.
 
     Args:
-        name: Such as "sentence-transformers/all-MiniLM-L6-v2", or a folder.
+        name: Such as "sentence-transformers/all-MiniLM-L6-v2", or the path or URI of a folder.
         revision: A branch, tag or commit on the hub.
         file: The ONNX file to use, such as "onnx/model_quantized.onnx".
         pooling: For embeddings of text, in place of the repository's: "mean", "cls", "max",
@@ -37,4 +37,10 @@ def pretrained(
     """
     from sparknorm.formats.hub.building import built
 
-    return built(os.fspath(name), revision, file, pooling, pairs)
+    return built(
+        os.fspath(name) if isinstance(name, os.PathLike) else str(name),
+        revision,
+        file,
+        pooling,
+        pairs,
+    )

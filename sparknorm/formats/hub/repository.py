@@ -3,8 +3,9 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import sparknorm
 from sparknorm.core import model_file
 from sparknorm.core.module import Module
 from sparknorm.errors import FormatError, SparknormWarning
+from sparknorm.files import AnyPath, is_remote, located, write_atomically
 from sparknorm.foreign.base import imported
 from sparknorm.foreign.sessions import one_line
 
@@ -30,8 +32,8 @@ class Repository:
     @classmethod
     def of(cls, name: str, revision: str | None, file: str | None) -> "Repository":
         choices = _ONNX_FILES if file is None else (file,)
-        folder = Path(name).expanduser()
-        is_local = folder.is_dir()
+        folder = Path(name if is_remote(name) else str(located(name))).expanduser()
+        is_local = not is_remote(name) and folder.is_dir()
         if not is_local:
             folder = _fetched(name, revision, [*_SETTINGS, *(f"{choice}*" for choice in choices)])
         if not (folder / "config.json").is_file():
@@ -88,12 +90,40 @@ class Repository:
 
 def _fetched(name: str, revision: str | None, patterns: list[str]) -> Path:
     hub = imported("huggingface_hub", "pretrained", "a pretrained model")
+    if is_remote(name):
+        key = hashlib.sha256(name.encode()).hexdigest()[:32]
+        return _copied(
+            located(name), Path(hub.constants.HF_ASSETS_CACHE, "sparknorm", key), patterns
+        )
     try:
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # Its errors derive from those of whichever HTTP client it uses.
         raise FormatError(
             f"there is no such folder, and the hub does not give it: {one_line(error):.200}"
         ) from error
+
+
+def _copied(source: AnyPath, copy: Path, patterns: list[str]) -> Path:
+    """Bring the matching files of `copy` up to date. An unchanged one keeps its time."""
+    wanted = {name for name in _names_below(source) if any(fnmatch(name, p) for p in patterns)}
+    copy.mkdir(parents=True, exist_ok=True)
+    for name in _names_below(copy):
+        if name not in wanted and any(fnmatch(name, pattern) for pattern in patterns):
+            (copy / name).unlink()
+    for name in wanted:
+        content, target = (source / name).read_bytes(), copy / name
+        if not (target.is_file() and target.read_bytes() == content):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(target, content)
+    return copy
+
+
+def _names_below(folder: AnyPath) -> Iterator[str]:
+    for name in [member.name for member in folder.iterdir() if not member.name.startswith(".")]:
+        if (member := folder / name).is_dir():
+            yield from (f"{name}/{inner}" for inner in _names_below(member))
+        else:
+            yield name
 
 
 def class_names(config: dict[str, Any]) -> tuple[str, ...]:

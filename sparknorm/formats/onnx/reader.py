@@ -3,7 +3,6 @@
 import math
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import MutableMapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from sparknorm.arrays import Shape
 from sparknorm.core.signature import FLOAT, INTEGER
 from sparknorm.core.type_inference import named_inputs
 from sparknorm.errors import FormatError
-from sparknorm.files import PathLike
+from sparknorm.files import AnyPath, PathLike, located
 from sparknorm.formats import guards
 from sparknorm.formats.onnx import read_arithmetic, read_layers, read_shapes  # noqa: F401
 from sparknorm.formats.onnx.rules import OPERATORS
@@ -60,9 +59,9 @@ def from_model(model: ModelProto, path: PathLike) -> nn.Graph:
     """`load` for a model that is already parsed."""
     with guards.reading(path, KIND), np.errstate(all="ignore"):
         budget = guards.Budget()
-        budget.earn(Path(path).stat().st_size)
+        budget.earn(located(path).stat().st_size)
         try:
-            return _Reader(model, Path(path), budget).read()
+            return _Reader(model, located(path), budget).read()
         except FormatError as error:
             if isinstance(error, guards.FatalError):
                 raise
@@ -91,7 +90,7 @@ def _values_read(node: NodeProto) -> Sequence[str]:
 
 
 class _Reader:
-    def __init__(self, model: ModelProto, path: Path, budget: guards.Budget) -> None:
+    def __init__(self, model: ModelProto, path: AnyPath, budget: guards.Budget) -> None:
         opsets = [
             entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS
         ]

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
-from pathlib import Path
 
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
@@ -16,7 +15,7 @@ from sparknorm.core.context import Value, arrays_in
 from sparknorm.core.signature import FLOAT, TEXT
 from sparknorm.core.type_inference import Meaning
 from sparknorm.errors import ConfigError, FormatError, SparknormWarning
-from sparknorm.files import PathLike
+from sparknorm.files import AnyPath, PathLike, located
 from sparknorm.foreign.onnx_model import OnnxModel, Port
 from sparknorm.foreign.sessions import file_name
 from sparknorm.formats import guards
@@ -53,11 +52,11 @@ def wrap(
 
 def take_weights(model: ModelProto, path: PathLike) -> list[bytes]:
     """The files of weights of the model at `path`, which calls them by `file_name` from now on."""
-    numbers: dict[Path, int] = {}
+    numbers: dict[AnyPath, int] = {}
     for tensor in surgery.tensors_in(model):
         for entry in tensor.external_data:
             if entry.key == "location":
-                file = external_file(Path(path), tensor.name, entry.value)
+                file = external_file(located(path), tensor.name, entry.value)
                 entry.value = file_name(numbers.setdefault(file, len(numbers) + 1))
     return [file.read_bytes() for file in numbers]
 

@@ -1,4 +1,4 @@
-"""One-way, authenticated ZeroMQ links. Only holders of the job's secret get past the handshake."""
+"""Authenticated ZeroMQ links. Only holders of the job's secret get past the handshake."""
 
 import hashlib
 import hmac
@@ -40,9 +40,18 @@ class Credentials:
 
 
 class Channel:
-    """An inbox of this process, and links to those of others."""
+    """An inbox of this process, and links to those of others.
 
-    def __init__(self, credentials: Credentials, address: str, ports: range | None = None) -> None:
+    An inbox of the `kind` ROUTER can also answer, over links of the kind DEALER.
+    """
+
+    def __init__(
+        self,
+        credentials: Credentials,
+        address: str,
+        ports: range | None = None,
+        kind: int = zmq.PULL,
+    ) -> None:
         self._credentials = credentials
         self._context: Any = zmq.Context()
         self._links: list[Any] = []
@@ -53,7 +62,7 @@ class Channel:
         requests.bind(_ZAP_ENDPOINT)
         threading.Thread(target=self._answer, args=[requests], daemon=True).start()
         host = f"tcp://[{address}]" if ":" in address else f"tcp://{address}"
-        self.inbox = self._socket(zmq.PULL, host)
+        self.inbox = self._socket(kind, host)
         self.inbox.zap_domain = b"sparknorm"
         if credentials.encrypt:
             self.inbox.curve_publickey, self.inbox.curve_secretkey = credentials.key_pair()
@@ -80,9 +89,9 @@ class Channel:
         self._links.append(link)
         return link
 
-    def connect(self, endpoint: str) -> Any:
+    def connect(self, endpoint: str, kind: int = zmq.PUSH) -> Any:
         """A socket that sends to the inbox at `endpoint`, which must already listen."""
-        link = self._socket(zmq.PUSH, endpoint)
+        link = self._socket(kind, endpoint)
         # A link that came back after a cut could have lost messages without saying so.
         link.reconnect_ivl = -1
         self._prove(link, endpoint)

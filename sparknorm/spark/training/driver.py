@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
@@ -21,8 +21,11 @@ from sparknorm.errors import (
     DataError,
     SchemaError,
     SparknormWarning,
+    TrainingError,
 )
+from sparknorm.files import is_remote, located
 from sparknorm.nn import Criterion
+from sparknorm.optim.checkpoint import FILE_NAME, CheckpointFolder
 from sparknorm.optim.inputs import trial_net
 from sparknorm.optim.loop import FitResult, ProgressCallback
 from sparknorm.optim.settings import FitSettings, Resources
@@ -30,8 +33,10 @@ from sparknorm.optim.virtual_shards import shard_count
 from sparknorm.spark.columns import Source, find, warn_of_large_batches
 from sparknorm.spark.reader import ColumnSpec
 from sparknorm.spark.shipping import ship
-from sparknorm.spark.training import cluster, placement, progress
+from sparknorm.spark.storage import path_in
+from sparknorm.spark.training import cluster, placement
 from sparknorm.spark.training.background import in_background
+from sparknorm.spark.training.driver_link import Listener
 from sparknorm.spark.training.failures import BarrierRefusedError, explained
 from sparknorm.spark.training.worker import RESULT_SCHEMA, FitTask, TrainingJob
 
@@ -118,14 +123,15 @@ def _run(
     shards = placement.by_owner(rows, job.workers, shard_count(job.task.settings.batch_size))
     spark = rows.sparkSession
     address = cluster.driver_address(spark, job.network)
-    with closing(progress.Listener(job.network, address, on_progress)) as listener:
-        job.progress_endpoint = listener.endpoint
+    checkpoints = _kept_by_driver(spark, job.task.settings.checkpoint_dir, address)
+    with closing(Listener(job.network, address, on_progress, checkpoints)) as listener:
+        job.driver = listener.address
         receive = ship(job, spark)
         results = shards.mapInArrow(
             lambda batches: receive()(batches), RESULT_SCHEMA, job.workers > 1
         )
         with in_background(spark, results.collect) as outcome:
-            listener.relay_until(outcome)
+            listener.serve_until(outcome)
     try:
         parts = [bytes(row.content) for row in sorted(outcome.result())]
     except Exception as error:
@@ -137,7 +143,7 @@ def _run(
     history, criterion = json.loads(parts[0])
     listener.catch_up(history)
     classes = tree.flatten(job.task.module).classes
-    module = from_bytes(b"".join(parts[1:]), "the trained model", classes)
+    module = from_bytes(b"".join(parts[1:]) or listener.model, "the trained model", classes)
     chosen = Criterion.parse(criterion) if criterion else job.task.settings.criterion
     return FitResult(module, history), chosen
 
@@ -156,11 +162,25 @@ def validation_marks(df: DataFrame, name: str | None) -> Column:
 
 def _with_absolute_folder(settings: FitSettings) -> FitSettings:
     """Make the checkpoint's folder absolute, as executors have working folders of their own."""
-    if settings.checkpoint_dir is None:
+    if (folder := settings.checkpoint_dir) is None or is_remote(folder):
         return settings
-    folder = settings.checkpoint_dir.removeprefix("file://")
-    if "://" in folder:
+    return dataclasses.replace(settings, checkpoint_dir=os.path.abspath(str(located(folder))))  # noqa: PTH100
+
+
+def _kept_by_driver(
+    spark: SparkSession, folder: str | None, address: str | None
+) -> CheckpointFolder | None:
+    """The checkpoint folder if it is a URI. Python workers have no way into Hadoop."""
+    if folder is None or not is_remote(folder):
+        return None
+    path = path_in(spark, folder)
+    if address is None:
         raise ConfigError(
-            f"checkpointDir must be a folder that every executor mounts, not {folder}"
+            f"checkpoints in {folder} pass through the driver, which workers cannot reach under "
+            "Spark Connect or behind a port mapping; give a folder that every executor mounts"
         )
-    return dataclasses.replace(settings, checkpoint_dir=os.path.abspath(folder))  # noqa: PTH100
+    try:
+        (path / FILE_NAME).try_writing()
+    except OSError as error:
+        raise TrainingError(f"cannot use {folder}: {error.strerror}") from error
+    return CheckpointFolder(path)

@@ -29,12 +29,14 @@ from sparknorm.optim.shard import Rows, RowTypes, Shard
 from sparknorm.optim.virtual_shards import shard_count
 from sparknorm.spark.reader import ColumnSpec, Reader
 from sparknorm.spark.scoring import column_in_shape_errors
+from sparknorm.spark.training.driver_link import DriverAddress, DriverLink, driver_link
 from sparknorm.spark.training.meeting import Network, meeting, reportable
-from sparknorm.spark.training.progress import reporting
 from sparknorm.spark.typed_readers import reader_for
 
 RESULT_SCHEMA = "part int, content binary"
 _CHUNK_BYTES = 16 << 20
+# The JVM holds a task's result several times over, so a larger model goes straight to the driver.
+MOST_BYTES_IN_RESULT = 16 << 20
 
 
 class FitTask(NamedTuple):
@@ -62,7 +64,7 @@ class TrainingJob:
     network: Network
     memory_budget: int
     engine: str
-    progress_endpoint: str | None = None
+    driver: DriverAddress | None = None
 
     def __call__(self, batches: Iterator[Any]) -> Iterator[Any]:
         with kernels.engine(self.engine):
@@ -74,20 +76,15 @@ class TrainingJob:
                     result = self._train(batches, lambda: ALONE)
                 except Exception as error:
                     raise reportable(error, 0) from error
-        if result is not None:
-            # Part 0 has the history and any chosen criterion, and the rest is the model file.
-            (module, history), criterion = result
-            notes = [history, criterion.to_json() if self.task.chooses_criterion else None]
-            model = to_bytes(module)
-            chunks = (model[at : at + _CHUNK_BYTES] for at in range(0, len(model), _CHUNK_BYTES))
-            for part, content in enumerate([json.dumps(notes).encode(), *chunks]):
-                yield pa.record_batch(
-                    [pa.array([part], pa.int32()), pa.array([content])], ["part", "content"]
-                )
+        for part, content in enumerate(result):
+            yield pa.record_batch(
+                [pa.array([part], pa.int32()), pa.array([bytes(content)])], ["part", "content"]
+            )
 
     def _train(
         self, batches: Iterator[Any], join: Callable[[], Collective]
-    ) -> tuple[FitResult, Criterion] | None:
+    ) -> list[bytes | memoryview]:
+        """The parts of the task's result, which only rank 0 has."""
         with ExitStack() as stack:
             shards: list[Shard] = []
             by_hash = HoldOut(self.task.settings.validation_fraction, self.task.settings.seed)
@@ -99,17 +96,31 @@ class TrainingJob:
             collective = join()
             types = self._common_types(shards[0].types if shards else None, collective)
             training, validation = shards or self._shards(types, stack)
-            endpoint = self.progress_endpoint if collective.rank == 0 else None
-            report = stack.enter_context(reporting(self.network.credentials, endpoint))
+            link = None
+            if collective.rank == 0 and self.driver is not None:
+                link = stack.enter_context(driver_link(self.network, self.driver))
+            report, files = (link.reporter, link.checkpoints) if link else (None, None)
             module, settings, _, shared = self.task
             with column_in_shape_errors(self.features):
                 settings = replace(settings, criterion=self._criterion(types))
             try:
-                fit = Fit(module, settings, training, validation, collective, report, shared)
+                fit = Fit(module, settings, training, validation, collective, report, shared, files)
             except TargetError as error:
                 raise DataError(f"{self.target.label}: {error}") from None
             result = fit.run()
-            return (result, settings.criterion) if collective.rank == 0 else None
+            del fit  # The optimizer's state makes room for the model's file.
+            return [] if collective.rank else self._parts(result, settings.criterion, link)
+
+    def _parts(
+        self, result: FitResult, criterion: Criterion, link: DriverLink | None
+    ) -> list[bytes | memoryview]:
+        """The history with any chosen criterion, and then the model file unless `link` takes it."""
+        chosen = criterion.to_json() if self.task.chooses_criterion else None
+        notes, model = json.dumps([result.history, chosen]).encode(), to_bytes(result.module)
+        if len(model) > MOST_BYTES_IN_RESULT and link is not None and link.hand_over(model):
+            return [notes]
+        view = memoryview(model)
+        return [notes, *(view[at : at + _CHUNK_BYTES] for at in range(0, len(view), _CHUNK_BYTES))]
 
     def _criterion(self, types: RowTypes) -> Criterion:
         """It also checks the net against the shapes that the rows turned out to have."""

@@ -1,0 +1,195 @@
+"""The link from a fit's first worker to the driver, for what cannot wait for the task's result.
+
+It carries progress, the checkpoints of a folder that only the driver's JVM can reach, and a
+trained model that is too large for Spark to collect. The worker asks, and the driver answers all
+but the reports. Losing a report never harms the fit.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, wait
+from contextlib import closing, contextmanager, suppress
+from typing import Any, NamedTuple
+
+import zmq
+
+from sparknorm.errors import CommunicationError
+from sparknorm.optim.checkpoint import CheckpointFiles
+from sparknorm.optim.loop import ProgressCallback
+from sparknorm.optim.settings import History
+from sparknorm.spark.training.addresses import LOOPBACK
+from sparknorm.spark.training.channel import PORTS_SETTING, Channel
+from sparknorm.spark.training.meeting import Network
+
+_HELLO, _REPORT, _READ, _WRITE, _MODEL = b"hello", b"report", b"read", b"write", b"model"
+_POLL_MILLISECONDS = 20
+_SECONDS_FOR_HELLO = 30
+# An encrypted frame is copied as a whole, and has a limit.
+_FRAME_BYTES = 64 << 20
+
+
+class DriverAddress(NamedTuple):
+    """Where the driver listens, and for what besides a large model."""
+
+    endpoint: str
+    wants_reports: bool
+    keeps_checkpoints: bool
+
+
+class Listener:
+    """The driver's end. It calls `callback` only on the thread that calls its methods.
+
+    That thread holds the user's context, such as the active MLflow run. Without a `host` at which
+    workers can reach the driver, every report waits for `catch_up`.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        host: str | None,
+        callback: ProgressCallback | None,
+        checkpoints: CheckpointFiles | None,
+    ) -> None:
+        self._callback = callback
+        self._checkpoints = checkpoints
+        self._channel: Channel | None = None
+        self._latest: Mapping[str, float] = {}
+        # The file of the trained model, if it came this way.
+        self.model = b""
+        if host is not None:
+            with suppress(*() if checkpoints else [CommunicationError]):
+                self._channel = Channel(network.credentials, host, network.ports, zmq.ROUTER)
+
+    @property
+    def address(self) -> DriverAddress | None:
+        """What the first worker needs to know, if it can reach the driver."""
+        if self._channel is None:
+            return None
+        return DriverAddress(self._channel.endpoint, bool(self._callback), bool(self._checkpoints))
+
+    def serve_until(self, outcome: Future[Any]) -> None:
+        """Deal with the worker's messages as they come, until the job has ended."""
+        if self._channel is None:
+            while not outcome.done():
+                # A wait with no limit would miss a Ctrl-C that the system gave to another thread.
+                wait([outcome], 0.25)
+            return
+        inbox = self._channel.inbox
+        while (waiting := inbox.poll(_POLL_MILLISECONDS)) or not outcome.done():
+            if waiting:
+                sender, kind, name, *frames = inbox.recv_multipart(copy=False)
+                answer = self._answer(kind.bytes, name.bytes.decode(), b"".join(frames))
+                if kind.bytes != _REPORT:
+                    inbox.send_multipart([sender, b"", *_frames(answer)], copy=False)
+
+    def _answer(self, kind: bytes, name: str, content: bytes) -> bytes | None:
+        if kind == _REPORT and self._callback is not None:
+            self._latest = json.loads(content)
+            self._callback(dict(self._latest))
+        elif kind == _READ and self._checkpoints is not None:
+            return self._checkpoints.read(name)
+        elif kind == _WRITE and self._checkpoints is not None:
+            self._checkpoints.write(name, content)
+        elif kind == _MODEL:
+            self.model = content
+        return None
+
+    def catch_up(self, history: History) -> None:
+        """Report the epochs that ended after the last report that arrived."""
+        for record in history:
+            if self._callback is not None and record["step"] > self._latest.get("step", 0):
+                total = self._latest.get("total_steps", history[-1]["step"])
+                self._callback(record | {"total_steps": total})
+
+    def close(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
+
+
+class DriverLink:
+    """The worker's end. It serves as the fit's `CheckpointFiles` where the driver keeps those."""
+
+    def __init__(self, socket: Any, address: DriverAddress, timeout: float) -> None:
+        self._socket, self._address, self._timeout = socket, address, timeout
+        self._awaits_answer = False
+
+    @property
+    def reporter(self) -> ProgressCallback | None:
+        return self._report if self._address.wants_reports else None
+
+    @property
+    def checkpoints(self) -> CheckpointFiles | None:
+        return self if self._address.keeps_checkpoints else None
+
+    def _report(self, record: Mapping[str, float]) -> None:
+        with suppress(zmq.Again):
+            self._socket.send_multipart([_REPORT, b"", json.dumps(record).encode()], zmq.DONTWAIT)
+
+    def read(self, name: str) -> bytes | None:
+        self._greet()
+        self._send(_READ, name)
+        return self._answer(self._timeout)
+
+    def write(self, name: str, content: bytes) -> None:
+        """Training goes on while the driver writes, but never gets two checkpoints ahead."""
+        self._send(_WRITE, name, content)
+
+    def hand_over(self, model: bytes) -> bool:
+        """Send the trained model. The result is False if the driver is out of reach."""
+        try:
+            self._greet()
+        except CommunicationError:
+            return False
+        self._send(_MODEL, "", model)
+        self.settle()
+        return True
+
+    def settle(self) -> None:
+        """Wait until the driver has done what it was last asked."""
+        if self._awaits_answer:
+            self._answer(self._timeout)
+
+    def _greet(self) -> None:
+        """A closed port shows sooner like this than by waiting for a slow file system."""
+        self._send(_HELLO)
+        self._answer(min(self._timeout, _SECONDS_FOR_HELLO))
+
+    def _send(self, kind: bytes, name: str = "", content: bytes | None = None) -> None:
+        self.settle()
+        try:
+            self._socket.send_multipart([kind, name.encode(), *_frames(content)], copy=False)
+        except zmq.Again:
+            raise self._silence() from None
+        self._awaits_answer = True
+
+    def _answer(self, seconds: float) -> bytes | None:
+        self._awaits_answer = False
+        if not self._socket.poll(int(1000 * seconds)):
+            raise self._silence()
+        _, *frames = self._socket.recv_multipart(copy=False)
+        return b"".join(frames) if frames else None
+
+    def _silence(self) -> CommunicationError:
+        return CommunicationError(
+            f"the driver does not answer at {self._address.endpoint}; let executors reach a range "
+            f"of its ports and name that in {PORTS_SETTING}, or raise timeout if storage is slow"
+        )
+
+
+@contextmanager
+def driver_link(network: Network, address: DriverAddress) -> Iterator[DriverLink]:
+    """A link to the `Listener` at `address`. The block ends once the driver has caught up."""
+    with closing(Channel(network.credentials, LOOPBACK)) as channel:
+        socket = channel.connect(address.endpoint, zmq.DEALER)
+        socket.sndtimeo = int(1000 * min(network.timeout, _SECONDS_FOR_HELLO))
+        link = DriverLink(socket, address, network.timeout)
+        yield link
+        link.settle()
+
+
+def _frames(content: bytes | None) -> list[memoryview]:
+    """No frame for None, and at least one for any bytes."""
+    if content is None:
+        return []
+    view = memoryview(content)
+    return [view[at : at + _FRAME_BYTES] for at in range(0, len(view) or 1, _FRAME_BYTES)]

@@ -1,0 +1,112 @@
+"""A crash at any moment leaves a whole file, also where a move copies."""
+
+import contextlib
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from sparknorm import files
+from sparknorm.errors import ConfigError
+from sparknorm.remote_paths import RemotePath, Status
+
+
+class Killed(BaseException):
+    pass
+
+
+class CopyingStore:
+    """Every write shows half done, a move is a copy, and nothing works after the last change."""
+
+    def __init__(self, objects=(), changes=-1):
+        self.objects, self.changes = dict(objects), changes
+
+    def _change(self, uri, content):
+        if self.changes == 0:
+            raise Killed
+        self.changes -= 1
+        self.objects.pop(uri, None)
+        self.objects |= {} if content is None else {uri: content}
+
+    def status(self, uri):
+        return Status(False, len(self.objects[uri])) if uri in self.objects else None
+
+    def names(self, uri):
+        return [name.removeprefix(uri) for name in self.objects]
+
+    def read(self, uri):
+        if uri not in self.objects:
+            raise FileNotFoundError(uri)
+        return self.objects[uri]
+
+    def write(self, uri, content):
+        for length in (0, len(content) // 2, len(content)):
+            self._change(uri, content[:length])
+
+    def move(self, uri, target):
+        assert target not in self.objects
+        self.write(target, self.read(uri))
+        self.delete(uri)
+
+    def delete(self, uri):
+        self._change(uri, None)
+
+
+def model_in(objects, changes=-1):
+    return RemotePath("store://bucket/model", CopyingStore(objects, changes))
+
+
+def content_of(objects):
+    path = model_in(objects)
+    return path.read_bytes() if path.exists() else None
+
+
+def after_each_crash(objects, content):
+    for changes in count():
+        path = model_in(objects, changes)
+        with contextlib.suppress(Killed):
+            files.write_atomically(path, content)
+            return
+        yield path.system.objects
+
+
+@pytest.mark.parametrize("before", [{}, {"store://bucket/model": b"old"}])
+def test_two_crashes_in_a_row_leave_a_whole_file_and_the_next_write_tidies_up(before):
+    seen = set()
+    for once in after_each_crash(before, b"first"):
+        seen.add(content_of(once))
+        for twice in after_each_crash(once, b"second"):
+            assert content_of(twice) in (content_of(once), b"second")
+            files.write_atomically(path := model_in(twice), b"third")
+            assert path.system.objects == {path.uri: b"third"}
+    assert seen == {content_of(before), b"first"}
+
+
+def test_a_file_stays_unless_it_is_to_be_replaced():
+    files.write_atomically(path := model_in({}), b"first", replace=False)
+    with pytest.raises(FileExistsError, match="store://bucket/model"):
+        files.write_atomically(path, b"second", replace=False)
+    assert path.system.objects == {path.uri: b"first"}
+
+
+def test_names_change_without_touching_the_host():
+    path = model_in({}).with_suffix(".onnx")
+    assert str(path.with_stem("other")) == "store://bucket/other.onnx"
+    assert str(RemotePath("dbfs:/net.pt", None).with_suffix(".bin")) == "dbfs:/net.bin"
+
+
+def test_a_file_within_a_folder_cannot_lie_outside_it():
+    folder = model_in({"store://bucket/a/b": b"", "store://bucket/a/../c": b""}).parent / "a"
+    assert str(folder.file_within("./b")) == "store://bucket/a/b"
+    assert [folder.file_within(name) for name in ("../c", "/b", "none")] == [None] * 3
+
+
+@pytest.mark.parametrize("uri", ["file:/a b", "file:///a b", "FILE://localhost/a b", "/a b"])
+def test_a_file_uri_is_a_local_path(uri):
+    assert files.located(uri) == Path("/a b")
+
+
+def test_a_uri_that_pathlib_has_mangled_is_refused():
+    assert files.located("12:30.onnx") == Path("12:30.onnx")
+    with pytest.raises(ConfigError, match="as a string"):
+        files.located(Path("hdfs://host/model"))
