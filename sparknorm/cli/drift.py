@@ -4,7 +4,6 @@ import math
 from functools import reduce
 from importlib.util import find_spec
 from operator import or_
-from pathlib import Path
 from typing import Any
 
 from pyspark.sql import Column, DataFrame, Row, SparkSession
@@ -14,8 +13,8 @@ from sparknorm.cli import config, scalers, terminal
 from sparknorm.cli.drift_plot import plot_drift
 from sparknorm.cli.session import open_session
 from sparknorm.cli.writing import optional_table, output_format
-from sparknorm.errors import DataError
-from sparknorm.files import write_atomically
+from sparknorm.errors import ConfigError, DataError
+from sparknorm.files import located, write_atomically
 from sparknorm.spark.columns import quoted
 from sparknorm.spark.scaler_reports import BIN_COLUMNS
 
@@ -94,10 +93,12 @@ def _draw(rows: list[Row], labels: int, given: str | None, model_path: str) -> N
         if given:
             terminal.complain("warning", "--plot needs matplotlib; install sparknorm[plot]")
         return
-    path = Path(given) if given else Path(model_path).with_suffix(".drift.png")
+    path = located(given) if given else located(model_path).with_suffix(".drift.png")
     try:
         write_atomically(path, plot_drift(rows, labels))
     except OSError as error:  # The exit code matters more to a scheduler than the picture.
         terminal.complain("warning", f"cannot write {path}: {error.strerror}; give --plot")
+    except ConfigError as error:
+        terminal.complain("warning", error)
     else:
         terminal.say(f"Histograms: {path}")

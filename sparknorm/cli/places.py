@@ -15,7 +15,6 @@ def reached(path: str, section: config.Spark | None = None) -> AnyPath:
 
 def reach_models_of(job: config.Job) -> None:
     """A job opens and checks its model files before it would otherwise start Spark."""
-    for path in filter(
-        None, (job.model.path, job.model.weights, job.train.solver, job.output.model)
-    ):
+    paths = job.model.path, job.model.weights, job.train.solver, job.fit.update, job.output.model
+    for path in filter(None, paths):
         reached(path, job.spark)

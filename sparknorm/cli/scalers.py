@@ -21,6 +21,7 @@ from sparknorm.cli.writing import (
     ready_for,
 )
 from sparknorm.errors import ConfigError, SchemaError
+from sparknorm.files import located
 from sparknorm.formats import catalog
 from sparknorm.ml import Scaler, ScalerModel
 from sparknorm.nn import ColumnScaler
@@ -122,7 +123,7 @@ def opened(job: config.Job, path: str) -> ScalerModel:
     if not _is_file(path):
         stage = ScalerModel.load(anchored(path))
         return stage.setParams(**_named_outputs(job.output))
-    given = catalog.open_model(Path(path))
+    given = catalog.open_model(located(path))
     if not isinstance(module := given.module, ColumnScaler):
         raise ConfigError(
             f"{path} keeps no counts of its data; fit it with --method standard to update it "
@@ -159,7 +160,7 @@ def _save(model: ScalerModel, path: str, overwrite: bool) -> None:
     module = model.toModule()
     notes = {"outputs": _own_outputs(model), "last_batch": model.lastBatchId}
     saved = catalog.Model(module, (module.width,), {"columns": module.columns, **notes})
-    catalog.save_model(saved, Path(path), overwrite=overwrite)
+    catalog.save_model(saved, located(path), overwrite=overwrite)
 
 
 def rows_for(

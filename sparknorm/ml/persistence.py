@@ -118,9 +118,9 @@ class _Reader(MLReader[S], Generic[S]):
         self._kind = kind
 
     def load(self, path: str) -> S:
-        spark = self.sparkSession
+        spark, pattern = self.sparkSession, escape_glob(str(path))
         folder = path_in(spark, str(path), only_to_read=True)
-        lines = spark.read.text(f"{escape_glob(str(path))}/metadata").collect()
+        lines = spark.read.text(f"{pattern}/metadata").collect()
         try:
             metadata = json.loads(lines[0][0])
         except (IndexError, ValueError):
@@ -137,5 +137,5 @@ class _Reader(MLReader[S], Generic[S]):
         set_uid(stage, metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
         stage._restore(module, own)
-        stage._read_tables(spark, folder)
+        stage._read_tables(spark, pattern)
         return stage
