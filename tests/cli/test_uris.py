@@ -9,6 +9,7 @@ from sparknorm import nn
 pytestmark = pytest.mark.usefixtures("spark")
 
 
+@pytest.mark.slow
 def test_train_and_predict_with_everything_at_a_uri(run, store, tmp_path):
     rows = "".join(f"{i},{i % 3},{i % 2}\n" for i in range(20))
     (tmp_path / "rows.csv").write_text(f"a,b,label\n{rows}")
