@@ -20,10 +20,13 @@ from sparknorm import kernels
 from sparknorm.cli import config, terminal
 from sparknorm.cli.failures import cause_of
 from sparknorm.cli.session import open_session
+from sparknorm.optim.settings import Resources
 from sparknorm.spark.local import java_version
 from sparknorm.spark.shipping import ship
 from sparknorm.spark.training import cluster
+from sparknorm.spark.training.launch import run_together
 from sparknorm.spark.training.meeting import Network, meeting
+from sparknorm.spark.training.roll_call import TooFewWorkersError
 
 _PACKAGES = ("numpy", "numba", "pyarrow", "pandas", "pyzmq", "safetensors")
 _SECONDS_FOR_PEERS = 20
@@ -58,10 +61,13 @@ def _examine(section: config.Spark) -> Iterator[Finding]:
         )
         step = "Slots"
         slots = cluster.settled_slots(spark, 2)
+        found = f"{slots} tasks at once"
+        if cluster.allocates_dynamically(spark):
+            slots, found = max(slots, 2), f"{found}, and more on demand"
         remedy = (
             "start workers, or lower spark.task.cpus and spark.executor.memory to what they have"
         )
-        yield Finding(step, "ok" if slots else "failed", f"{slots} tasks at once", remedy)
+        yield Finding(step, "ok" if slots else "failed", found, remedy)
         if slots:
             step = "Executors"
             yield from _compare(_environment(), _run_everywhere(spark, _environment, slots))
@@ -95,7 +101,7 @@ def _environment() -> dict[str, Any]:
 def _run_everywhere(
     spark: SparkSession, work: Callable[[], Any], tasks: int, barrier: bool = False
 ) -> list[Any]:
-    receive = ship(work)
+    receive = ship(work, spark)
 
     def task(batches: Iterator[Any]) -> Iterator[Any]:
         for _ in batches:
@@ -137,13 +143,21 @@ def _compare(driver: dict[str, Any], executors: list[dict[str, Any]]) -> Iterato
 
 
 def _reach(spark: SparkSession, slots: int) -> Finding:
-    if cluster.allocates_dynamically(spark):
-        remedy = "set spark.dynamicAllocation.enabled to false to train on more than one worker"
-        return Finding("Workers", "warning", "no barrier stages", remedy)
     if slots < 2:
         return Finding("Workers", "ok", "one slot, so no peers to reach")
     network = cluster.network_of(spark, _SECONDS_FOR_PEERS)
-    seconds = max(_run_everywhere(spark, partial(_time_a_round, network), slots, barrier=True))
+    patience = Resources().worker_wait if cluster.allocates_dynamically(spark) else None
+
+    def action_for(network: Network, barrier: bool) -> Callable[[], list[float]]:
+        return partial(_run_everywhere, spark, partial(_time_a_round, network), slots, barrier)
+
+    try:
+        workers, reason = cluster.most_workers(spark, network, slots, patience is None)
+        if workers < slots:
+            raise TooFewWorkersError(workers, reason)
+        seconds = max(run_together(spark, network, slots, patience, action_for))
+    except TooFewWorkersError as shortage:
+        return Finding("Workers", "warning", f"only {shortage.workers} at once", str(shortage))
     secrecy = "encrypted" if network.credentials.encrypt else "authenticated"
     return Finding(
         "Workers", "ok", f"{slots} reach each other, {secrecy}, {seconds * 1000:.2f} ms a round"

@@ -81,6 +81,11 @@ class Resources(Record):
     timeout: float = _option(
         checks.number(0, 2e6, above=True), "seconds to wait for another worker", 300.0
     )
+    worker_wait: float = _option(
+        checks.number(0, 2e6, above=True),
+        "under dynamic allocation, seconds to wait for all workers before training on fewer",
+        120.0,
+    )
 
 
 class Option(NamedTuple):

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from sparknorm import nn
-from sparknorm.errors import ConfigError, DataError, SparknormWarning
+from sparknorm.errors import ConfigError, DataError
 from sparknorm.ml import (
     BatchNormEstimator,
     ModuleTransformer,
@@ -19,7 +19,7 @@ from sparknorm.ml import (
 )
 from sparknorm.spark import fit_statistics
 from sparknorm.spark.remote_errors import plain_errors, sql_error
-from sparknorm.spark.training import cluster, driver, slots
+from sparknorm.spark.training import cluster, slots
 from sparknorm.spark.training.failures import explained
 from tests.deployment.support import wait_for
 from tests.spark.support import is_classic, setting, table
@@ -121,21 +121,6 @@ def test_a_platform_that_hides_its_settings_gets_encryption_and_late_reports():
     network = cluster.network_of(session, 1)
     assert network.credentials.encrypt
     assert cluster.driver_address(session, network) is None
-
-
-def test_a_refused_barrier_leaves_one_worker(df, monkeypatch):
-    start = driver.in_background
-
-    def refuse():
-        monkeypatch.undo()
-        raise RuntimeError(
-            "[SPARK-24942]: Barrier execution mode does not support dynamic resource allocation "
-            "for now. You can disable dynamic resource allocation by setting Spark conf"
-        )
-
-    monkeypatch.setattr(driver, "in_background", lambda spark, action: start(spark, refuse))
-    with pytest.warns(SparknormWarning, match="dynamic resource allocation for now; training"):
-        assert len(classifier(nn.Linear(4, 3)).fit(df).history) == 2
 
 
 @pytest.mark.parametrize(

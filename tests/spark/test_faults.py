@@ -17,17 +17,23 @@ from tests.spark.support import column, table
 from tests.spark.test_training import X, Y, classifier, on_arrays, saboteur
 
 
-@pytest.fixture
-def kill_executor(spark):
-    if cluster.in_one_jvm(spark):
-        pytest.skip("needs executors in their own processes: make test-clusters")
+def executor_killer():
+    """A function for a task, which is nested so that executors need not import the tests."""
 
     def kill():
         daemon = Path(f"/proc/{os.getppid()}/stat").read_text()
         os.kill(int(daemon.rpartition(")")[2].split()[1]), signal.SIGKILL)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    yield kill
+    return kill
+
+
+@pytest.fixture
+def kill_executor(spark):
+    if cluster.in_one_jvm(spark):
+        pytest.skip("needs executors in their own processes: make test-clusters")
+
+    yield executor_killer()
     assert cluster.settled_slots(spark, 4) > 0
 
 

@@ -20,7 +20,6 @@ from sparknorm.errors import (
 )
 from sparknorm.ml import NNClassificationModel, NNClassifier, NNRegressor
 from sparknorm.optim.row_hash import row_hashes
-from sparknorm.spark.training import cluster
 from tests.optim.support import assert_same_weights, blobs, mlp
 from tests.spark.support import ROUTES, column, no_jobs, table, with_empty_partitions
 
@@ -163,14 +162,6 @@ def test_more_workers_than_slots_are_reduced(spark, df):
     with pytest.warns(SparknormWarning, match=r"numWorkers is 50, but Spark has \d+ task slots"):
         model = classifier(net, numWorkers=50).fit(df)
     assert_same_weights(model.module, on_arrays(net).module)
-
-
-def test_dynamic_allocation_falls_back_to_one_worker():
-    class Session:
-        conf = {"spark.dynamicAllocation.enabled": "true", "spark.master": "yarn"}  # noqa: RUF012
-
-    with pytest.warns(SparknormWarning, match="spark.dynamicAllocation.enabled"):
-        assert cluster.usable_workers(Session(), 4) == 1
 
 
 def saboteur(marker, act):

@@ -139,5 +139,5 @@ def test_each_fit_of_a_cross_validator_has_its_own_checkpoint(spark, tmp_path):
         .fit(df)
         .bestModel
     )
-    assert len(list(tmp_path.glob("*/checkpoint.safetensors"))) == 3
+    assert len(list(tmp_path.rglob("checkpoint.safetensors"))) == 3
     assert best.getCriterion() == nn.BinaryCrossEntropy().to_json()

@@ -1,13 +1,12 @@
-"""What the running Spark offers a barrier job: workers, and a network between them."""
+"""What the running Spark offers a fit: workers, and a network between them."""
 
 import math
 import re
 import time
-import warnings
 
 from pyspark.sql import SparkSession
 
-from sparknorm.errors import CommunicationError, ConfigError, SparknormWarning
+from sparknorm.errors import CommunicationError, ConfigError
 from sparknorm.spark.internals import classic_context, setting
 from sparknorm.spark.training.addresses import LOOPBACK, resolve
 from sparknorm.spark.training.channel import PORTS_SETTING, Credentials
@@ -45,22 +44,21 @@ def allocates_dynamically(spark: SparkSession) -> bool:
     return _setting(spark, "spark.dynamicAllocation.enabled") == "true"
 
 
-def usable_workers(spark: SparkSession, wanted: int) -> int:
-    """How many of the `wanted` workers Spark can start together. Fewer give the same model."""
+def most_workers(
+    spark: SparkSession, network: Network, wanted: int, at_barrier: bool
+) -> tuple[int, str]:
+    """How many of the `wanted` workers are worth asking Spark for, and if fewer, why."""
     if wanted == 1:
-        return 1
-    if allocates_dynamically(spark):
-        available, reason = 1, "barrier stages cannot run with spark.dynamicAllocation.enabled"
-    else:
+        return 1, ""
+    if at_barrier:
         available = settled_slots(spark, wanted, enough=wanted)
-        reason = f"Spark has {available} task slots"
-    if available < wanted:
-        warnings.warn(
-            f"numWorkers is {wanted}, but {reason}; training the same model on {max(available, 1)}",
-            SparknormWarning,
-            stacklevel=2,
+        return max(min(wanted, available), 1), f"Spark has {available} task slots"
+    if driver_address(spark, network) is None:
+        return 1, (
+            "without barrier stages, as under dynamic allocation, workers meet at the driver, "
+            "which they cannot reach under Spark Connect or behind a port mapping"
         )
-    return max(min(wanted, available), 1)
+    return wanted, ""
 
 
 def network_of(spark: SparkSession, timeout: float) -> Network:

@@ -4,11 +4,12 @@ import dataclasses
 import json
 import os
 import warnings
+from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, Row, SparkSession
 from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
@@ -35,9 +36,11 @@ from sparknorm.spark.reader import ColumnSpec
 from sparknorm.spark.shipping import ship
 from sparknorm.spark.storage import path_in
 from sparknorm.spark.training import cluster, placement
-from sparknorm.spark.training.background import in_background
 from sparknorm.spark.training.driver_link import Listener
-from sparknorm.spark.training.failures import BarrierRefusedError, explained
+from sparknorm.spark.training.failures import BarrierRefusedError
+from sparknorm.spark.training.launch import run_together
+from sparknorm.spark.training.meeting import Network
+from sparknorm.spark.training.roll_call import TooFewWorkersError
 from sparknorm.spark.training.worker import RESULT_SCHEMA, FitTask, TrainingJob
 
 
@@ -76,68 +79,72 @@ def train(
         placement.row_hash(features, target).alias("hash"),
     )
     settings = _with_absolute_folder(task.settings)
-    spark, workers, restarts = df.sparkSession, _useful_workers(resources, settings), 0
+    spark, restarts = df.sparkSession, 0
+    shards = shard_count(settings.batch_size)
+    # The most workers that can be of use, and why.
+    limit = shards, f"a batch of {settings.batch_size} rows splits {shards} ways"
+    at_barrier = not cluster.allocates_dynamically(spark)
     while True:
+        network = cluster.network_of(spark, resources.timeout)
+        wanted = min(resources.num_workers, limit[0])
+        workers, reason = cluster.most_workers(spark, network, wanted, at_barrier)
+        if workers < resources.num_workers:
+            _warn(
+                f"numWorkers is {resources.num_workers}, but "
+                f"{reason if workers < wanted else limit[1]}; training the same model on {workers}"
+            )
         job = TrainingJob(
             task._replace(settings=settings),
             features.spec,
             target.spec,
             ColumnSpec(("weight",)) if weight is None else weight.spec,
-            cluster.usable_workers(spark, workers),
-            cluster.network_of(spark, resources.timeout),
+            workers,
+            network,
             int(resources.memory_budget_mb * 2**20),
             kernels.requested_engine(),
         )
         try:
-            return _run(rows, job, on_progress)
-        except BarrierRefusedError as refusal:
-            if workers == 1:
+            return _run(rows, job, None if at_barrier else resources.worker_wait, on_progress)
+        except BarrierRefusedError:
+            if not at_barrier:
                 raise
-            message = f"numWorkers is {workers}, but: {refusal}; training the same model on 1"
-            warnings.warn(message, SparknormWarning, stacklevel=2)
-            workers = 1
+            at_barrier = False
+        except TooFewWorkersError as shortage:
+            limit = shortage.workers, str(shortage)
         except CommunicationError as error:
-            if settings.checkpoint_dir is None or restarts == resources.max_restarts:
+            # Where executors come and go, losing one is routine, and worth even a new start.
+            resumes = settings.checkpoint_dir is not None
+            if restarts == resources.max_restarts or (at_barrier and not resumes):
                 raise
             restarts += 1
-            warnings.warn(
-                f"resuming from the checkpoint after: {error}", SparknormWarning, stacklevel=2
+            _warn(
+                f"resuming from the checkpoint after: {error}"
+                if resumes
+                else f"starting again, as there is no checkpointDir, after: {error}"
             )
 
 
-def _useful_workers(resources: Resources, settings: FitSettings) -> int:
-    shards = shard_count(settings.batch_size)
-    if resources.num_workers > shards:
-        warnings.warn(
-            f"numWorkers is {resources.num_workers}, but a batch of {settings.batch_size} rows "
-            f"splits {shards} ways; training the same model on {shards}",
-            SparknormWarning,
-            stacklevel=2,
-        )
-    return min(resources.num_workers, shards)
+def _warn(message: str) -> None:
+    warnings.warn(message, SparknormWarning, stacklevel=3)
 
 
 def _run(
-    rows: DataFrame, job: TrainingJob, on_progress: ProgressCallback | None
+    rows: DataFrame, job: TrainingJob, patience: float | None, on_progress: ProgressCallback | None
 ) -> tuple[FitResult, Criterion]:
     shards = placement.by_owner(rows, job.workers, shard_count(job.task.settings.batch_size))
     spark = rows.sparkSession
     address = cluster.driver_address(spark, job.network)
     checkpoints = _kept_by_driver(spark, job.task.settings.checkpoint_dir, address)
+
+    def action_for(network: Network, barrier: bool) -> Callable[[], list[Row]]:
+        receive = ship(dataclasses.replace(job, network=network, driver=listener.address), spark)
+        return shards.mapInArrow(lambda batches: receive()(batches), RESULT_SCHEMA, barrier).collect
+
     with closing(Listener(job.network, address, on_progress, checkpoints)) as listener:
-        job.driver = listener.address
-        receive = ship(job, spark)
-        results = shards.mapInArrow(
-            lambda batches: receive()(batches), RESULT_SCHEMA, job.workers > 1
+        results = run_together(
+            spark, job.network, job.workers, patience, action_for, listener.serve_until
         )
-        with in_background(spark, results.collect) as outcome:
-            listener.serve_until(outcome)
-    try:
-        parts = [bytes(row.content) for row in sorted(outcome.result())]
-    except Exception as error:
-        if (cause := explained(error, job.workers)) is None:
-            raise
-        raise cause from cause.__cause__
+    parts = [bytes(row.content) for row in sorted(results)]
     if not parts:
         raise DataError(f"{job.features.label} has no valid rows to train on")
     history, criterion = json.loads(parts[0])

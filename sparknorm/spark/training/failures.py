@@ -16,11 +16,13 @@ _NO_BARRIER = re.compile(r"Barrier execution mode does not (?:support|allow)[^\n
 
 
 class BarrierRefusedError(TrainingError):
-    """Spark will not start several workers together. One worker needs no barrier."""
+    """Spark will not run a barrier stage, for a reason that its settings did not show."""
 
 
 def explained(error: Exception, workers: int) -> SparknormError | None:
     """Our own error for a failed job, or None if Spark's error is the best account of it."""
+    if isinstance(error, SparknormError):
+        return error
     if (cause := remote_cause(error)) is not None:
         return cause
     text = full_text(error)

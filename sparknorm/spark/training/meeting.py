@@ -1,4 +1,4 @@
-"""Barrier tasks finding each other, with the one `allGather` of the job."""
+"""The tasks of a fit finding each other: at Spark's barrier, or else at the driver's roll call."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -6,57 +6,45 @@ from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-from pyspark import BarrierTaskContext
+from pyspark import BarrierTaskContext, TaskContext
 
 from sparknorm.collective import Collective
 from sparknorm.errors import CommunicationError, SparknormError, TrainingError
 from sparknorm.spark.training.addresses import LOOPBACK, own_address
 from sparknorm.spark.training.channel import Channel, Credentials
 from sparknorm.spark.training.peers import Peers
+from sparknorm.spark.training.roll_call import Attendance
 
 
 @dataclass(frozen=True)
 class Network:
-    """What the driver tells its workers about reaching each other."""
+    """What the driver tells its workers about reaching each other.
+
+    `roll_call` is the endpoint at which ordinary tasks meet. Barrier tasks have none.
+    """
 
     credentials: Credentials
     local: bool
     ports: range | None
     timeout: float
     shares_memory: bool
+    roll_call: str | None = None
 
 
 @contextmanager
 def meeting(network: Network) -> Iterator[Callable[[], Collective]]:
-    """Yield a function that waits for the other workers. An error in the block reaches them all.
-
-    `allGather` polls once a second, so it runs on a thread while the task reads its rows.
-    """
-    task = BarrierTaskContext.get()
+    """Yield a function that waits for the other workers. An error in the block reaches them all."""
+    task = TaskContext.get()
+    assert task is not None
     rank = task.partitionId()
-    hosts = [info.address.rpartition(":")[0] for info in task.getTaskInfos()]
-    address = LOOPBACK if network.local else own_address(hosts[rank], hosts)
-    endpoints: Future[list[str]] = Future()
     joined: list[Peers] = []
-
-    def gather(endpoint: str) -> None:
-        try:
-            endpoints.set_result(task.allGather(endpoint))
-        except Exception as error:
-            endpoints.set_exception(error)
-
-    with closing(Channel(network.credentials, address, network.ports)) as channel:
-        threading.Thread(target=gather, args=[channel.endpoint], daemon=True).start()
+    with closing(Channel(network.credentials, _address(network, rank), network.ports)) as channel:
+        place = (
+            Attendance(channel, network.roll_call, rank) if network.roll_call else _Barrier(channel)
+        )
 
         def join() -> Collective:
-            try:
-                joined.append(
-                    Peers(rank, channel, endpoints.result(network.timeout), network.timeout)
-                )
-            except TimeoutError:
-                raise CommunicationError(
-                    f"not all {len(hosts)} workers started within {network.timeout:g} s"
-                ) from None
+            joined.append(Peers(rank, channel, place.endpoints(network.timeout), network.timeout))
             if network.shares_memory:
                 joined[0].share_memory()
             return joined[0]
@@ -65,9 +53,46 @@ def meeting(network: Network) -> Iterator[Callable[[], Collective]]:
             yield join
         except Exception as error:
             cause = reportable(error, rank)
+            # Any other error before the meeting is Spark cutting off the rows, which is a loss.
+            if joined or cause is error:
+                place.leave(cause)
             for peers in joined:
                 peers.abort(cause)
             raise cause from (None if cause is error else error)
+        place.leave(None)
+
+
+def _address(network: Network, rank: int) -> str:
+    if network.local:
+        return LOOPBACK
+    if network.roll_call:  # Only barrier tasks know their hosts, so take the way to the driver.
+        return own_address(LOOPBACK, [network.roll_call.removeprefix("tcp://").rpartition(":")[0]])
+    hosts = [info.address.rpartition(":")[0] for info in BarrierTaskContext.get().getTaskInfos()]
+    return own_address(hosts[rank], hosts)
+
+
+class _Barrier:
+    """Spark's `allGather` polls once a second, so it runs on a thread while the task reads."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._endpoints: Future[list[str]] = Future()
+        arguments = BarrierTaskContext.get(), channel.endpoint
+        threading.Thread(target=self._gather, args=arguments, daemon=True).start()
+
+    def _gather(self, task: BarrierTaskContext, endpoint: str) -> None:
+        try:
+            self._endpoints.set_result(task.allGather(endpoint))
+        except Exception as error:
+            self._endpoints.set_exception(error)
+
+    def endpoints(self, timeout: float) -> list[str]:
+        try:
+            return self._endpoints.result(timeout)
+        except TimeoutError:
+            raise CommunicationError(f"not all workers started within {timeout:g} s") from None
+
+    def leave(self, error: SparknormError | None) -> None:
+        """Spark itself ends a barrier stage when one task fails."""
 
 
 def reportable(error: Exception, rank: int) -> SparknormError:

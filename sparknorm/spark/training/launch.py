@@ -1,0 +1,68 @@
+"""Running a job whose tasks must all run at once, and turning its failure into an error of ours."""
+
+import dataclasses
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import ExitStack, closing, suppress
+from typing import Any, TypeVar
+
+import zmq
+from pyspark.sql import SparkSession
+
+from sparknorm.errors import CommunicationError
+from sparknorm.spark.training import cluster
+from sparknorm.spark.training.background import in_background
+from sparknorm.spark.training.channel import Channel
+from sparknorm.spark.training.failures import explained
+from sparknorm.spark.training.meeting import Network
+from sparknorm.spark.training.roll_call import RollCall, TooFewWorkersError
+
+T = TypeVar("T")
+
+
+def run_together(
+    spark: SparkSession,
+    network: Network,
+    workers: int,
+    patience: float | None,
+    action_for: Callable[[Network, bool], Callable[[], T]],
+    wait_for: Callable[[Future[Any]], object] = Future.result,
+) -> T:
+    """The result of a Spark action whose tasks each enter a `meeting`.
+
+    Args:
+        patience: None for a barrier stage. Otherwise the tasks are ordinary ones, and this is how
+            many seconds the first waits for the others.
+        action_for: Builds the action from the tasks' network, and whether it needs a barrier.
+        wait_for: Keeps the calling thread busy until the future that it gets is done.
+    """
+    ended: Future[Future[Any]] = Future()
+
+    def end(first: Future[Any]) -> None:
+        with suppress(InvalidStateError):
+            ended.set_result(first)
+
+    roll_call = None
+    with ExitStack() as stack:
+        if patience is not None and workers > 1:
+            address = cluster.driver_address(spark, network)
+            assert address is not None
+            channel = Channel(network.credentials, address, network.ports, zmq.ROUTER)
+            roll_call = RollCall(
+                stack.enter_context(closing(channel)), workers, patience, network.timeout
+            )
+            stack.enter_context(roll_call.running())
+            roll_call.trouble.add_done_callback(end)
+            network = dataclasses.replace(network, roll_call=channel.endpoint)
+        action = action_for(network, workers > 1 and roll_call is None)
+        stack.enter_context(in_background(spark, action)).add_done_callback(end)
+        wait_for(ended)
+    try:
+        result: T = ended.result().result()
+    except Exception as error:
+        if (cause := explained(error, workers)) is None:
+            raise
+        if roll_call and not roll_call.anyone_arrived and isinstance(cause, CommunicationError):
+            raise TooFewWorkersError(1, str(cause)) from None
+        raise cause from cause.__cause__
+    return result

@@ -1,0 +1,159 @@
+"""Ordinary tasks meeting at the driver, for a Spark that will not start them together.
+
+Under dynamic allocation there are no barrier stages. Spark then starts each task when it has a
+slot, and retries a failed one by itself, though it could never catch up with the others. So the
+driver takes over: it tells the workers of each other once all have arrived, and gives the job up
+if they do not arrive in time, or if one fails or disappears.
+"""
+
+import json
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import zmq
+
+from sparknorm.errors import CommunicationError, SparknormError, TrainingError
+from sparknorm.spark.remote_errors import error_named
+from sparknorm.spark.training.channel import PORTS_SETTING, Channel
+
+_HERE, _DONE, _FAILED, _GOODBYE = b"here", b"done", b"failed", b"goodbye"
+_SECONDS_BETWEEN_PINGS = 0.1
+_SECONDS_FOR_FIRST_PING = 30
+_SECONDS_FOR_GOODBYE = 5
+
+
+class TooFewWorkersError(TrainingError):
+    """The job's tasks could not all meet. It may succeed with `workers` of them."""
+
+    def __init__(self, workers: int, reason: str) -> None:
+        super().__init__(reason)
+        self.workers = workers
+
+
+class RollCall:
+    """The driver's end. `trouble` gets the error with which the job must be given up, if any.
+
+    The wait for `workers` begins when the first arrives, and lasts `patience` seconds.
+    """
+
+    def __init__(self, channel: Channel, workers: int, patience: float, timeout: float) -> None:
+        self.trouble: Future[None] = Future()
+        self.anyone_arrived = False
+        self._inbox = channel.inbox
+        # Sending to a worker whose connection has closed then raises, which tells that it is gone.
+        self._inbox.router_mandatory = True
+        self._workers, self._patience, self._timeout = workers, patience, timeout
+        # By connection: the rank and endpoint of each worker, and the tasks that came too late.
+        self._present: dict[bytes, tuple[int, str]] = {}
+        self._latecomers: set[bytes] = set()
+        self._has_met = False
+        self._deadline: float | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Serve the workers on a thread, which has the channel to itself within the block."""
+        stop = threading.Event()
+        thread = threading.Thread(target=self._serve, args=[stop], daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+
+    def _serve(self, stop: threading.Event) -> None:
+        try:
+            while not stop.wait(_SECONDS_BETWEEN_PINGS):
+                # A worker's last word may still be unread when its connection is found closed.
+                gone = [who for who in [*self._present, *self._latecomers] if not self._tell(who)]
+                while self._inbox.poll(0):
+                    self._hear(*self._inbox.recv_multipart())
+                for who in gone:
+                    self._lose(who)
+                self._check_progress()
+        except Exception as error:
+            self.trouble.set_exception(error)
+
+    def _tell(self, who: bytes, message: bytes = b"") -> bool:
+        try:
+            self._inbox.send_multipart([who, message], zmq.DONTWAIT)
+        except zmq.ZMQError as error:
+            return bool(error.errno != zmq.EHOSTUNREACH)
+        return True
+
+    def _hear(self, who: bytes, kind: bytes, content: bytes) -> None:
+        if kind == _HERE:
+            self.anyone_arrived = True
+            rank, endpoint = json.loads(content)
+            if self._has_met:  # A speculative copy, which waits until Spark ends it.
+                self._latecomers.add(who)
+            else:
+                self._present[who] = rank, endpoint
+        elif self._present.pop(who, None) is not None:
+            self._tell(who, _GOODBYE)
+            if kind == _FAILED:
+                raise error_named(*json.loads(content))
+            self._deadline = self._deadline or time.monotonic() + self._timeout
+
+    def _lose(self, who: bytes) -> None:
+        self._latecomers.discard(who)
+        if (worker := self._present.pop(who, None)) is not None and self._has_met:
+            raise CommunicationError(
+                f"a worker was lost (worker {worker[0]} of {self._workers}, at {worker[1]})"
+            )
+
+    def _check_progress(self) -> None:
+        is_late = self._deadline is not None and time.monotonic() > self._deadline
+        by_rank = {rank: who for who, (rank, _) in self._present.items()}
+        if self._has_met:
+            if is_late:
+                raise CommunicationError("a worker was lost while it handed in its result")
+        elif len(by_rank) == self._workers:
+            self._latecomers |= self._present.keys() - by_rank.values()
+            self._present = {who: self._present[who] for _, who in sorted(by_rank.items())}
+            endpoints = json.dumps([endpoint for _, endpoint in self._present.values()]).encode()
+            for who in self._present:
+                self._tell(who, endpoints)
+            self._has_met, self._deadline = True, None
+        elif is_late:
+            reason = f"{len(by_rank)} arrived within {self._patience:g} s (workerWait)"
+            raise TooFewWorkersError(max(len(by_rank), 1), reason)
+        elif by_rank and self._deadline is None:
+            self._deadline = time.monotonic() + self._patience
+
+
+class Attendance:
+    """A worker's end. It announces `channel` to the `RollCall` at `driver` at once."""
+
+    def __init__(self, channel: Channel, driver: str, rank: int) -> None:
+        self._driver = driver
+        self._link: Any = channel.connect(driver, zmq.DEALER)
+        self._say(_HERE, [rank, channel.endpoint])
+
+    def endpoints(self, timeout: float) -> list[str]:
+        """Wait for the other workers. The driver bounds that wait, so long as its pings come."""
+        seconds = min(timeout, _SECONDS_FOR_FIRST_PING)
+        while self._link.poll(int(1000 * seconds)):
+            if message := self._link.recv():
+                return list(json.loads(message))
+            seconds = timeout
+        raise CommunicationError(
+            f"the driver does not answer at {self._driver}; let executors reach a range of its "
+            f"ports and name that in {PORTS_SETTING}"
+        )
+
+    def leave(self, error: SparknormError | None) -> None:
+        """Say how the task ends, and wait to be heard, since a closed link alone means a loss."""
+        self._say(_DONE if error is None else _FAILED, [type(error).__name__, str(error)])
+        deadline = time.monotonic() + _SECONDS_FOR_GOODBYE
+        while time.monotonic() < deadline:
+            if self._link.poll(100) and self._link.recv() == _GOODBYE:
+                return
+
+    def _say(self, kind: bytes, content: object) -> None:
+        with suppress(zmq.Again):  # The driver has already given the job up.
+            self._link.send_multipart([kind, json.dumps(content).encode()], zmq.DONTWAIT)
