@@ -12,11 +12,15 @@ from pyspark.sql import functions as sf
 from sparknorm.cli import config, scalers, terminal
 from sparknorm.cli.drift_plot import plot_drift
 from sparknorm.cli.session import open_session
+from sparknorm.cli.tables import read_features
 from sparknorm.cli.writing import optional_table, output_format
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.files import located, write_atomically
+from sparknorm.formats import catalog
+from sparknorm.nn.tables.encoder import encoder_of
 from sparknorm.spark.columns import quoted
 from sparknorm.spark.scaler_reports import BIN_COLUMNS
+from sparknorm.spark.table_drift import table_drift
 
 # 1 is an error, and 2 a mistake in the flags.
 DRIFTED = 3
@@ -46,8 +50,7 @@ def run(job: config.Job) -> int:
         raise DataError(f"{source_path} has no rows")
     labels = report.columns[: report.columns.index("column") + 1]
     passed = _passed(job.drift)
-    # A column that has lost all its values has no index, and is the worst of all.
-    order = [passed.desc(), sf.desc_nulls_first("psi"), *map(quoted, labels)]
+    order = [passed.desc(), _index().desc(), sf.abs("mean_shift").desc(), *map(quoted, labels)]
     worst = report.orderBy(*order).limit(job.drift.top).collect()
     headings = [*labels[:-1], "Column", *(heading for heading, _ in _SHOWN.values())]
     terminal.show_table(headings, [_cells(row, len(labels)) for row in worst])
@@ -56,23 +59,33 @@ def run(job: config.Job) -> int:
     if target:
         target.write(report.drop(*BIN_COLUMNS), output_format(job.output))
         terminal.say(f"Output: {job.output.path}")
-    _draw(worst[:_MOST_PANELS], len(labels), job.drift.plot, path)
+    if binned := [row for row in worst if row.new_bins]:
+        _draw(binned[:_MOST_PANELS], len(labels), job.drift.plot, path)
     if count := report.where(passed).count():
         terminal.say(f"Drift: {count:,} of {total:,} are past a limit.")
     return DRIFTED if count else 0
 
 
 def _report(spark: SparkSession, job: config.Job, path: str, source_path: str) -> DataFrame:
+    given = catalog.open_model(located(path)) if located(path).exists() else None
+    if given is not None and encoder_of(given.module) is not None:
+        features = read_features(spark, config.Model(), job.input, source_path, given)
+        return table_drift(given.module, features.table.df)
     model = scalers.opened(job, path)
     rows = scalers.rows_for(spark, job.input, source_path, model.module, to_learn_from=True)
     return model.drift(rows, bins=True)
 
 
+def _index() -> Column:
+    """A column that has lost all its values has no index, and counts as the worst of all."""
+    is_emptied = (sf.col("count") == 0) & (sf.col("fitted_null_share") < 1)
+    return sf.when(is_emptied, math.inf).otherwise(sf.col("psi"))
+
+
 def _passed(limits: config.Drift) -> Column:
     """Whether a row of the report is past any limit."""
-    is_emptied = (sf.col("count") == 0) & (sf.col("fitted_null_share") < 1)
     measures = [
-        (sf.when(is_emptied, math.inf).otherwise(sf.col("psi")), limits.threshold),
+        (_index(), limits.threshold),
         (sf.abs("mean_shift"), limits.max_shift),
         (sf.col("null_share"), limits.max_null_share),
         (sf.col("unseen_share"), limits.max_unseen_share),

@@ -121,7 +121,7 @@ def _updated(spark: SparkSession, job: config.Job, path: str) -> tuple[ScalerMod
 def opened(job: config.Job, path: str) -> ScalerModel:
     """The scaler in a file or a folder. Spark must be running."""
     if not _is_file(path):
-        stage = ScalerModel.load(anchored(path))
+        stage: ScalerModel = ScalerModel.load(anchored(path))
         return stage.setParams(**_named_outputs(job.output))
     given = catalog.open_model(located(path))
     if not isinstance(module := given.module, ColumnScaler):
@@ -170,7 +170,7 @@ def rows_for(
     module: ColumnScaler,
     *,
     to_update: bool = False,
-    **how: bool,
+    **how: Any,
 ) -> DataFrame:
     """The table with the scaler's input columns, which --columns may only repeat."""
     table = read_table(

@@ -30,7 +30,10 @@ from sparknorm.nn.predictions import Classes, are_named
 from sparknorm.optim.settings import History
 from sparknorm.spark.columns import Source, matching, quoted, scratch_name
 from sparknorm.spark.inputs import float_type_of, source_for
+from sparknorm.spark.scaler_reports import BIN_COLUMNS
 from sparknorm.spark.scoring import Head, Scorer, chosen_engine
+from sparknorm.spark.session import checked_dataframe
+from sparknorm.spark.table_drift import table_drift
 from sparknorm.spark.transform import add_columns
 from sparknorm.spark.writer import TENSOR_TYPES, VECTOR, Output
 
@@ -135,6 +138,15 @@ class NNModel(PredictorParams, ModuleModel, Model):
             return {"task": "regression", "criterion": self._value("criterion")}
         params = {name: self._value(name) for name in ("criterion", "threshold")}
         return {"task": "classification", **params}
+
+    def drift(self, df: DataFrame, bins: bool = False) -> DataFrame:
+        """For a net with a TableEncoder: how each column of `df` differs from the training rows.
+
+        The report is that of `ScalerModel.drift`. Its unseen_share counts the values whose category
+        or word has no slot of its own, as it was unseen or rare in the training.
+        """
+        report = table_drift(self.module, checked_dataframe(df, f"{type(self).__name__}.drift"))
+        return report if bins else report.drop(*BIN_COLUMNS)
 
     def summary(self) -> str:
         """The label, what became of each column, the layers and the training, as text."""

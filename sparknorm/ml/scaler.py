@@ -22,10 +22,10 @@ from sparknorm.nn.column_scaler import UNSEEN, ColumnScaler, frame_column
 from sparknorm.spark import internals, scaler_reports, scaling
 from sparknorm.spark.columns import Source, find
 from sparknorm.spark.groups import key_kind
-from sparknorm.spark.routes import ROUTE, refusal
+from sparknorm.spark.routes import ROUTE
 from sparknorm.spark.scaler_state import ScalerState, fit_scaler
 from sparknorm.spark.session import checked_dataframe
-from sparknorm.spark.summaries import width_of
+from sparknorm.spark.summaries import Rows, rows_of, width_of
 from sparknorm.spark.writer import OUTPUT_TYPE, VECTOR
 from sparknorm.summaries.summary import IMPUTATIONS, METHODS
 
@@ -67,7 +67,7 @@ class _ScalerParams(KeywordParams):
     route = param(
         "route",
         ROUTE,
-        "how an array or Vector reaches the scaler, as for ModuleTransformer",
+        "how rows reach Python where they must, as for ModuleTransformer",
         "auto",
     )
 
@@ -87,14 +87,10 @@ class _ScalerParams(KeywordParams):
         """The input of a pass that takes statistics."""
         if checked_dataframe(df, f"{type(self).__name__}.{action}").isStreaming:
             raise DataError(f"{action} needs a DataFrame with an end; use foreachBatch on a stream")
-        source, route = scaling.source_of(df, self._inputs(), width), self._value("route")
-        if width is not None and route in ("auto", "parquet"):
-            found = source.locate_in_files(df, at_any_cost=route == "parquet")
-            if not isinstance(found, str):
-                return source.read_from_files(found)
-            if route == "parquet":
-                raise refusal(route, found)
-        return source
+        return scaling.source_of(df, self._inputs(), width)
+
+    def _rows(self, df: DataFrame, action: str, scaler: ColumnScaler) -> Rows:
+        return rows_of(df, self._source(df, action, scaler.width), scaler, self._value("route"))
 
     def _column_types(self, df: DataFrame) -> dict[str, str]:
         names = [*self._inputs(), *(self._value("groupCols") or ())]
@@ -225,7 +221,7 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
         if not isinstance(output, str):
             result[output] = y
             return result
-        kind = self._value("outputType") or module.types.get(module.columns[0])
+        kind = self._value("outputType") or module.types.get(module.columns[0], "")
         y = y.astype({"array<float>": np.float32, "array<double>": np.float64}.get(kind, y.dtype))
         rows: list[Any] = list(map(DenseVector, y)) if kind == VECTOR else list(y)
         if not module.takes_scalars:
@@ -241,7 +237,7 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
         """
         state, last = self._state, self._last_batch
         checks.checked("update", "batchId", _BATCH_ID, batchId)
-        source = self._source(df, "update", state.scaler.width)
+        self._source(df, "update", None)
         scaler, found = state.scaler.without_groups(), self._column_types(df)
         if tuple(self._inputs()) != scaler.columns:
             raise SchemaError(
@@ -264,7 +260,7 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
                 )
             return self.copy()
         updated = self.copy()
-        updated._fitted = fit_scaler(df, source, scaler, state)
+        updated._fitted = fit_scaler(self._rows(df, "update", scaler), scaler, state)
         updated._last_batch = last if batchId is None else int(batchId)
         return updated
 
@@ -276,7 +272,7 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
         the fitted deciles) and unseen_share. With `bins`, the histograms follow.
         """
         state = self._state
-        report = scaler_reports.drift_of(df, self._source(df, "drift", state.scaler.width), state)
+        report = scaler_reports.drift_of(self._rows(df, "drift", state.scaler), state)
         return report if bins else report.drop(*scaler_reports.BIN_COLUMNS)
 
     def _stored(self) -> tuple[Module | None, dict[str, Any]]:
@@ -334,7 +330,7 @@ class Scaler(_ScalerParams, StoredStage, Estimator[ScalerModel]):
         )
         model = self._copyValues(ScalerModel())
         internals.set_uid(model, self.uid)
-        model._fitted = fit_scaler(dataset, self._source(dataset, "fit", width), scaler)
+        model._fitted = fit_scaler(self._rows(dataset, "fit", scaler), scaler)
         return model
 
     def _stored(self) -> tuple[Module | None, dict[str, Any]]:

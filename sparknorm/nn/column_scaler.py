@@ -182,8 +182,15 @@ class ColumnScaler(Module):
 
     def without_groups(self) -> ColumnScaler:
         """Only the parameters of the whole table, which are light to send."""
-        names = (self.columns, self.group_columns, self.key_kinds, self.types)
-        return ColumnScaler(self.table[:1], *self.recipe, self.handle_unseen, *names).evaluate()
+        return ColumnScaler(
+            self.table[:1],
+            **self.recipe._asdict(),
+            handle_unseen=self.handle_unseen,
+            columns=self.columns,
+            group_columns=self.group_columns,
+            key_kinds=self.key_kinds,
+            types=self.types,
+        ).evaluate()
 
 
 def unseen_message(group_columns: Sequence[str]) -> str:

@@ -93,7 +93,9 @@ def run_edges(codes: Array) -> Array:
     return np.flatnonzero(np.diff(codes, prepend=-1, append=-1))
 
 
-def local_table(spark: SparkSession, schema: Sequence[str], rows: Sequence[Sequence[Any]]) -> Any:
+def local_table(
+    spark: SparkSession, schema: Sequence[str], rows: Sequence[Sequence[Any]]
+) -> DataFrame:
     """Rows of the driver as a DataFrame. From pandas, Spark 4 needs no Python worker for it."""
     frame = pd.DataFrame(list(rows), columns=[field.split()[0] for field in schema], dtype=object)
     return spark.createDataFrame(frame, ", ".join(schema))

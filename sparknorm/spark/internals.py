@@ -270,6 +270,8 @@ class ParquetScan:
     partition_columns: list[str]
     # The reader's options, with their names in lower case.
     options: dict[str, str]
+    # False if the DataFrame has every row of the files once.
+    is_filtered: bool
 
 
 _PARQUET_FORMAT = "org.apache.spark.sql.execution.datasources.parquet.ParquetFileFormat"
@@ -289,12 +291,12 @@ def parquet_scan(df: DataFrame) -> ParquetScan | None:
     """
     try:
         plan = df._jdf.queryExecution().withCachedData()
-        wanted = plan.outputSet()
+        wanted, is_filtered = plan.outputSet(), False
         while (node := plan.nodeName()) in ("Project", "Filter", "SubqueryAlias") or (
             # An earlier stage of ours leaves such a node.
             node == "Generate" and plan.generator().nodeName() == "Stack"
         ):
-            plan = plan.child()
+            plan, is_filtered = plan.child(), is_filtered or node in ("Filter", "Generate")
         if node != "LogicalRelation" or not wanted.subsetOf(plan.outputSet()):
             return None
         table = plan.relation()
@@ -316,6 +318,7 @@ def parquet_scan(df: DataFrame) -> ParquetScan | None:
             StructType.fromJson(json.loads(table.dataSchema().json())),
             list(table.partitionSchema().fieldNames()),
             options,
+            is_filtered,
         )
     except Exception:
         return None

@@ -48,7 +48,7 @@ class RowFetcher:
 
     def fetch(self, locators: Any) -> Iterator[list[Any]]:
         """An array for each column, for a few megabytes of these rows at a time, in their order."""
-        for listed, rows in _runs_by_file(locators):
+        for listed, rows in runs_by_file(locators):
             cursor = self._cursor_of(listed)
             if not cursor.file.names:
                 yield [pa.nulls(len(rows))] * len(self._columns)
@@ -66,7 +66,7 @@ class RowFetcher:
         return self._current[1]
 
 
-def _runs_by_file(locators: Any) -> Iterator[tuple[_ListedFile, Array]]:
+def runs_by_file(locators: Any) -> Iterator[tuple[_ListedFile, Array]]:
     """For each run of rows from one file: that file, and the rows' positions in it."""
     uris, rows, sizes, times = locators.flatten()
     start = 0

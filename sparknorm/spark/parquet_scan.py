@@ -71,7 +71,7 @@ def locate_column(df: DataFrame, column: Column, *, at_any_cost: bool) -> Locate
 
     With `at_any_cost`, every footer is read, however many there are.
     """
-    found = _locate(df, [column], at_any_cost=at_any_cost)
+    found = locate_all(df, [column], at_any_cost=at_any_cost)
     return found if isinstance(found, str) else LocatedColumn(found[0][0], found[1])
 
 
@@ -85,13 +85,14 @@ def locate_columns(
     keys = [key for key in columns if not isinstance(vetted_scan(df.select(columns[key])), str)]
     if not keys:
         return None
-    found = _locate(df, [columns[key] for key in keys], at_any_cost=at_any_cost)
+    found = locate_all(df, [columns[key] for key in keys], at_any_cost=at_any_cost)
     return None if isinstance(found, str) else (dict(zip(keys, found[0], strict=True)), found[1])
 
 
-def _locate(
+def locate_all(
     df: DataFrame, columns: Sequence[Column], *, at_any_cost: bool
 ) -> tuple[list[StoredColumn], Column] | str:
+    """`locate_column` for several columns, which workers read all or none of."""
     if df.isStreaming:
         return "the DataFrame is a stream"
     if isinstance(found := vetted_scan(df.select(*columns)), str):

@@ -13,7 +13,6 @@ from sparknorm.arrays import Array
 from sparknorm.errors import SchemaError
 from sparknorm.nn.column_scaler import ColumnScaler
 from sparknorm.spark import groups, internals, summaries
-from sparknorm.spark.columns import Source
 from sparknorm.spark.remote_errors import plain_errors
 from sparknorm.spark.scaler_state import ScalerState
 from sparknorm.spark.summaries import list_array, on_workers, packed_in
@@ -46,14 +45,14 @@ def statistics_of(spark: SparkSession, state: ScalerState) -> DataFrame:
     return _report(state.summary_table(spark), job, scaler, _STATISTICS)
 
 
-def drift_of(df: DataFrame, source: Source, state: ScalerState) -> DataFrame:
-    """It reads `df` once, now. The result has the columns of `DRIFT_SCHEMA` and `BIN_SCHEMA`."""
+def drift_of(rows: summaries.Rows, state: ScalerState) -> DataFrame:
+    """It reads the rows now. The result has the columns of `DRIFT_SCHEMA` and `BIN_SCHEMA`."""
     scaler, kinds = state.scaler, state.scaler.key_kinds
-    parts = summaries.summarized(df, source, scaler, None if kinds else FINE, FINE)
+    parts = summaries.summarized(rows, scaler, None if kinds else FINE, FINE)
     new = summaries.merged(parts, kinds, FINE, FINE, None)
     if kinds:
         keys = groups.key_names(kinds)
-        fitted = state.summary_table(df.sparkSession).drop("is_whole")
+        fitted = state.summary_table(rows.df.sparkSession).drop("is_whole")
         fitted = fitted.toDF(*keys, "fitted_moments", "fitted_histograms").hint("merge")
         new = groups.left_join(new, list(map(sf.col, keys)), fitted)
     job = _Drift(scaler.value_names, scaler.ddof, len(kinds), state.whole)
@@ -124,7 +123,7 @@ class _Drift:
         unseen = np.repeat([float(one.moments is None) for one in known], len(self.names))
         measures = [getattr(drift, name) for name in _MEASURES.split()[:-1]]
         return [
-            *_rows_by_cell(keys, self.names, [drift.count, *measures, unseen]),
+            *_rows_by_cell(keys, self.names, [drift.values, *measures, unseen]),
             list_array(drift.edges),
             pa.nulls(len(unseen), pa.list_(pa.string())),
             list_array(drift.fitted_counts),

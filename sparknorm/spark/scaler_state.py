@@ -13,11 +13,10 @@ from pyspark.sql import functions as sf
 from sparknorm.errors import ConfigError, DataError, SparknormWarning
 from sparknorm.nn.column_scaler import ColumnScaler
 from sparknorm.spark import internals, summaries
-from sparknorm.spark.columns import Source
 from sparknorm.spark.groups import key_schema, local_table
 from sparknorm.spark.remote_errors import plain_errors
 from sparknorm.spark.statistics import DRIVER_BYTES, FEWEST_TASKS, check_heap
-from sparknorm.spark.summaries import PARAMETER_SCHEMA, SUMMARY_SCHEMA
+from sparknorm.spark.summaries import PARAMETER_SCHEMA, SUMMARY_SCHEMA, Rows
 from sparknorm.summaries.histograms import FINE, Resolution
 from sparknorm.summaries.summary import Packed, Summary
 
@@ -99,18 +98,16 @@ class ScalerState:
         return local_table(spark, schema, [(*key, *values, 1) for key, values in pairs])
 
 
-def fit_scaler(
-    df: DataFrame, source: Source, scaler: ColumnScaler, earlier: ScalerState | None = None
-) -> ScalerState:
-    """A scaler like this one for the rows of `df`, and for those that `earlier` has seen."""
+def fit_scaler(rows: Rows, scaler: ColumnScaler, earlier: ScalerState | None = None) -> ScalerState:
+    """A scaler like this one for these rows, and for those that `earlier` has seen."""
     recipe = scaler.recipe
     whole, each = recipe.resolution(of_groups=False), recipe.resolution(of_groups=True)
-    check_heap(df, scaler.width, 8 * _usual_bytes(whole))
+    check_heap(rows.df, scaler.width, 8 * _usual_bytes(whole))
     with plain_errors():
         if scaler.group_columns:
-            state, rough = _by_group(df, source, scaler, earlier, whole, each)
+            state, rough = _by_group(rows, scaler, earlier, whole, each)
         else:
-            summary = _without_groups(df, source, scaler, earlier, whole)
+            summary = _without_groups(rows, scaler, earlier, whole)
             state = ScalerState(scaler.fitted(summary.pack()[0], {}))
             rough = bool(recipe.is_rough(summary).any())
     if (is_empty := np.isnan(state.scaler.table[0, 0])).any():
@@ -132,56 +129,55 @@ def _usual_bytes(resolution: Resolution) -> int:
     return 100_000 if resolution == FINE else 1500
 
 
-def _no_rows(source: Source) -> DataError:
-    return DataError(f"{source.spec.label} has no rows to take statistics from")
+def _no_rows(rows: Rows) -> DataError:
+    return DataError(f"{rows.spec.label} has no rows to take statistics from")
 
 
 def _without_groups(
-    df: DataFrame,
-    source: Source,
+    rows: Rows,
     scaler: ColumnScaler,
     earlier: ScalerState | None,
     whole: Resolution,
 ) -> Summary:
     affordable = DRIVER_BYTES // (scaler.width * _usual_bytes(whole))
-    tasks = affordable if affordable >= FEWEST_TASKS else None
-    parts = summaries.summarized(df, source, scaler, whole, whole, most_tasks=tasks)
-    if tasks is None:
+    if affordable >= FEWEST_TASKS:
+        rows = rows._replace(df=rows.df.coalesce(affordable))
+    parts = summaries.summarized(rows, scaler, whole, whole)
+    if affordable < FEWEST_TASKS:
         parts = summaries.merged(parts, (), whole, whole, None)
     samples = [Packed(bytes(row.moments), bytes(row.histograms)) for row in parts.collect()]
     samples += [earlier.whole] if earlier else []
     if not samples:
-        raise _no_rows(source)
+        raise _no_rows(rows)
     return Summary.merged([Summary.unpack(samples)], whole)
 
 
 def _by_group(
-    df: DataFrame,
-    source: Source,
+    rows: Rows,
     scaler: ColumnScaler,
     earlier: ScalerState | None,
     whole: Resolution,
     each: Resolution,
 ) -> tuple[ScalerState, bool]:
     """The state, and whether any quartiles are rough."""
-    parts, spark = summaries.summarized(df, source, scaler, whole, each), df.sparkSession
+    parts, spark = summaries.summarized(rows, scaler, whole, each), rows.df.sparkSession
     if earlier is not None:
         parts = parts.union(earlier.summary_table(spark)).union(earlier.whole_table(spark))
     table = internals.materialized(
         summaries.merged(parts, scaler.key_kinds, whole, each, scaler.recipe)
     )
-    rows, size, rough, moments, histograms = table.selectExpr(
+    count, size, rough, moments, histograms = table.selectExpr(
         "count(*)",
         "sum(length(moments) + length(histograms))",
         "any(is_rough)",
         "max(IF(is_whole, moments, NULL))",
         "max(IF(is_whole, histograms, NULL))",
     ).collect()[0]
-    if not rows:
-        raise _no_rows(source)
+    if not count:
+        raise _no_rows(rows)
     fitted = scaler.fitted(Packed(bytes(moments), bytes(histograms)), None)
     groups = table.where(~sf.col("is_whole")).drop("is_rough")
-    state = ScalerState(fitted, groups, rows - 1, size)
+    state = ScalerState(fitted, groups, count - 1, size)
     if size <= FEW_BYTES and state.is_broadcast:
         state = ScalerState(state.self_contained())
     return state, rough

@@ -6,7 +6,7 @@ from each task however large it is, and no task gets more than its share.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +17,12 @@ from sparknorm import kernels
 from sparknorm.arrays import Array
 from sparknorm.errors import DataError
 from sparknorm.nn.column_scaler import ColumnScaler
-from sparknorm.spark.columns import Source
+from sparknorm.spark.columns import Source, find
 from sparknorm.spark.groups import group_codes, key_columns, key_names, key_schema, run_edges
+from sparknorm.spark.parquet_files import StoredColumn
+from sparknorm.spark.parquet_groups import LocatedGroups, locate_groups, read_groups
 from sparknorm.spark.reader import ColumnSpec, Reader
+from sparknorm.spark.routes import refusal
 from sparknorm.spark.shipping import ship
 from sparknorm.summaries.histograms import Resolution
 from sparknorm.summaries.summary import Packed, Recipe, Summary
@@ -34,22 +37,38 @@ SUMMARY_SCHEMA = ("is_whole boolean", "moments binary", "histograms binary")
 PARAMETER_SCHEMA = (*(f"{n} array<double>" for n in ("center", "scale", "fill")), "size bigint")
 
 
-def summarized(
-    df: DataFrame,
-    source: Source,
-    scaler: ColumnScaler,
-    whole: Resolution | None,
-    each: Resolution,
-    *,
-    most_tasks: int | None = None,
-) -> DataFrame:
-    """Summaries of parts of `df`: of all their rows unless `whole` is None, and of `each` group."""
+class Rows(NamedTuple):
+    """What a pass reads: keys and then values, or with `stored` where to find them in files."""
+
+    df: DataFrame
+    spec: ColumnSpec
+    stored: list[StoredColumn] | None = None
+
+
+def rows_of(df: DataFrame, source: Source, scaler: ColumnScaler, route: str) -> Rows:
+    """The quickest way to the scaler's columns of `df` that `route` allows."""
     keys = key_columns(df, scaler.group_columns, scaler.key_kinds)
+    if route in ("auto", "parquet"):
+        columns = [*(find(df, name)[0] for name in scaler.group_columns), *source.columns]
+        groups: LocatedGroups | str = "a group column holds neither integers nor booleans"
+        if set(scaler.key_kinds) <= {"integer", "boolean"}:
+            groups = locate_groups(df, columns, at_any_cost=route == "parquet")
+        if not isinstance(groups, str):
+            return Rows(groups.locators, source.spec, groups.columns)
+        if not isinstance(found := source.locate_in_files(df, at_any_cost=route == "parquet"), str):
+            source = source.read_from_files(found)
+        elif route == "parquet":
+            raise refusal(route, groups)
     named = (key.alias(name) for key, name in zip(keys, key_names(scaler.key_kinds), strict=True))
-    rows = df.select(*named, source.column().alias("x"))
-    job = _Summarizer(source.spec, scaler.value_names, whole, each)
-    schema = [*key_schema(scaler.key_kinds), *SUMMARY_SCHEMA]
-    return on_workers(rows.coalesce(most_tasks) if most_tasks else rows, job, schema)
+    return Rows(df.select(*named, source.column().alias("x")), source.spec)
+
+
+def summarized(
+    rows: Rows, scaler: ColumnScaler, whole: Resolution | None, each: Resolution
+) -> DataFrame:
+    """Summaries of parts of the rows: of all unless `whole` is None, and of `each` group."""
+    job = _Summarizer(rows.spec, rows.stored, scaler.key_kinds, scaler.value_names, whole, each)
+    return on_workers(rows.df, job, [*key_schema(scaler.key_kinds), *SUMMARY_SCHEMA])
 
 
 def merged(
@@ -122,6 +141,8 @@ class _Summarizer:
     """Takes batches of keys and values, and gives summaries."""
 
     spec: ColumnSpec
+    stored: list[StoredColumn] | None
+    key_kinds: tuple[str, ...]
     names: list[str]
     whole: Resolution | None
     each: Resolution
@@ -183,11 +204,22 @@ class _Summarizer:
         if x is not None:
             yield list(map(pa.concat_arrays, zip(*keys, strict=True))), x[:filled]
 
+    def _columns(self, batches: Iterable[Any]) -> Iterator[list[Any]]:
+        """The keys and the values, as Spark sends them."""
+        if self.stored is None:
+            yield from (batch.columns for batch in batches)
+            return
+        for arrays in read_groups(self.stored, (batch.column(0) for batch in batches)):
+            pairs = zip(arrays, self.key_kinds, strict=False)
+            keys = [key.cast(pa.int64()) if kind == "integer" else key for key, kind in pairs]
+            values = arrays[len(keys) :]
+            names = [f"c{i}" for i in range(len(values))]
+            yield [*keys, pa.StructArray.from_arrays(values, names) if values[1:] else values[0]]
+
     def _tiles(self, batches: Iterable[Any]) -> Iterator[tuple[list[Any], Array]]:
         """A row that is null has a gap in every place."""
         reader = Reader(self.spec)
-        for batch in batches:
-            *keys, column = batch.columns
+        for *keys, column in self._columns(batches):
             start = 0
             for values, valid in reader.stream([column]):
                 if not valid.all():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ BINS = 10
 class Drift(NamedTuple):
     """An item for each cell, or a row with one for each bin. NaN stands for what is undefined."""
 
-    count: Array
+    values: Array
     mean_shift: Array
     deviation_ratio: Array
     null_share: Array
@@ -45,6 +46,28 @@ class Drift(NamedTuple):
             old_counts,
             counts,
         )
+
+
+class ReportRow(NamedTuple):
+    """A row of a report of drift, after any group columns. NaN stands for what is undefined."""
+
+    column: str
+    values: int
+    mean_shift: float = math.nan
+    deviation_ratio: float = math.nan
+    null_share: float = math.nan
+    fitted_null_share: float = math.nan
+    psi: float = math.nan
+    unseen_share: float = math.nan
+    bin_edges: list[float] | None = None
+    bin_names: list[str] | None = None
+    fitted_bins: list[int] | None = None
+    new_bins: list[int] | None = None
+
+    def plain(self) -> list[Any]:
+        """In Python's own types, with None for NaN."""
+        items = (item.item() if isinstance(item, np.generic) else item for item in self)
+        return [None if item != item else item for item in items]
 
 
 def movement(mean: Array, deviation: Array, now: ExactMoments, ddof: int) -> tuple[Array, Array]:

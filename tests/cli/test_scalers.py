@@ -6,6 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import sparknorm
+from sparknorm import nn, optim
+from sparknorm.ml import Scaler
+from tests.cli.test_public_tables import FOLDER
 
 FIT = ("fit", "--columns", "sales,price", "--groups", "store")
 
@@ -66,3 +69,38 @@ def test_updates_count_once_and_scaling_is_undone(run, frame, model):
     assert_allclose(written("back.csv")[["sales", "price"]], frame[["sales", "price"]])
     run("drift", "--model", model, "--input", "all.csv", "--threshold", 0, "--output", "drift.csv")
     assert written("drift.csv").psi.tolist() == [0] * 4
+
+
+@pytest.mark.slow
+def test_a_trained_model_tells_of_unseen_categories(run, frame):
+    net = nn.Sequential(nn.TableEncoder(), nn.Linear(None, 1))
+    sized = optim.fit(
+        net, frame, np.zeros((80, 1)), optimizer=optim.SGD(0.01), criterion=nn.MSE(), max_steps=1
+    )
+    sized.module.save("net.safetensors")
+    frame.assign(store=["007", "new"] * 40).to_csv("other.csv", index=False)
+    drift = ("drift", "--model", "net.safetensors", "--input", "other.csv")
+    printed = run(*drift, "--max-unseen-share", 0.1, code=3)
+    assert "50.0%" in printed
+    assert "1 of 3 are past a limit" in printed
+
+
+@pytest.mark.slow
+def test_texan_houses_year_by_year(spark, run):
+    if not (path := FOLDER / "txhousing.csv").exists():
+        pytest.skip(f"needs {path}")
+    frame, names = pd.read_csv(path), ["sales", "volume", "median", "listings"]
+    frame[frame.year <= 2010].to_csv("early.csv", index=False)
+    how = ("--columns", ",".join(names), "--groups", "city")
+    run("fit", "--input", "early.csv", *how, "--save", "m.safetensors")
+    run("drift", "--model", "m.safetensors", "--input", path, "--max-shift", 0.5, code=3)
+    for year in range(2011, 2016):
+        frame[frame.year == year].to_csv(f"{year}.csv", index=False)
+        run("fit", "--input", f"{year}.csv", "--update", "m.safetensors")
+
+    df = spark.read.csv(str(path), header=True, inferSchema=True)
+    model = Scaler(inputCols=names, outputCols=names, groupCols=["city"]).fit(df)
+    assert model.module == sparknorm.load("m.safetensors")
+    expected = frame.groupby("city")[names].transform(lambda x: (x - x.mean()) / x.std())
+    assert_allclose(model.transform(df).toPandas()[names], expected, atol=1e-12)
+    assert_allclose(model.inverse(model.transform(df)).toPandas()[names], frame[names], atol=1e-6)

@@ -1,7 +1,10 @@
 import datetime
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pyspark.ml import Pipeline, PipelineModel
@@ -13,7 +16,7 @@ from sparknorm.errors import ConfigError, DataError, SchemaError, SparknormWarni
 from sparknorm.ml import Scaler, ScalerModel
 from sparknorm.spark import scaler_state
 from sparknorm.spark.remote_errors import plain_errors
-from tests.spark.support import column, no_jobs, setting, table
+from tests.spark.support import column, needs_classic, no_jobs, setting, table
 from tests.summaries.test_histograms import SCIKIT_LEARN
 
 COLUMNS = {"inputCols": ["a", "b.c"], "outputCols": ["za", "zb"]}
@@ -52,6 +55,8 @@ def by_scikit_learn(frame, method):
     return expected
 
 
+@pytest.mark.oldest
+@pytest.mark.connect
 def test_each_group_is_scaled_by_itself_and_undone(spark, df, frame, by_store):
     with no_jobs(spark):
         scaled = by_store.transform(df)
@@ -77,6 +82,8 @@ def test_an_update_gives_the_bits_of_one_fit(df, frame, method, groups):
     assert_allclose(matrix(updated.transform(df), "za", "zb"), expected, atol=1e-6)
 
 
+@pytest.mark.oldest
+@pytest.mark.connect
 def test_statistics_and_drift_have_a_row_for_each_group_and_column(df, frame, by_store):
     found = {(row.store, row.column): row for row in by_store.statistics.collect()}
     a = frame.a[frame.store.isna()]
@@ -144,6 +151,7 @@ def test_tensors_keep_their_gaps_on_every_route(spark, kind, rng):
     assert_allclose(column(model.inverse(scaled.drop("x")), "x"), x, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_many_groups_stay_in_a_table(spark, df, frame, by_store, monkeypatch, tmp_path):
     monkeypatch.setattr(scaler_state, "MOST_GROUPS", 1)
     scaler = Scaler(**COLUMNS, groupCols=["store"], ddof=0)
@@ -199,3 +207,25 @@ def test_a_stream_is_scaled_and_updates_a_saved_scaler(spark, df, frame, by_stor
     writer.trigger(availableNow=True).start().awaitTermination()
     expected = by_store.predict(frame[40:])[["za", "zb"]]
     assert_array_equal(matrix(spark.table("scaled"), "za", "zb"), expected)
+
+
+@pytest.mark.parametrize("columns", [{"inputCols": ["a", "n", "flag"]}, {"inputCol": "x"}])
+def test_workers_read_from_files_the_rows_that_spark_reads(spark, tmp_path, columns, rng):
+    needs_classic(spark)
+    a, n = rng.normal(size=2100).astype("f4"), rng.integers(2**62, size=2100)
+    values = {"a": pa.array(a, mask=a > 1), "n": n, "flag": a > 0, "x": list(a[:, None] * [1, 2])}
+    whole = pa.table(values | {"k": pa.array(n % 3, pa.int16(), mask=a < -1)})
+    pq.write_table(whole, tmp_path / "a.parquet", row_group_size=690)
+    pq.write_table(whole.drop_columns(["k", "a", "x"])[:5], tmp_path / "b.parquet")
+    df = spark.read.option("mergeSchema", "true").parquet(str(tmp_path))
+    scaler = Scaler(**columns, groupCols=["k"])
+    assert scaler.setRoute("parquet").fit(df).module == scaler.setRoute("arrow").fit(df).module
+    filtered = Scaler(**columns).fit(df.where("flag")).module
+    assert filtered == Scaler(**columns, route="arrow").fit(df.where("flag")).module
+
+
+@pytest.mark.slow
+def test_a_stored_stage_with_a_table_of_groups_opens_and_updates(spark):
+    model = ScalerModel.load(str(Path(__file__).parents[1] / "data/scaler/stage"))
+    new = spark.sql("SELECT 'a' AS k, 5D AS x")
+    assert model.update(new).transform(new).first().y == 1

@@ -1,10 +1,14 @@
+from pathlib import Path
+
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import preprocessing
 
+import sparknorm
 from sparknorm import nn
 from sparknorm.errors import FormatError
 from sparknorm.summaries import exact
@@ -100,3 +104,11 @@ def test_the_same_rows_have_not_drifted_and_a_constant_or_a_flag_can(rng):
     fitted = Summary.of(x, COARSE)
     assert_array_equal(Drift.between(fitted, Summary.of(x, FINE), 1).psi, 0)
     assert (Drift.between(fitted, Summary.of(x + 1, FINE), 1).psi > 0.5).all()
+
+
+def test_a_stored_scaler_opens_with_its_summaries():
+    module = sparknorm.load(Path(__file__).parents[1] / "data/scaler/module.safetensors")
+    assert module.predict(pd.DataFrame({"k": ["a", None], "x": [2, 9]})).tolist() == [[0], [2]]
+    samples = [1, 3, 7], [7], [1, 3]
+    expected = [Summary.of(np.array(x, float)[:, None], COARSE) for x in samples]
+    assert module.summaries() == Summary.joined(expected).pack()

@@ -142,11 +142,14 @@ class Scaled(Coding):
     def uses(self) -> Iterator[tuple[Use, int]]:
         return iter([(Use.PLAIN, 1)] * (len(self.mean) + bool(self.nulls)))
 
-    def code(self, column: RawColumn) -> Coded:
+    def values(self, column: RawColumn) -> Array:
+        """(rows, numbers), with NaN for null."""
         if self.is_array:
-            values = _checked(self, column.entries(), len(self.mean)).dense(len(self.mean))
-        else:
-            values = column.numbers()[:, None]
+            return _checked(self, column.entries(), len(self.mean)).dense(len(self.mean))
+        return column.numbers()[:, None]
+
+    def code(self, column: RawColumn) -> Coded:
+        values = self.values(column)
         scores = (values - self.mean) / np.where(self.deviation > 0, self.deviation, 1)
         scores = np.clip(np.nan_to_num(scores), -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
         flags = [np.isnan(values).all(axis=1)] if self.nulls else []
@@ -214,13 +217,13 @@ class Bag(_Keyed):
         yield Use.BAG, len(self.keys)
         yield from [(Use.PLAIN, 1)] * bool(self.nulls)
 
-    def _keys(self, column: RawColumn) -> Keys:
+    def keys_in(self, column: RawColumn) -> Keys:
         if self.width is not None:
             return _checked(self, column.entries(), self.width).nonzero()
         return column.words() if self.reading == "words" else column.categories()
 
     def code(self, column: RawColumn) -> Coded:
-        found = self._keys(column)
+        found = self.keys_in(column)
         slots = self.slots(found.hashes) - 1
         known = slots >= 0
         rows = np.repeat(np.arange(len(column)), found.counts)[known]
