@@ -10,6 +10,7 @@ from benchmarks import (
     command_line,
     kernels,
     pipelines,
+    pretrained,
     report,
     resnet,
     scaling,
@@ -36,6 +37,9 @@ ON_SPARK = {
     "adult": tables.adult,
     "convolutional": training.convolutional,
     "resnet": resnet.inference,
+    "embeddings": pretrained.embeddings,
+    "vit": pretrained.vit,
+    "resnet-50": pretrained.resnet50,
 }
 GROUPS = [*ON_ARRAYS, *ON_SPARK, "command-line", "cold-start"]
 

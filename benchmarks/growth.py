@@ -1,6 +1,7 @@
 """python -m benchmarks.growth: time and memory at ten times the size, and traffic by workers."""
 
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,8 @@ from numpy.testing import assert_allclose
 from pyspark.sql import functions as sf
 
 from benchmarks.data import drain, mlp
-from sparknorm import nn, optim
+from benchmarks.pretrained import MINILM, sentences
+from sparknorm import nn, optim, pretrained
 from sparknorm.collective import run_on_threads
 from sparknorm.ml import ModuleTransformer, NNClassifier
 from sparknorm.spark import fit_statistics
@@ -98,6 +100,20 @@ def growth():
     spark.stop()
 
 
+def embedding_memory():
+    """A worker holds the model once, whatever the number of rows."""
+    spark, net = start_spark("local[2]", {"spark.log.level": "ERROR"}), pretrained(MINILM)
+    stage = ModuleTransformer(module=net, inputCol="text")
+    texts = sf.array(*map(sf.lit, sentences(np.random.default_rng(0), 200)["text"]))
+    print(
+        f"\nMiniLM has {net.net[0].files.nbytes >> 20} MB.\n\n| Sentences | Embedding |\n|---|---|"
+    )
+    for name, rows in (("400, loading the model", 400), ("400", 400), ("4,000", 4000)):
+        df = spark.range(rows, numPartitions=2).select(texts[sf.col("id") % 200].alias("text"))
+        print(f"| {name} | {measured(partial(drain, stage.transform(df)))} |", flush=True)
+    spark.stop()
+
+
 def traffic():
     net, x = mlp(64), np.ones((8, 64), np.float32)
 
@@ -118,4 +134,5 @@ def traffic():
 
 if __name__ == "__main__":
     growth()
+    embedding_memory()
     traffic()

@@ -9,7 +9,7 @@ from pyspark.sql.types import ArrayType, FloatType
 
 from benchmarks import data
 from benchmarks.harness import OURS, Result, interleaved
-from examples.resnet18 import build
+from benchmarks.resnet18 import build
 from sparknorm.ml import ModuleTransformer
 
 IMAGES = 384

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 
 class ResNet18(torch.nn.Module):
-    """Takes the weights of a graph from `examples.resnet18.build`."""
+    """Takes the weights of a graph from `benchmarks.resnet18.build`."""
 
     def __init__(self, net):
         super().__init__()

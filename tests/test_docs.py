@@ -15,7 +15,7 @@ from PIL import Image
 from tests.deployment.support import ROOT, call
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SLOW_PAGES = ("mlflow.md", "onnx.md", "scaling.md", "tables.md")
+SLOW_PAGES = ("fine-tuning.md", "mlflow.md", "onnx.md", "pretrained.md", "scaling.md", "tables.md")
 # What the examples take the reader to have.
 FILES = {
     "deploy.prototxt": "caffe/fmnist_bn_deploy.prototxt",

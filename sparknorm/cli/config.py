@@ -87,6 +87,7 @@ class Output(Record):
     columns: tuple[str, ...] | None = setting(one_or_more_names, None)
     type: str | None = setting(_choice("vector", "array", "array<float>", "array<double>"), None)
     overwrite: bool = setting(checks.flag, False)
+    top_k: int | None = setting(_COUNT, None)
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,7 @@ class Train(_TrainingOptions):
     seed: int | None = setting(checks.optional(checks.integer(0)), None)
     patience: int | None = setting(checks.optional(checks.integer(0)), None)
     mlflow_experiment: str | None = setting(_TEXT, None)
+    new_head: bool | None = setting(checks.optional(checks.flag), None)
 
 
 @dataclass(frozen=True)

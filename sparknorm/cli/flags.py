@@ -61,9 +61,10 @@ OVERWRITE = Flag("--overwrite", "output.overwrite", "Replace earlier output.", b
 MASTER = Flag("--master", "spark.master", "A Spark master or sc:// URL; local by default.")
 SAVE = Flag("--save", "output.model", "Where the model goes: .safetensors, .onnx or .prototxt.")
 DDOF = Flag("--ddof", "fit.ddof", "1 for the sample variance (default), or 0.", int)
+TOP_K = Flag("--top-k", "output.top_k", "Give this many labels, with their probabilities.", int)
 
 READING = (
-    Flag("--model", "model.path", "A model file in any format."),
+    Flag("--model", "model.path", "A model file in any format, or a Hugging Face name or folder."),
     WEIGHTS,
     OUTPUTS,
     Flag("--input", "input.path", "Parquet, CSV, or a folder of images."),
@@ -162,6 +163,12 @@ TRAINING = (
     Flag("--workers", "train.num_workers", "Tasks that train together.", int),
     Flag("--checkpoint", "train.checkpoint_dir", "A folder to save to and resume from."),
     Flag("--mlflow-experiment", "train.mlflow_experiment", "Log the run there."),
+    Flag(
+        "--new-head/--keep-head",
+        "train.new_head",
+        "Freeze the model and train a new last layer; the default for a pretrained one.",
+        bool,
+    ),
 )
 STREAMING = (
     Flag("--stream", "stream.checkpoint_dir", "Watch the input, with this checkpoint folder."),

@@ -9,6 +9,7 @@ from sparknorm.cli import config
 from sparknorm.cli.nets import build_net
 from sparknorm.cli.reading import Table
 from sparknorm.core import checks
+from sparknorm.core.context import Value
 from sparknorm.core.signature import FLOAT, TensorType
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.files import located
@@ -78,7 +79,7 @@ class Features:
             "handleInvalid": self.handle_invalid,
         }
 
-    def input_type(self) -> TensorType:
+    def input_type(self) -> Value:
         return TensorType(FLOAT, self.row_shape())
 
     def row_shape(self) -> Shape:

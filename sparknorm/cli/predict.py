@@ -4,17 +4,19 @@ import dataclasses
 import math
 from typing import Any
 
-import numpy as np
 from pyspark.sql import DataFrame
 
 from sparknorm.cli import config, scalers, terminal
 from sparknorm.cli.inputs import Features, open_given, remembered
 from sparknorm.cli.session import open_session
+from sparknorm.cli.spreading import spread
 from sparknorm.cli.streaming import write_stream
 from sparknorm.cli.tables import read_features
 from sparknorm.cli.writing import TableTarget, output_format, ready_for, spread_vector
 from sparknorm.core import checks
-from sparknorm.core.type_inference import output_of_no_rows
+from sparknorm.core.signature import FLOAT
+from sparknorm.core.tracing import trace
+from sparknorm.core.type_inference import named_outputs, output_of_no_rows, output_types
 from sparknorm.errors import ConfigError
 from sparknorm.formats import catalog
 from sparknorm.ml import ModuleTransformer, NNClassificationModel, NNRegressionModel
@@ -93,25 +95,32 @@ def predictor(
 def scored(job: config.Job, model: catalog.Model, features: Features) -> DataFrame:
     """The table with the model's columns. For CSV, each value gets a column of its own."""
     df, output, kind = features.table.df, job.output, output_format(job.output)
-    common: dict[str, Any] = {"module": model.module, "engine": job.model.engine}
-
-    def no_rows() -> Any:
-        return output_of_no_rows(model.module, features.input_type())
-
-    if task := task_of(model):
+    if not output.top_k and (task := task_of(model)):
         stage, width = predictor(job, model, features, task)
         df, vector = stage.transform(df), "prediction" if task == "regression" else "probability"
         df = spread_vector(df, vector, width) if kind == "csv" and width > 1 else df
     else:
-        names = output.columns
-        if names is None and kind == "csv" and isinstance(like := no_rows(), np.ndarray):
-            names = tuple(f"{output.column}_{i}" for i in range(math.prod(like.shape[1:])))
-        common |= (
+        params: dict[str, Any] = {
+            "module": model.module,
+            "engine": job.model.engine,
+            "topK": output.top_k,
+        }
+        params |= features.params("inputCol", "inputCols")
+        names, outputs = output.columns, None
+        if names is None and kind == "csv":
+            inputs = features.input_type()
+            outputs = named_outputs(output_types(trace(model.module, inputs), inputs))
+            first, *others = outputs.values()
+            if first.kind == FLOAT and not (others or first.varies or output.top_k):
+                width, outputs = math.prod(first.batch_shape[1:]), None
+                names = tuple(f"{output.column}_{i}" for i in range(width))
+        params |= (
             {"outputCols": names}
             if names
             else {"outputCol": output.column, "outputType": output.type}
         )
-        df = ModuleTransformer(**common, **features.params("inputCol", "inputCols")).transform(df)
+        df = ModuleTransformer(**params).transform(df)
+        df = df if outputs is None else spread(df, output.column, output.top_k, outputs)
     return ready_for(kind, df.drop("content") if features.table.format == "images" else df)
 
 

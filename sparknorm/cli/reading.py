@@ -12,6 +12,7 @@ from sparknorm.cli.choosing import chosen
 from sparknorm.cli.csv_reading import ByContent, read_csv
 from sparknorm.cli.sources import FileSource
 from sparknorm.spark.columns import element_of, is_number
+from sparknorm.spark.images import folder_label
 
 _NONE_BY_CONTENT = ByContent()
 
@@ -53,7 +54,8 @@ def read_table(
     df = files.batch()
     df = files.stream(df.schema) if stream else df
     if files.format == "images":
-        return Table(df.select("path", "content"), ["content"], "images")
+        labels = [folder_label(files.found).alias(by_content.label)] if by_content.label else []
+        return Table(df.select("path", "content", *labels), ["content"], "images")
     reserved = [*filter(None, [by_content.label]), *numbers, *flags]
     features = chosen(source.columns or _only_tensor(df), df.columns, reserved)
     return Table(df, features, files.format)

@@ -12,6 +12,7 @@ from sparknorm.cli.csv_reading import ByContent
 from sparknorm.cli.inputs import Features
 from sparknorm.cli.nets import begins_with_encoder, build_table_net
 from sparknorm.cli.reading import read_table
+from sparknorm.cli.typed_models import read_typed, takes_typed_columns
 from sparknorm.core.signature import TABLE, TensorType
 from sparknorm.errors import ConfigError
 from sparknorm.formats import catalog
@@ -66,6 +67,8 @@ def read_features(
     if not takes_raw_columns(section, model):
         if section.treatments:
             raise ConfigError("--treat needs a net that begins with a TableEncoder")
+        if model is not None and takes_typed_columns(model.module):
+            return read_typed(spark, source, path, model.module, label, texts, **options)
         table = read_table(spark, source, path, by_content=ByContent(label, texts), **options)
         return Features.of(table, source, model)
     encoder = encoder_of(model.module) if model else None

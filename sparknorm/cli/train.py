@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sf
 
 import sparknorm
-from sparknorm.cli import config, predict, tables, terminal
+from sparknorm.cli import config, new_head, predict, tables, terminal
 from sparknorm.cli.curves import plot_curves
 from sparknorm.cli.inputs import Features, open_given, remembered
 from sparknorm.cli.session import open_session
@@ -62,6 +62,8 @@ def run(job: config.Job) -> None:
     if is_raw and "train.task" not in job.stated:
         task = predict.task_of(model) or tables.task_for(features.table.df, train.label)
         train = dataclasses.replace(train, task=task)
+    if given is not None and new_head.is_wanted(train, given):
+        train, model = new_head.added(train, model, features)
     params = {param: getattr(train, key) for key, param in _PARAMS.items()}
     if train.task == "classification":
         params |= {"classWeights": train.class_weights, "threshold": train.threshold}

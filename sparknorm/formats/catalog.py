@@ -2,8 +2,10 @@
 
 import importlib
 import os
+import re
 import tempfile
 import uuid
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,11 +15,13 @@ from sparknorm.arrays import Shape
 from sparknorm.core import checks
 from sparknorm.core.model_file import opened, to_bytes
 from sparknorm.core.module import Module
-from sparknorm.errors import ConfigError, FormatError
+from sparknorm.errors import ConfigError, FormatError, SparknormWarning
 from sparknorm.files import AnyPath, check_writable, write_atomically
+from sparknorm.formats.hub import pretrained
 from sparknorm.loading import load
 
 _PROTOTXT = (".prototxt", ".pt", ".pbtxt")
+_OTHER_ENDINGS = (".caffemodel", ".bigdl", ".onnx", ".safetensors")
 
 
 @dataclass
@@ -29,6 +33,7 @@ class Model:
     # Left by `sparknorm fit` and `train`: the input's columns and image options, the task and
     # its criterion.
     job: dict[str, Any] = field(default_factory=dict)
+    is_pretrained: bool = False
 
 
 def _format(name: str) -> Any:
@@ -55,6 +60,10 @@ def open_model(
     be none, and the fillers then give the weights, as they always do for `training`.
     """
     suffix = path.suffix.lower()
+    if (path / "config.json").exists() if path.is_dir() else _is_hub_name(path):
+        if weights or outputs:
+            raise ConfigError(f"{path}: a pretrained model takes neither weights nor outputs")
+        return Model(pretrained(path), shape, is_pretrained=True)
     if not path.exists():
         raise FormatError(f"there is no model at {path}")
     if suffix == ".caffemodel":
@@ -79,7 +88,7 @@ def open_model(
     if suffix == ".bigdl":
         return Model(_format("bigdl").load(path, weights), shape)
     if suffix == ".onnx":
-        return Model(_format("onnx").load(path), shape or _format("onnx").input_shape(path))
+        return Model(_onnx_module(path), shape or _format("onnx").input_shape(path))
     if path.is_dir():
         return Model(load(path), shape)
     with opened(path.read_bytes(), path) as (module, header):
@@ -87,6 +96,31 @@ def open_model(
             "the model", "input_shape", checks.row_shape, header.get("input_shape")
         )
         return Model(module, shape or stored, dict(header.get("job", {})))
+
+
+def _is_hub_name(path: AnyPath) -> bool:
+    """Such as "owner/name". A mistyped path must not be sent to the hub, as far as we can tell."""
+    is_file_name = path.suffix.lower() in (*_PROTOTXT, *_OTHER_ENDINGS)
+    looks_right = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(path)) is not None
+    return looks_right and not is_file_name and not path.parent.exists()
+
+
+def _onnx_module(path: AnyPath) -> Module:
+    """Layers if they can be imported, and otherwise the wrapped file."""
+    onnx = _format("onnx")
+    module: Module
+    try:
+        module = onnx.load(path)
+    except FormatError as error:
+        module = onnx.wrap(path)
+        reason = str(error).removeprefix(f"{path}: ").splitlines()[:-1][:2]
+        warnings.warn(
+            f"{path} will run in onnxruntime, for inference only, as "
+            + " ".join(line.strip(" -") for line in reason or ["it cannot be imported"]),
+            SparknormWarning,
+            stacklevel=3,
+        )
+    return module
 
 
 def files_of(path: AnyPath) -> list[AnyPath]:

@@ -42,6 +42,7 @@ from sparknorm.spark.sparse_vectors import kept_sparse, sized_if_wide
 from sparknorm.spark.table_columns import is_assembled, table_source
 from sparknorm.spark.tables import fit_encoder, training_rows, with_codes
 from sparknorm.spark.training.driver import FitColumns, train
+from sparknorm.spark.training.trunk import through_trunk
 from sparknorm.spark.training.worker import FitTask
 
 M = TypeVar("M", bound=NNModel)
@@ -124,10 +125,14 @@ class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
         if (trial := trial_net(module, features.input_types)) is not None:
             model.setParams(module=target.finished(trial), criterion=criterion).transform(dataset)
             check_class_count(trial, features.probe(trial), target.classes)
+        split = None
         if (encoder := encoder_of(module)) is not None:
             dataset, features = with_codes(dataset, encoder, self._value("route"))
             module = taking_codes(module)
         else:
+            engine = self._value("engine")
+            dataset, features, split = through_trunk(dataset, module, features, engine)
+            module = module if split is None else split.rest
             module = sized_if_wide(module, dataset, features, self._value("seed"))
             module, features = kept_sparse(module, features)
         resources = {name: self._value(param_name(name)) for name in options_of(Resources)}
@@ -140,6 +145,7 @@ class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
         trained = (
             taking_rows(result.module) if encoder is None else taking_codes(result.module, False)
         )
+        trained = trained if split is None else split.joined(trained)
         model.history = result.history
         return model.setParams(module=target.finished(trained), criterion=criterion)
 

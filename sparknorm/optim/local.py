@@ -25,6 +25,7 @@ from sparknorm.optim.loop import Fit, FitResult, ProgressCallback
 from sparknorm.optim.row_hash import row_hashes
 from sparknorm.optim.settings import FitSettings, options_of
 from sparknorm.optim.shard import Rows, RowTypes, Shard
+from sparknorm.optim.trunk import split_trunk
 from sparknorm.optim.virtual_shards import owners, shard_count, shards_of
 
 
@@ -59,6 +60,9 @@ def fit(
     target, class_names = _numbered(target)
     dtype = training_dtype(module)
     x, input_types = training_inputs(module, x, dtype)
+    if (split := None if has_encoder else split_trunk(module, input_types)) is not None:
+        module = split.rest
+        x, input_types = training_inputs(module, split.features(x, settings.batch_size), dtype)
     count = len(arrays_in(x)[0])
     rows = Rows(
         x,
@@ -83,6 +87,7 @@ def fit(
         return Fit(module, settings, *stores, collective, on_progress).run()
 
     trained, history = work(ALONE) if num_workers == 1 else run_on_threads(num_workers, work)[0]
+    trained = trained if split is None else split.joined(trained)
     trained.class_names = class_names or trained.class_names
     return FitResult(taking_codes(trained, False) if has_encoder else trained, history)
 

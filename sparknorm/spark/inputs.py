@@ -99,12 +99,13 @@ def sized_by_table(module: Module, df: DataFrame, source: Source) -> Module:
         return module
     types = source.input_types
     if any(kind.shape is None for kind in arrays_in(types)):
-        types = _types_of_first_row(df, source)
+        types = types_of_first_row(df, source)
     sized(copy := module.clone(), types, seed=0)
     return copy
 
 
-def _types_of_first_row(df: DataFrame, source: Source) -> Value:
+def types_of_first_row(df: DataFrame, source: Source) -> Value:
+    """The input types where the schema lacks a shape. It takes one small job."""
     present = reduce(and_, (column.isNotNull() for column in source.columns))
     first = df.where(present).select(source.column().alias("x")).limit(1)
     receive = ship(partial(_described_rows, source.spec))

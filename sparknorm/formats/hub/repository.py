@@ -4,6 +4,7 @@ import hashlib
 import json
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -75,10 +76,9 @@ class Repository:
         state = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
         key = hashlib.sha256(repr((sparknorm.__version__, options, state)).encode()).hexdigest()
         path = Path(hub.constants.HF_ASSETS_CACHE, "sparknorm", f"{key[:32]}.safetensors")
-        try:
+        with suppress(OSError, FormatError):
             return model_file.load(path)
-        except (OSError, FormatError):
-            net = export()
+        net = export()
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             net.save(path)

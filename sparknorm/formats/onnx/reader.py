@@ -6,7 +6,16 @@ from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, defs, helper
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    defs,
+    helper,
+)
 
 from sparknorm import nn
 from sparknorm.arrays import Shape
@@ -70,7 +79,10 @@ def from_model(model: ModelProto, path: PathLike) -> nn.Graph:
 
 def input_shape(path: PathLike) -> Shape | None:
     """The declared shape of one row, or None if a size is free or there are several inputs."""
-    shapes = [_declared(info) for info in inputs_of(read_model(path).graph)]
+    infos = inputs_of(read_model(path).graph)
+    shapes = [
+        _declared(i) if i.type.tensor_type.elem_type != TensorProto.STRING else () for i in infos
+    ]
     return shapes[0][1:] if len(shapes) == 1 and shapes[0] and all(shapes[0][1:]) else None
 
 
