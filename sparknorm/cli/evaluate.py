@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from pyspark.sql import Column, DataFrame
@@ -15,7 +14,7 @@ from sparknorm.cli.inputs import open_given, remembered
 from sparknorm.cli.session import open_session
 from sparknorm.cli.tables import read_features
 from sparknorm.errors import ConfigError, DataError, SchemaError
-from sparknorm.files import write_atomically
+from sparknorm.files import AnyPath, located, write_atomically
 from sparknorm.formats import catalog
 from sparknorm.ml.labels import label_index
 from sparknorm.nn.classification import class_names_of
@@ -44,8 +43,8 @@ def run(job: config.Job) -> None:
     task = job.train.task if "train.task" in job.stated else task
     if task is None:
         raise ConfigError(f"{model_path} does not say what it predicts; give --task")
-    plot_path = _plot_path(job.output, Path(model_path))
     spark = open_session(job.spark, input_path=path)
+    plot_path = _plot_path(job.output, located(model_path))
     label = job.train.label
     label = label if "train.label" in job.stated else model.job.get("label", label)
     source, is_text = remembered(job.input, model), bool(names and isinstance(names[0], str))
@@ -87,13 +86,13 @@ def run(job: config.Job) -> None:
         _show(scores, found, plot_path)
 
 
-def _plot_path(output: config.Output, model: Path) -> Path | None:
+def _plot_path(output: config.Output, model: AnyPath) -> AnyPath | None:
     """The place that was asked for, or else one beside the model if that is free."""
     if not find_spec("matplotlib"):
         if output.plot:
             raise ConfigError("--plot needs the extra sparknorm[plot]")
         return None
-    path = Path(output.plot) if output.plot else model.resolve().with_suffix(_PLOT)
+    path = located(output.plot) if output.plot else model.resolve().with_suffix(_PLOT)
     try:
         catalog.check_free([path], output.overwrite)
     except ConfigError as error:
@@ -141,7 +140,7 @@ def _confusion_as_json(found: metrics.ClassMetrics | None) -> dict[str, Any]:
     }
 
 
-def _show(scores: dict[str, Any], found: metrics.ClassMetrics | None, plot: Path | None) -> None:
+def _show(scores: dict[str, Any], found: metrics.ClassMetrics | None, plot: AnyPath | None) -> None:
     terminal.say(f"Rows: {scores['rows']:,}")
     for key, (title, form) in _SHOWN.items():
         if scores.get(key) is not None:

@@ -104,6 +104,15 @@ def test_a_regressor_predicts_in_the_units_of_its_label(spark, rng):
     assert (np.sqrt((errors**2).mean(axis=0)) < 0.25 * np.stack(scored.label).std(axis=0)).all()
 
 
+def test_a_net_of_one_s_own_is_warned_of_columns_far_from_unit_scale(spark):
+    df = spark.range(20, numPartitions=1).selectExpr("id / 9 a", "id * 1e3 b", "id * 1e-6 label")
+    with pytest.warns(SparknormWarning) as caught:
+        NNRegressor(module=nn.Linear(2, 1), featuresCols=["a", "b"], maxEpochs=1).fit(df)
+    features, target = (str(w.message) for w in caught if w.category is SparknormWarning)
+    assert "learning: 'b' (about 1.1e+04);" in features
+    assert "learning: 'label' (about 1.1e-05);" in target
+
+
 def test_what_cannot_work_is_refused_before_any_job(df, spark):
     with no_jobs(spark):
         with pytest.raises(SchemaError, match="'m' has the type map<int,int>, which a TableEnc"):

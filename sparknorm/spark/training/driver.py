@@ -147,7 +147,9 @@ def _run(
     parts = [bytes(row.content) for row in sorted(results)]
     if not parts:
         raise DataError(f"{job.features.label} has no valid rows to train on")
-    history, criterion = json.loads(parts[0])
+    history, criterion, alerts = json.loads(parts[0])
+    for alert in alerts:
+        warnings.warn(alert, SparknormWarning, stacklevel=2)
     listener.catch_up(history)
     classes = tree.flatten(job.task.module).classes
     module = from_bytes(b"".join(parts[1:]) or listener.model, "the trained model", classes)

@@ -24,6 +24,7 @@ from sparknorm.nn.classification import criterion_for, output_meaning
 from sparknorm.optim.hold_out import HoldOut
 from sparknorm.optim.inputs import empty_output, training_dtype, training_inputs, trial_net
 from sparknorm.optim.loop import Fit, FitResult, TargetError
+from sparknorm.optim.scales import scale_warnings
 from sparknorm.optim.settings import FitSettings
 from sparknorm.optim.shard import Rows, RowTypes, Shard
 from sparknorm.optim.virtual_shards import shard_count
@@ -109,14 +110,23 @@ class TrainingJob:
                 raise DataError(f"{self.target.label}: {error}") from None
             result = fit.run()
             del fit  # The optimizer's state makes room for the model's file.
-            return [] if collective.rank else self._parts(result, settings.criterion, link)
+            if collective.rank:
+                return []
+            names = [part.names for part in self.features.parts or [self.features]]
+            alerts = scale_warnings(
+                module, settings.criterion, training, names, self.target.names[0]
+            )
+            return self._parts(result, settings.criterion, alerts, link)
 
     def _parts(
-        self, result: FitResult, criterion: Criterion, link: DriverLink | None
+        self, result: FitResult, criterion: Criterion, alerts: list[str], link: DriverLink | None
     ) -> list[bytes | memoryview]:
-        """The history with any chosen criterion, and then the model file unless `link` takes it."""
+        """The history, any chosen criterion and warnings; then the model, unless `link` has it."""
         chosen = criterion.to_json() if self.task.chooses_criterion else None
-        notes, model = json.dumps([result.history, chosen]).encode(), to_bytes(result.module)
+        notes, model = (
+            json.dumps([result.history, chosen, alerts]).encode(),
+            to_bytes(result.module),
+        )
         if len(model) > MOST_BYTES_IN_RESULT and link is not None and link.hand_over(model):
             return [notes]
         view = memoryview(model)
