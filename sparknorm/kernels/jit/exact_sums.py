@@ -19,6 +19,7 @@ from sparknorm.kernels.jit.vector import (
     from_bits,
     lane_sum,
     load_group,
+    prefetch,
     rectified,
     store_group,
     where_positive,
@@ -29,6 +30,8 @@ from sparknorm.kernels.jit.vector import (
 _PIECE_BITS = 23
 # A product of two pieces is at most 2 ** 44, so that many of them add up to at most 2 ** 53.
 _BLOCK_ROWS = 512
+# The processor does not foresee a walk down a column.
+_ROWS_AHEAD = 16
 # Adding one of these and taking it away again rounds to a multiple of 1, or of 2 ** -23.
 _TO_WHOLE = 1.5 * 2.0**52
 _TO_PIECE = _TO_WHOLE / 2**_PIECE_BITS
@@ -102,6 +105,7 @@ def _sum_block(
     width, has_floor = x.shape[1], lane_sum(floor) > 0
     a = b = c = aa = ab = bb = ac = bc = cc = small = zero_group(0.0)
     for n in range(start, stop):
+        prefetch(x, (n + _ROWS_AHEAD) * width + column + GROUP - 1)
         value = widened(load_group(x, n * width + column, width - column))
         if has_floor:
             positive = rectified(value)
