@@ -14,8 +14,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 demo: .venv/has-product
 	$(BIN)/sparknorm demo --overwrite
 
+# One process runs the tests that share the Spark session, and another runs the rest.
 test: .venv/has-test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .
