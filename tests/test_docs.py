@@ -15,7 +15,8 @@ from PIL import Image
 from tests.deployment.support import ROOT, call
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SLOW_PAGES = ("fine-tuning", "migrating", "mlflow", "onnx", "pretrained", "scaling", "tables")
+# The others take long, or download a model.
+QUICK_PAGES = ("architecture", "bigdl", "caffe", "extending", "pipelines", "same-bits", "training")
 # What the examples take the reader to have.
 FILES = {
     "deploy.prototxt": "caffe/fmnist_bn_deploy.prototxt",
@@ -57,7 +58,7 @@ def readers_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in SLOW_PAGES))
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem not in QUICK_PAGES))
         for page in PAGES
         if blocks(page, "python")
     ],
