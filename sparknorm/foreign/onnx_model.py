@@ -75,7 +75,7 @@ class Port(Record):
             raise DataError(
                 f"{self.name} takes {self.dtype}, which cannot hold {values[tensor != values][0]}"
             )
-        return tensor if tensor.ndim == len(self.shape) + 1 else tensor.reshape(-1, *self.shape)  # type: ignore[arg-type]
+        return tensor if tensor.ndim == len(self.shape) + 1 else tensor.reshape(-1, *self.shape)
 
     def given(self, tensor: Array) -> list[Array]:
         """The batch of each of `names`, from the model's tensor."""

@@ -122,7 +122,9 @@ def _options(kind: str, settings: dict[str, Any]) -> ImageOptions:
     elif size.keys() == {"shortest_edge"} and kind.startswith("ConvNext"):
         geometry = {"size": shorter}
         if size["shortest_edge"] < _CONVNEXT_STRETCHES_FROM:
-            geometry["resize_shorter"] = int(shorter / (settings.get("crop_pct") or 0.875))
+            geometry["resize_shorter"] = int(
+                size["shortest_edge"] / (settings.get("crop_pct") or 0.875)
+            )
     elif size.keys() == {"shortest_edge"} and crop:
         geometry = {"size": crop, "resize_shorter": shorter}
     if not geometry or not settings.get("do_resize", True):

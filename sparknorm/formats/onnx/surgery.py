@@ -84,7 +84,7 @@ def bottlenecks(graph: GraphProto) -> list[str]:
     data = computed_from(graph, live := {info.name for info in inputs_of(graph)})
     last_read = {name: i for i, node in enumerate(graph.node) for name in reads_of(node)}
     last_read |= {info.name: len(graph.node) for info in graph.output}
-    found = []
+    found: list[str] = []
     for index, node in enumerate(graph.node):
         live = {n for n in (*live, *node.output) if n in data and last_read.get(n, 0) > index}
         if len(live) == 1 and live <= set(node.output):

@@ -117,7 +117,7 @@ def _known_values(graph: GraphProto, names: Sequence[str]) -> Sequence[str]:
     known = [name for node in reversed(graph.node) for name in node.output]
     for name in set(names).difference(known):
         raise ConfigError(f"the model has no value {name!r}; {checks.suggestion(name, known)}")
-    return names
+    return list(names)
 
 
 def _declared(info: ValueInfoProto) -> tuple[int | None, ...] | None:
