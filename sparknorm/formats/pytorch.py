@@ -47,7 +47,7 @@ def convert(module: Any, example_input: Value, *, free_axes: Sequence[int] = ())
 
 
 def converted(module: Any, example: Value, free_axes: Sequence[int], *, splits: bool) -> nn.Module:
-    """Without `splits`, a model that cannot be imported whole is wrapped whole."""
+    """Without `splits`, what cannot be imported whole is taken for a transformer, and wrapped."""
     torch = imported("torch", "torch", "converting a PyTorch module")
     imported("onnx", "torch", "converting a PyTorch module")
     if not isinstance(module, torch.nn.Module):
@@ -185,7 +185,7 @@ def _read_with_warnings(
 def _read(path: Path, batches: list[Batch], splits: bool) -> nn.Module:
     from onnx import TensorProto, helper
 
-    from sparknorm.formats.onnx import reader, surgery, wrapping
+    from sparknorm.formats.onnx import first_token, reader, surgery, wrapping
 
     model = reader.read_model(path)
     with contextlib.suppress(FormatError):
@@ -195,6 +195,8 @@ def _read(path: Path, batches: list[Batch], splits: bool) -> nn.Module:
     kept = [info.name for info in surgery.inputs_of(model.graph)]
     if len(kept) != len(batches[0]):
         raise FormatError("it ignores one of its inputs, so leave that out of example_input")
+    if not splits:
+        first_token.drop_unread_tokens(model.graph)
     cuts = surgery.bottlenecks(model.graph)[-_MOST_CUTS:] if splits else []
     if not cuts:
         return wrapping.wrapped(model, weights, examples=batches)

@@ -10,6 +10,7 @@ from sparknorm import nn
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.foreign import OnnxModel
 from sparknorm.formats import pytorch
+from sparknorm.formats.onnx.wrapping import unwrapped
 from tests.formats.onnx.models import assert_same
 from tests.formats.onnx.test_pytorch import Function, resnet
 
@@ -42,6 +43,17 @@ def test_the_rest_is_wrapped_up_to_the_last_layers_that_can_train():
     x = torch.randn(7, 5, 4)
     assert_same(net.predict(x.numpy()), expected(module, x))
     assert_same(sparknorm.without_head(net).predict(x.numpy()), expected(module[:-1], x))
+
+
+def test_a_transformers_last_block_works_only_on_the_token_that_is_read():
+    block = tnn.Sequential(tnn.LayerNorm(4), tnn.Linear(4, 8), tnn.GELU(), tnn.Linear(8, 4))
+    attend = Function(lambda x: (x @ x.transpose(1, 2)).softmax(-1) @ x)
+    module = tnn.Sequential(attend, Function(lambda x, f: (x + f(x))[:, 0], block))
+    net = pytorch.converted(module, torch.randn(2, 5, 4), free_axes=[1], splits=False)
+    nodes = [node.op_type for node in unwrapped(net)[0].graph.node]
+    assert nodes.index("Softmax") < nodes.index("Gather") < nodes.index("LayerNormalization")
+    x = torch.randn(3, 7, 4)
+    assert_same(net.predict(x.numpy()), expected(module, x))
 
 
 class Named(tnn.Module):

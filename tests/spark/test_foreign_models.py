@@ -13,6 +13,9 @@ from sparknorm import nn
 from sparknorm.ml import ModuleTransformer
 from sparknorm.spark import read_images
 from tests.cli.conftest import run  # noqa: F401
+
+pytest.importorskip("skl2onnx")
+
 from tests.formats.onnx.test_wrap import LogisticRegression, shop_pipeline
 from tests.formats.tiny_models import image_folder, text_folder
 

@@ -125,12 +125,7 @@ def batch_wide_operator(graph: GraphProto) -> str | None:
     data = surgery.computed_from(
         graph, (info.name for info in surgery.inputs_of(graph)), shapes_count=False
     )
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    constants |= {
-        node.output[0]: node.attribute[0].t
-        for node in graph.node
-        if node.op_type == "Constant" and node.attribute[0].HasField("t")
-    }
+    constants = surgery.constants_in(graph)
     for node in graph.node:
         if not data.isdisjoint(node.input[:1]) and _spans_first_axis(node, constants):
             return node.op_type

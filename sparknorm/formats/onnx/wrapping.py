@@ -107,7 +107,11 @@ def without_head(layer: OnnxModel) -> OnnxModel | None:
     model, weights = unwrapped(layer)
     scores = [port.name for port in layer.outputs if port.kind == FLOAT]
     features = surgery.head_input(model.graph, scores[0]) if scores else None
-    return None if features is None else wrapped(model, weights, [features])
+    if features is None:
+        return None
+    trunk = wrapped(model, weights, [features])
+    trunk.row_by_row |= layer.row_by_row
+    return trunk
 
 
 def _known_values(graph: GraphProto, names: Sequence[str]) -> Sequence[str]:
