@@ -15,6 +15,7 @@ PACKAGES = [
     "sparknorm.formats.bigdl",
     "sparknorm.formats.caffe",
     "sparknorm.formats.onnx",
+    "sparknorm.formats.pytorch",
     "sparknorm.formats.mlflow",
     "sparknorm.testing",
     "sparknorm.errors",

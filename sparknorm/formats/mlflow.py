@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from sparknorm.core.signature import BYTES, INTEGER, TEXT, TensorType
 from sparknorm.core.type_inference import named_outputs
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.files import PathLike, is_remote, located, write_atomically
+from sparknorm.foreign import OnnxModel
 from sparknorm.formats.own_wheel import write_wheel
 from sparknorm.formats.signature import InputShape, exported_signature
 from sparknorm.nn.tables.encoder import encoder_of
@@ -172,8 +174,14 @@ def _pyfunc_options(
             **described,
             # MLflow copies these files into the model's folder `code`, and installs from there.
             "code_paths": [str(wheel := write_wheel(Path(folder)))],
-            "pip_requirements": [f"code/{wheel.name}"],
+            "pip_requirements": [f"code/{wheel.name}", *_libraries_of(module)],
         }
+
+
+def _libraries_of(module: Module) -> list[str]:
+    """What serving needs beyond sparknorm's own dependencies."""
+    is_wrapped = any(isinstance(layer, OnnxModel) for layer in module.modules().values())
+    return [f"{name}=={version(name)}" for name in ("onnx", "onnxruntime") if is_wrapped]
 
 
 def _of_tensors(module: Module, input_shape: InputShape | None) -> dict[str, Any]:

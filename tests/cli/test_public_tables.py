@@ -42,10 +42,9 @@ TABLES = {
 
 
 @pytest.mark.parametrize("name", TABLES)
-def test_fit_and_predict_agree_with_pandas(request, run, tmp_path, name):
+def test_fit_and_predict_agree_with_pandas(spark, run, tmp_path, name):
     if not (path := FOLDER / name).exists():
         pytest.skip(f"there is no {path}")
-    request.getfixturevalue("spark")
     columns, flags, options = TABLES[name]
     run("fit", "--input", path, "--columns", columns, *flags, "--save", "m.safetensors")
     run(

@@ -10,8 +10,11 @@ from hypothesis import strategies as st
 
 from sparknorm import nn
 from sparknorm.core.context import map_arrays
+from sparknorm.core.tracing import trace
 from sparknorm.errors import ConfigError, FormatError, ShapeError
 from sparknorm.formats import onnx
+from sparknorm.formats.caffe.exporters import EXPORTERS
+from sparknorm.formats.onnx.rules import rule_of
 from sparknorm.nn.clamped_normalize import ClampedNormalize
 from tests.formats.onnx.models import assert_same, listed, run
 from tests.nn.layer_table import TABLE
@@ -33,15 +36,19 @@ def check_export(net, x, folder, tolerance=1e-5):
     return loaded
 
 
-@pytest.mark.parametrize("name", [name for name in TABLE if name != "detection_output"])
-def test_every_module_runs_in_onnxruntime_and_loads_back(name, tmp_path):
-    check_export(*TABLE[name].sample(), tmp_path)
+@pytest.mark.parametrize("name", TABLE)
+def test_every_module_runs_in_onnxruntime_and_loads_back_or_is_refused_by_name(name, tmp_path):
+    net, x = TABLE[name].sample()
+    if without_rule := [op.module for op in trace(net, x).operations if not rule_of(op.module)]:
+        with pytest.raises(FormatError, match=f"  - {without_rule[0].label}"):
+            check_export(net, x, tmp_path)
+    else:
+        check_export(net, x, tmp_path)
 
 
-def test_detection_output_is_refused_by_name(tmp_path):
-    layer, x = TABLE["detection_output"].sample()
-    with pytest.raises(FormatError, match="does not support:\n  - DetectionOutput"):
-        onnx.save(layer, tmp_path / "net.onnx", input_shape=[part.shape[1:] for part in x])
+def test_the_layers_that_must_export_have_a_rule():
+    promised = {*EXPORTERS, nn.Embedding, nn.GELU, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm}
+    assert {kind for kind in promised if not rule_of(object.__new__(kind))} == {nn.DetectionOutput}
 
 
 def test_a_round_trip_keeps_layers_names_and_weights(tmp_path, rng):
