@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 from sparknorm import nn
 from sparknorm.cli import config, terminal
@@ -51,5 +52,5 @@ def added(
     size = train.batch_size or _BATCH_SIZE
     epochs = max(math.ceil(_STEPS / math.ceil(max(rows, 1) / size)), _FEWEST_EPOCHS)
     terminal.say(f"Training a new head on {rows:,} rows")
-    train = dataclasses.replace(train, batch_size=size, max_epochs=train.max_epochs or epochs)
-    return train, dataclasses.replace(model, module=net)
+    options: dict[str, Any] = {"batch_size": size, "max_epochs": train.max_epochs or epochs}
+    return dataclasses.replace(train, **options), dataclasses.replace(model, module=net)

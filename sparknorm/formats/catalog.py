@@ -108,9 +108,8 @@ def _is_hub_name(path: AnyPath) -> bool:
 def _onnx_module(path: AnyPath) -> Module:
     """Layers if they can be imported, and otherwise the wrapped file."""
     onnx = _format("onnx")
-    module: Module
     try:
-        module = onnx.load(path)
+        module: Module = onnx.load(path)
     except FormatError as error:
         module = onnx.wrap(path)
         reason = str(error).removeprefix(f"{path}: ").splitlines()[:-1][:2]
