@@ -11,7 +11,15 @@ import numpy as np
 from sparknorm.arrays import Array
 from sparknorm.errors import DataError
 from sparknorm.nn.tables import raw
-from sparknorm.nn.tables.codings import TIME_PARTS, Bag, Binned, Categories, Coding, Scaled
+from sparknorm.nn.tables.codings import (
+    DATE_ORDERS,
+    TIME_PARTS,
+    Bag,
+    Binned,
+    Categories,
+    Coding,
+    Scaled,
+)
 from sparknorm.nn.tables.profile import (
     MOST_BINNED_ELEMENTS,
     MOST_NAMES,
@@ -115,7 +123,7 @@ class _Column:
         if treatment == "text":
             return [self._bag("words")]
         if treatment == "time":
-            return [self._binned("time", len(TIME_PARTS))]
+            return [self._time()]
         if is_array:
             return self._array(treatment)
         return [self._scaled("number") if treatment == "scaled" else self._binned("number", 1)]
@@ -146,7 +154,7 @@ class _Column:
         are_categories = (
             repeats >= self.min_count and tally.counts[is_frequent].sum() >= 0.9 * tally.total
         )
-        if self._covers("time"):
+        if self._covers("time") or self._date_order():
             return self._asked("time")
         if self._covers("number") and (self._count("fractions") or not are_categories):
             return self._number()
@@ -155,6 +163,23 @@ class _Column:
             if len(words.keys):
                 return [words]
         return ID_LIKE if repeats < _ID_REPEATS and self._present > 1 else self._categories()
+
+    def _date_order(self) -> str | None:
+        """The order that suits every date; of two, the one with the same day in each month."""
+        orders = [order for order in DATE_ORDERS if self._covers(order)]
+        if len(orders) > 1:
+            day = TIME_PARTS.index("day of the month")
+            orders = [order for order in orders if len(self.profile[f"{order}/{day}"].keys) == 1]
+        return orders[0] if len(orders) == 1 else None
+
+    def _time(self) -> Binned:
+        order = self._date_order()
+        if not order and not self._covers("time"):
+            raise DataError(
+                f"the dates in column {self.name!r} do not tell whether the day or the month comes "
+                "first; write them in the form 2024-01-31"
+            )
+        return self._binned("time", len(TIME_PARTS), order)
 
     def _covers(self, reading: str) -> bool:
         return reading in self.profile and self.profile[reading].count[0] == self._present
@@ -182,11 +207,12 @@ class _Column:
             return [self._bag("entries", width)]
         return [self._scaled(f"scaled/{width}")]
 
-    def _binned(self, reading: str, parts: int) -> Binned:
-        tallies = [self.profile[f"{reading}/{index}"] for index in range(parts)]
+    def _binned(self, reading: str, parts: int, date_order: str | None = None) -> Binned:
+        source = date_order or reading
+        tallies = [self.profile[f"{source}/{index}"] for index in range(parts)]
         edges, counts = zip(*(_bins(tally, self.bins) for tally in tallies), strict=True)
         with_nulls = [i for i, tally in enumerate(tallies) if tally.total < self._count("rows")]
-        moments = self.profile.get(reading)
+        moments = self.profile.get(source)
         is_known = moments is not None and moments.count[0]
         return Binned(
             reading=reading,
@@ -196,6 +222,7 @@ class _Column:
             variance=moments.variance()[0] if moments and is_known else None,
             edges=np.concatenate(edges),
             counts=np.concatenate(counts),
+            date_order=date_order,
             medians=np.array(list(map(_median, tallies))),
             **self._common,
         )

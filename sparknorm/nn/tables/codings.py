@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # Up to so many categories are one-hot. The next layer's weights are then their embedding.
 MOST_ONE_HOT = 64
 TIME_PARTS = ("instant", "day of the year", "day of the month", "weekday", "time of day")
+DATE_ORDERS = ("day first", "month first")
 
 _SECONDS_A_DAY = 86_400
 _MOST_DEVIATIONS = 8.0
@@ -85,7 +86,8 @@ class Binned(Coding):
     A column has one part if it holds numbers, `TIME_PARTS` if times, and one for each element if
     arrays. Part i has `edge_counts[i]` of the `edges`, and `counts` has the rows above the edge
     before and up to each. A null stands at the median, and raises a flag if the fit saw any.
-    `mean` and `variance` (with ddof 0) are those of a number or of an instant.
+    `mean` and `variance` (with ddof 0) are those of a number or of an instant. `date_order` is
+    how the fit found dates such as 03/04/2024 to be written.
     """
 
     reading: str = config(checks.one_of("number", "time", "array"))
@@ -96,6 +98,9 @@ class Binned(Coding):
     edges: Array = buffer(lambda m: (sum(m.edge_counts),))
     counts: Array = buffer(lambda m: (sum(m.edge_counts),))
     medians: Array = buffer(lambda m: (len(m.edge_counts),))
+    date_order: str | None = config(
+        checks.optional(checks.one_of(*DATE_ORDERS)), default=None, kw_only=True
+    )
 
     def uses(self) -> Iterator[tuple[Use, int]]:
         yield from ((Use.RAMPS, count - 1) for count in self.edge_counts if count > 1)
@@ -107,7 +112,9 @@ class Binned(Coding):
             return _checked(self, column.entries(), len(self.medians), shorter=True).dense(
                 len(self.medians)
             )
-        return time_parts(column.times()) if self.reading == "time" else column.numbers()[:, None]
+        if self.reading == "time":
+            return time_parts(column.times(self.date_order))
+        return column.numbers()[:, None]
 
     def code(self, column: RawColumn) -> Coded:
         values = self.values(column)
@@ -121,7 +128,8 @@ class Binned(Coding):
         bins = sum(max(count - 1, 0) for count in self.edge_counts)
         if self.reading == "time":
             parts = zip(TIME_PARTS, self.edge_counts, strict=True)
-            return f"time: {', '.join(name for name, count in parts if count > 1) or 'null or not'}"
+            used = ", ".join(name for name, count in parts if count > 1) or "null or not"
+            return f"time, {self.date_order}: {used}" if self.date_order else f"time: {used}"
         what = "number" if self.reading == "number" else f"{len(self.medians)} numbers"
         return f"{what} in {bins:,} bin{'s' * (bins != 1)}"
 

@@ -18,7 +18,7 @@ import numpy as np
 from sparknorm.arrays import Array
 from sparknorm.errors import DataError
 from sparknorm.nn.tables import raw
-from sparknorm.nn.tables.codings import time_parts
+from sparknorm.nn.tables.codings import DATE_ORDERS, time_parts
 from sparknorm.nn.tables.raw import Entries, RawColumn
 from sparknorm.nn.tables.tally import Tally
 from sparknorm.summaries.exact import ExactMoments
@@ -114,7 +114,7 @@ def _parts_of_values(column: RawColumn, treatment: str | None, most_keys: int) -
     elif treatment == "text":
         yield "words", Tally.of(column.words().hashes, most_keys)
     elif treatment == "time" or (treatment is None and holds == raw.TIMES):
-        yield from _times(column.times())
+        yield from _times(column)
     elif holds == raw.ARRAYS:
         yield from _arrays(column, treatment, most_keys)
     elif treatment is not None or holds != raw.TEXTS:
@@ -128,7 +128,7 @@ def _parts_of_values(column: RawColumn, treatment: str | None, most_keys: int) -
         with suppress(DataError):
             yield from _numbers(column.numbers())
         with suppress(DataError):
-            yield from _times(column.times())
+            yield from _times(column)
 
 
 def _categories(column: RawColumn, most_keys: int) -> Parts:
@@ -145,10 +145,20 @@ def _numbers(values: Array) -> Parts:
     yield "distinct", Tally.of(raw.integer_hashes(finite.view(np.uint64)), _BUCKETS)
 
 
-def _times(seconds: Array) -> Parts:
-    yield "time", ExactMoments.of(seconds[:, None])
+def _times(column: RawColumn) -> Parts:
+    """Only all rows together can tell the day from the month, so each order has its own parts."""
+    if not column.needs_date_order:
+        yield from _instants("time", column.times())
+        return
+    for order in DATE_ORDERS:
+        with suppress(DataError):
+            yield from _instants(order, column.times(order))
+
+
+def _instants(name: str, seconds: Array) -> Parts:
+    yield name, ExactMoments.of(seconds[:, None])
     for index, values in enumerate(time_parts(seconds).T):
-        yield f"time/{index}", Tally.of_numbers(values, _BUCKETS)
+        yield f"{name}/{index}", Tally.of_numbers(values, _BUCKETS)
 
 
 def _arrays(column: RawColumn, treatment: str | None, most_keys: int) -> Parts:

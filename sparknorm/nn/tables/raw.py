@@ -18,6 +18,7 @@ from sparknorm.arrays import Array
 from sparknorm.core import checks
 from sparknorm.errors import DataError, SchemaError, ShapeError
 from sparknorm.hashing import GOLDEN_GAMMA, mix
+from sparknorm.nn.tables import dates
 from sparknorm.nn.tables.tally import HASH_BITS
 
 NUMBERS, BOOLEANS, TEXTS, TIMES = "numbers", "booleans", "text", "times"
@@ -178,6 +179,10 @@ class RawColumn:
     def holds_integer_lists(self) -> bool:
         return _is_list(self._array.type) and pa.types.is_integer(self._flat()[1].type)
 
+    @property
+    def needs_date_order(self) -> bool:
+        return self.holds == TEXTS and dates.end_in_years(self._distinct[1])
+
     def is_null(self) -> Array:
         if self.holds == TEXTS:
             return np.asarray(self._distinct[0] < 0)
@@ -204,17 +209,27 @@ class RawColumn:
             array = array.cast(pa.string())  # Arrow's direct cast may be off in the last bit.
         return _floats(array)
 
-    def times(self) -> Array:
-        """Seconds since 1970 in UTC, with NaN for null. A time without a zone is in UTC."""
+    def times(self, order: str | None = None) -> Array:
+        """Seconds since 1970 in UTC, with NaN for null. A time without a zone is in UTC.
+
+        `order` is one of `DATE_ORDERS`, and says how to read a text such as 03/04/2024.
+        """
         if not self._expect("dates or timestamps", TIMES, TEXTS):
             return np.full(len(self), np.nan)
         if self.holds == TEXTS:
-            return self._parsed(_text_as_times, "a date or a time in the form 2024-01-31 12:00:00")
+            form = f"with the {order}" if order else "in the form 2024-01-31 12:00:00"
+            return self._parsed(
+                lambda texts: _seconds(dates.timestamps(texts, order)), f"a date or a time {form}"
+            )
         is_date = pa.types.is_date(self._array.type)
         return _seconds(self._array.cast(pa.timestamp("ms")) if is_date else self._array)
 
     def _parsed(self, parse: Callable[[Any], Array], expected: str) -> Array:
         places, texts = self._distinct
+        if not _can(
+            parse, texts[:1]
+        ):  # Most text is neither number nor date, and shows it at once.
+            texts = texts[:1]
         try:
             return np.append(parse(texts), np.nan)[places]
         except pa.ArrowInvalid:
@@ -349,17 +364,6 @@ def _text_as_numbers(texts: Any) -> Array:
     for word, digit in ("^true$", "1"), ("^false$", "0"):
         texts = pc.replace_substring_regex(texts, word, digit)
     return _floats(texts)
-
-
-def _text_as_times(texts: Any) -> Array:
-    for pattern, complete in (
-        (r"^(\d{4}-\d\d-\d\d)$", r"\1T00:00"),
-        (r"(\.\d{6})\d+", r"\1"),
-        (r"(:\d\d(?:\.\d+)?)(?: UTC)?$", r"\1Z"),
-        (r"([+-]\d\d:\d\d)Z$", r"\1"),
-    ):
-        texts = pc.replace_substring_regex(texts, pattern, complete)
-    return _seconds(texts.cast(pa.timestamp("us", "UTC")))
 
 
 def _can(parse: Callable[[Any], Array], texts: Any) -> bool:
