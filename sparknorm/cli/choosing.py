@@ -31,3 +31,12 @@ def chosen(wanted: Sequence[str], names: Sequence[str], reserved: Sequence[str] 
             )
         columns += [pattern] if pattern in found and folded in by_folded else found
     return list(dict.fromkeys(columns))
+
+
+def chosen_label(label: str, names: Sequence[str]) -> list[str]:
+    """As `chosen`, but the error names the flag, since nobody may have typed this name."""
+    try:
+        return chosen([label], names)
+    except SchemaError:
+        hint = checks.suggestion(label, names)
+        raise SchemaError(f"there is no column {label!r} for --label; {hint}") from None

@@ -8,7 +8,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import types as st
 
 from sparknorm.cli import config, terminal
-from sparknorm.cli.choosing import chosen
+from sparknorm.cli.choosing import chosen, chosen_label
 from sparknorm.cli.csv_layout import CsvLayout
 from sparknorm.cli.csv_numbers import NUMBER, Notation, missing_marks
 from sparknorm.cli.csv_preamble import without_preamble
@@ -50,7 +50,7 @@ def read_csv(
     layout = _layout(files.path, lines, source, partitions)
     names = [*layout.names, *partitions]
     try:
-        labels = chosen([by_content.label], names) if by_content.label else []
+        labels = chosen_label(by_content.label, names) if by_content.label else []
         features = chosen(source.columns or (), names, [*labels, *numbers, *flags])
         numeric = features + (chosen(numbers, names) if numbers else [])
         truths = chosen(flags, names) if flags else []

@@ -9,7 +9,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sf
 
 from sparknorm.cli import config, curves, metrics, predict, terminal
-from sparknorm.cli.choosing import chosen
+from sparknorm.cli.choosing import chosen_label
 from sparknorm.cli.inputs import open_given, remembered
 from sparknorm.cli.session import open_session
 from sparknorm.cli.tables import read_features
@@ -49,7 +49,7 @@ def run(job: config.Job) -> None:
     label = label if "train.label" in job.stated else model.job.get("label", label)
     source, is_text = remembered(job.input, model), bool(names and isinstance(names[0], str))
     features = read_features(spark, job.model, source, path, model, label, is_text)
-    (label,) = chosen([label], features.table.df.columns)
+    (label,) = chosen_label(label, features.table.df.columns)
     stage, width = predict.predictor(job, model, features, task)
     # The table may have columns of the usual names already, as the output of `predict` has.
     outputs = {"prediction": scratch_name()} | (

@@ -121,6 +121,10 @@ def in_accepted_form(net: Module, x: Value) -> Value:
         return x
     if net.takes_several:
         return tuple(x) if isinstance(x, list) else x
+    is_records = isinstance(x, list) and x and all(isinstance(row, dict) for row in x)
+    if is_records and wanted_types(trace(net)).kind == TABLE:
+        names = dict.fromkeys(name for row in x for name in row)
+        x = {name: [row.get(name) for row in x] for name in names}
     if isinstance(x, dict):
         if wanted_types(trace(net)).kind == TABLE:
             return MappingProxyType(x)  # One table, where a dict would be several inputs.

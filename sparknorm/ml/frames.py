@@ -16,7 +16,7 @@ from sparknorm.errors import ConfigError, SchemaError, SparknormWarning
 from sparknorm.nn.tables.encoder import encoder_of
 from sparknorm.spark.columns import column_names, column_spec, joint_spec
 from sparknorm.spark.inputs import Columns, float_type_of, wanted_inputs
-from sparknorm.spark.internals import active_session, setting
+from sparknorm.spark.internals import active_session, is_dataframe, setting
 from sparknorm.spark.pandas_bridge import to_arrow
 from sparknorm.spark.reader import ColumnSpec, Tile
 from sparknorm.spark.scoring import Scorer
@@ -26,10 +26,10 @@ _TABLE_ROWS_AT_ONCE = 8192
 
 def checked_frame(frame: object, caller: str) -> pd.DataFrame:
     if not isinstance(frame, pd.DataFrame):
-        raise ConfigError(
-            f"{caller} takes a pandas DataFrame, not {type(frame).__name__}; for a Spark DataFrame "
-            "use transform, and for arrays module.predict"
-        )
+        given, remedy = type(frame).__name__, "make one, or for arrays use module.predict"
+        if is_dataframe(frame):
+            given, remedy = "a Spark DataFrame", "use transform"
+        raise ConfigError(f"{caller} takes a pandas DataFrame, not {given}; {remedy}")
     return frame
 
 

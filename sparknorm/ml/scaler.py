@@ -15,6 +15,7 @@ from pyspark.sql import DataFrame, SparkSession
 from sparknorm.core import checks
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, DataError, SchemaError, SparknormWarning
+from sparknorm.ml.frames import checked_frame
 from sparknorm.ml.params import NAME, NAMES, KeywordParams, param
 from sparknorm.ml.persistence import StoredStage
 from sparknorm.ml.to_parquet import ToParquet
@@ -212,10 +213,7 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
 
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
         """`transform` for a pandas frame, with the same bits."""
-        if not isinstance(frame, pd.DataFrame):
-            raise ConfigError(
-                f"ScalerModel.predict takes a pandas frame, not {type(frame).__name__}"
-            )
+        checked_frame(frame, "ScalerModel.predict")
         module, result = self.module, frame.copy()
         y, output = module.predict(frame), self._output(module.takes_scalars)
         if not isinstance(output, str):

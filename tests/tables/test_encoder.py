@@ -194,6 +194,12 @@ def test_a_column_that_cannot_be_read_is_named(change, error, message, table, en
         encoder.predict(change(table))
 
 
+def test_a_list_of_records_is_a_table_whose_absent_values_are_null(table, encoder):
+    records = [row.dropna().to_dict() for _, row in table[:40].iterrows()]
+    assert len(set(map(len, records))) > 1
+    np.testing.assert_array_equal(encoder.predict(records), encoder.predict(table[:40]))
+
+
 def test_an_encoder_must_come_first_and_be_fitted(table):
     with pytest.raises(ConfigError, match="fit the net first"):
         small_net().predict(table)
