@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
 from pyspark.ml import Estimator
@@ -31,8 +32,9 @@ from sparknorm.nn.classification import (
 from sparknorm.nn.sparse_linear import taking_rows
 from sparknorm.nn.tables.encoder import encoder_of, taking_codes
 from sparknorm.optim import Adam, Optimizer
+from sparknorm.optim.checkpoint import or_as_stored
 from sparknorm.optim.inputs import training_dtype, trial_net
-from sparknorm.optim.loop import ProgressCallback
+from sparknorm.optim.loop import FitResult, ProgressCallback
 from sparknorm.optim.recipe import recipe_for
 from sparknorm.optim.reporting import reporters
 from sparknorm.optim.settings import FitSettings, Resources, options_of, param_name
@@ -46,6 +48,7 @@ from sparknorm.spark.training.trunk import through_trunk
 from sparknorm.spark.training.worker import FitTask
 
 M = TypeVar("M", bound=NNModel)
+_Fit = Callable[[DataFrame, nn.Module, Source], tuple[FitResult, nn.Criterion]]
 
 # The random column by which MLlib's tuners split a table, and which they leave in it.
 _FOLDS = re.compile(r"(CrossValidator|TrainValidationSplit)_\w+_rand")
@@ -125,29 +128,39 @@ class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
         if (trial := trial_net(module, features.input_types)) is not None:
             model.setParams(module=target.finished(trial), criterion=criterion).transform(dataset)
             check_class_count(trial, features.probe(trial), target.classes)
-        split = None
-        if (encoder := encoder_of(module)) is not None:
-            dataset, features = with_codes(dataset, encoder, self._value("route"))
-            module = taking_codes(module)
-        else:
-            engine = self._value("engine")
-            dataset, features, split = through_trunk(dataset, module, features, engine)
-            module = module if split is None else split.rest
-            module = sized_if_wide(module, dataset, features, self._value("seed"))
-            module, features = kept_sparse(module, features)
-        resources = {name: self._value(param_name(name)) for name in options_of(Resources)}
         settings = self._settings(criterion, defaults)
-        task = FitTask(module, settings, criterion is None, self._is_copy)
+        resources = {name: self._value(param_name(name)) for name in options_of(Resources)}
         validation = self._value("validationIndicatorCol") or None
-        columns = FitColumns(features, target.values, target.weight, validation)
-        with reporters(self._on_progress) as report:
-            result, criterion = train(dataset, task, columns, Resources(**resources), report)
-        trained = (
-            taking_rows(result.module) if encoder is None else taking_codes(result.module, False)
-        )
-        trained = trained if split is None else split.joined(trained)
-        model.history = result.history
-        return model.setParams(module=target.finished(trained), criterion=criterion)
+
+        def fit(rows: DataFrame, net: nn.Module, source: Source) -> tuple[FitResult, nn.Criterion]:
+            task = FitTask(net, settings, criterion is None, self._is_copy)
+            columns = FitColumns(source, target.values, target.weight, validation)
+            with reporters(self._on_progress) as report:
+                return train(rows, task, columns, Resources(**resources), report)
+
+        (trained, model.history), chosen = self._fit_stand_in(fit, dataset, module, features)
+        return model.setParams(module=target.finished(trained), criterion=chosen)
+
+    def _fit_stand_in(
+        self, fit: _Fit, dataset: DataFrame, module: nn.Module, features: Source
+    ) -> tuple[FitResult, nn.Criterion]:
+        """`fit` the net in the form in which it trains fastest, and give it back in its own."""
+        if (encoder := encoder_of(module)) is not None:
+            rows, codes = with_codes(dataset, encoder, self._value("route"))
+            (trained, history), criterion = fit(rows, taking_codes(module), codes)
+            return FitResult(taking_codes(trained, False), history), criterion
+        rows, source, split = through_trunk(dataset, module, features, self._value("engine"))
+        net = sized_if_wide(split.rest if split else module, rows, source, self._value("seed"))
+        net, source = kept_sparse(net, source)
+
+        def fit_stand_in() -> tuple[FitResult, nn.Criterion]:
+            (trained, history), criterion = fit(rows, net, source)
+            trained = taking_rows(trained)
+            return FitResult(split.joined(trained) if split else trained, history), criterion
+
+        if source is features:
+            return fit_stand_in()
+        return or_as_stored(fit_stand_in, lambda: fit(dataset, module, features))
 
     def _net_and_target(self, dataset: DataFrame) -> tuple[nn.Module, Target, dict[str, Any]]:
         """The net with any encoder fitted, its target, and the default net's training options."""

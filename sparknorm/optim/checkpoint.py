@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,10 @@ from sparknorm.errors import ConfigError, TrainingError
 from sparknorm.files import PathLike, located, write_atomically
 from sparknorm.optim.settings import FitSettings, Position
 
+T = TypeVar("T")
+
 FILE_NAME = "checkpoint.safetensors"
+_MISMATCH = "is from another configuration"
 
 # The number of workers is not among these, and nor is the length: a fit may be extended.
 _DEFINING_SETTINGS = ("optimizer", "criterion", "batch_size", "seed", "patience")
@@ -105,7 +108,7 @@ class Checkpoint:
             position, differences = self._load(arrays, total_steps)
         if differences:
             raise ConfigError(
-                f"the checkpoint {self._path} is from another configuration: it differs in "
+                f"the checkpoint {self._path} {_MISMATCH}: it differs in "
                 f"{', '.join(differences)}. Delete it, or choose another folder"
             )
         position = position or Position()
@@ -155,6 +158,23 @@ class Checkpoint:
             else position.step <= total
         )
         return [name for name, equal in same.items() if not equal]
+
+
+def or_as_stored(fit_stand_in: Callable[[], T], fit_whole: Callable[[], T]) -> T:
+    """Fit what stands in for a net, unless the checkpoint turns out to be of the whole net.
+
+    A fit that began in format 1 has no trunk set aside and no Vectors kept sparse.
+    """
+    try:
+        return fit_stand_in()
+    except ConfigError as mismatch:
+        # From an executor only the class and the message of an error arrive.
+        if _MISMATCH not in str(mismatch):
+            raise
+        try:
+            return fit_whole()
+        except ConfigError:
+            raise mismatch from None
 
 
 def _structure(module: Module) -> tuple[object, ...]:

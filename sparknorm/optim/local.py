@@ -19,13 +19,14 @@ from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import wanted_types
 from sparknorm.errors import DataError, ShapeError
 from sparknorm.nn.tables.encoder import encoder_of, taking_codes
+from sparknorm.optim.checkpoint import or_as_stored
 from sparknorm.optim.hold_out import HoldOut
 from sparknorm.optim.inputs import training_dtype, training_inputs
 from sparknorm.optim.loop import Fit, FitResult, ProgressCallback
 from sparknorm.optim.row_hash import row_hashes
 from sparknorm.optim.settings import FitSettings, options_of
 from sparknorm.optim.shard import Rows, RowTypes, Shard
-from sparknorm.optim.trunk import split_trunk
+from sparknorm.optim.trunk import Split, split_trunk
 from sparknorm.optim.virtual_shards import owners, shard_count, shards_of
 
 
@@ -49,9 +50,7 @@ def fit(
     layer's synchronization rather than for speed.
     """
     settings = FitSettings(**options)
-    shards = shard_count(settings.batch_size)
     num_workers = checks.checked("fit", "num_workers", checks.integer(1), num_workers)
-    num_workers = min(num_workers, shards)
     has_encoder = encoder_of(module) is not None
     if has_encoder:
         module, x = _coded(module, x, is_validation, settings.seed)
@@ -60,9 +59,35 @@ def fit(
     target, class_names = _numbered(target)
     dtype = training_dtype(module)
     x, input_types = training_inputs(module, x, dtype)
-    if (split := None if has_encoder else split_trunk(module, input_types)) is not None:
-        module = split.rest
-        x, input_types = training_inputs(module, split.features(x, settings.batch_size), dtype)
+    train = partial(_train, settings, target, weights, is_validation, num_workers, on_progress)
+
+    def after_trunk(split: Split) -> FitResult:
+        features = split.features(x, settings.batch_size)
+        rest, history = train(split.rest, *training_inputs(split.rest, features, dtype), dtype)
+        return FitResult(split.joined(rest), history)
+
+    whole = partial(train, module, x, input_types, dtype)
+    split = None if has_encoder else split_trunk(module, input_types)
+    trained, history = or_as_stored(partial(after_trunk, split), whole) if split else whole()
+    trained.class_names = class_names or trained.class_names
+    return FitResult(taking_codes(trained, False) if has_encoder else trained, history)
+
+
+def _train(
+    settings: FitSettings,
+    target: Array,
+    weights: ArrayLike | None,
+    is_validation: ArrayLike | None,
+    num_workers: int,
+    on_progress: ProgressCallback | None,
+    module: Module,
+    x: Value,
+    input_types: Value,
+    dtype: np.dtype[np.floating],
+) -> FitResult:
+    """Deal the rows to the workers as Spark would, and run them."""
+    shards = shard_count(settings.batch_size)
+    num_workers = min(num_workers, shards)
     count = len(arrays_in(x)[0])
     rows = Rows(
         x,
@@ -86,10 +111,7 @@ def fit(
             store.append(rows.select(chosen), hashes[chosen])
         return Fit(module, settings, *stores, collective, on_progress).run()
 
-    trained, history = work(ALONE) if num_workers == 1 else run_on_threads(num_workers, work)[0]
-    trained = trained if split is None else split.joined(trained)
-    trained.class_names = class_names or trained.class_names
-    return FitResult(taking_codes(trained, False) if has_encoder else trained, history)
+    return work(ALONE) if num_workers == 1 else run_on_threads(num_workers, work)[0]
 
 
 def _coded(net: Module, table: Any, held_out: ArrayLike | None, seed: int) -> tuple[Module, Array]:

@@ -34,6 +34,15 @@ def test_a_checkpoint_in_format_1_keeps_its_short_last_batch(tmp_path):
     assert_allclose(module.predict(x), np.load(DATA / "format1_short_rest/resumed.npy"), atol=1e-6)
 
 
+def test_a_checkpoint_in_format_1_of_a_net_with_a_frozen_trunk_resumes(tmp_path):
+    shutil.copy(DATA / "format1_frozen_trunk/checkpoint.safetensors", tmp_path)
+    net, (x, y) = sparknorm.load(DATA / "format1_frozen_trunk/start.safetensors"), blobs(40)
+    fit(net, x, y, max_epochs=2, checkpoint_dir=tmp_path)
+    module = fit(net, x, y, max_epochs=3, checkpoint_dir=tmp_path).module
+    expected = np.load(DATA / "format1_frozen_trunk/resumed.npy")
+    assert_allclose(module.predict(x), expected, atol=1e-6)
+
+
 def test_a_checkpoint_in_format_2_resumes(tmp_path):
     shutil.copy(DATA / "format2/checkpoint.safetensors", tmp_path)
     net, reports = sparknorm.load(DATA / "format1_short_rest/start.safetensors"), []

@@ -1,5 +1,7 @@
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from pyspark.ml.evaluation import BinaryClassificationEvaluator
 from pyspark.ml.functions import array_to_vector
 from pyspark.sql import functions as sf
 
+import sparknorm
 from sparknorm import nn, optim
 from sparknorm.errors import (
     CommunicationError,
@@ -162,6 +165,21 @@ def test_more_workers_than_slots_are_reduced(spark, df):
     with pytest.warns(SparknormWarning, match=r"numWorkers is 50, but Spark has \d+ task slots"):
         model = classifier(net, numWorkers=50).fit(df)
     assert_same_weights(model.module, on_arrays(net).module)
+
+
+def test_a_checkpoint_in_format_1_of_a_net_with_a_frozen_trunk_resumes(spark, tmp_path):
+    stored, (x, y) = Path(__file__).parents[1] / "data/format1_frozen_trunk", blobs(40)
+    shutil.copy(stored / "checkpoint.safetensors", tmp_path)
+    estimator = NNClassifier(
+        module=sparknorm.load(stored / "start.safetensors"),
+        optimizer=optim.Adam(0.01),
+        featuresCol="x",
+        batchSize=20,
+        maxEpochs=3,
+        checkpointDir=tmp_path,
+    )
+    module = estimator.fit(table(spark, x, label=y)).module
+    assert_allclose(module.predict(x), np.load(stored / "resumed.npy"), atol=1e-6)
 
 
 def saboteur(marker, act):
