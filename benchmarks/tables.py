@@ -19,7 +19,7 @@ from sparknorm.nn.tables.profile import profiles_of
 from sparknorm.optim.recipe import recipe_for
 
 # A folder with UCI Adult's adult.data and adult.test, named adult-train.csv and adult-test.csv.
-TABLES = "SPARKNORM_TABLES"
+TABLES = "SPARKNORM_PUBLIC_TABLES"
 ADULT = (
     "age int, workclass string, fnlwgt int, education string, education_num int, marital string, "
     "occupation string, relationship string, race string, sex string, capital_gain int, "

@@ -19,7 +19,7 @@ def mlp():
     return nn.Sequential(*layers).astype(np.float64)
 
 
-def assert_same_weights(actual, expected, tolerance=1e-9):
+def assert_same_weights(actual, expected, tolerance=0):
     actual, expected = flatten(actual).arrays, flatten(expected).arrays
     assert actual.keys() == expected.keys()
     for name in expected:

@@ -54,7 +54,10 @@ def test_a_fit_ignores_workers_threads_row_order_and_a_resume(
         assert outcome(index, dtype, checkpoint_dir=tmp_path, num_workers=1 + index % 2) == expected
 
 
-@pytest.mark.parametrize(("index", "name"), list(enumerate(TABLE)))
+TRAINABLE = [name for name, row in TABLE.items() if row.differentiable]
+
+
+@pytest.mark.parametrize(("index", "name"), list(enumerate(TRAINABLE)))
 def test_each_layer_ignores_workers_and_row_order(index, name):
     """`check_module` compares one worker with three, and the slow test takes every case."""
     case = *TABLE[name].sample(), FLOAT_TYPES[index % 2]
@@ -73,7 +76,7 @@ class Shrinking(nn.Criterion):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
-@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("name", TRAINABLE)
 def test_each_layer_ignores_workers_threads_and_a_resume(name, dtype, eager_threads, tmp_path):
     fit = partial(trained_fingerprint, *TABLE[name].sample(), dtype)
     with_adam = partial(fit, optimizer=optim.Adam(), criterion=Shrinking())
