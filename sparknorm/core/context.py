@@ -11,7 +11,7 @@ from sparknorm import kernels
 from sparknorm.arrays import Array
 from sparknorm.collective import ALONE, Collective
 from sparknorm.core.random import generator
-from sparknorm.errors import ShapeError, StateError
+from sparknorm.errors import ConfigError, ShapeError, StateError
 
 if TYPE_CHECKING:
     from sparknorm.core.module import Module
@@ -49,7 +49,7 @@ class Context:
 
     def call(self, module: Module, x: Value) -> tuple[Value, Pullback]:
         """Run a module. Containers run their children through this."""
-        return module.apply(x, self)
+        return applied(module, x, self)
 
     def parts(self, module: Module, y: Value, names: Sequence[str] | int) -> tuple[Value, ...]:
         """The tensors of `module`'s result, of which there must be so many, or these names."""
@@ -103,6 +103,11 @@ class Context:
         """
         if not module.frozen:
             like = getattr(module, name)
+            if not by_row.ndim or by_row.size != len(by_row) * like.size:
+                raise ShapeError(
+                    f"{module.label}: accumulate_sum takes a gradient of {name} for each row, in "
+                    f"the shape (rows, {', '.join(map(str, like.shape))}), but got {by_row.shape}"
+                )
             by_row = by_row.reshape(len(by_row), like.size).astype(like.dtype, copy=False)
             total = kernels.active().sum_rows(
                 np.ascontiguousarray(by_row), self.shard_edges(len(by_row))
@@ -129,6 +134,11 @@ class Context:
             return
 
         def multiply(out: Array) -> None:
+            if left.shape[1] != len(right) or (len(left), right.shape[1]) != out.shape:
+                raise ShapeError(
+                    f"{module.label}: accumulate_product takes two matrices whose product has the "
+                    f"shape of {name}, {out.shape}, but got {left.shape} and {right.shape}"
+                )
             g, x = (np.ascontiguousarray(factor, out.dtype) for factor in (left.T, right))
             kernels.active().linear_weight_gradient(g, x, self.shard_edges(len(right)), out)
 
@@ -162,7 +172,7 @@ class InferenceContext(Context):
     has_backward_pass = False
 
     def call(self, module: Module, x: Value) -> tuple[Value, Pullback]:
-        return module.apply(x, self)[0], no_pullback
+        return applied(module, x, self)[0], no_pullback
 
     def is_training(self, module: Module) -> bool:
         return False
@@ -175,7 +185,7 @@ class RecordingContext(Context):
     """Leaves `output` and `grad_input` on every module, as BigDL does."""
 
     def call(self, module: Module, x: Value) -> tuple[Value, Pullback]:
-        y, pullback = module.apply(x, self)
+        y, pullback = applied(module, x, self)
         self.defer(lambda: setattr(module, "output", y))
 
         def recording(g: Value) -> Value:
@@ -183,6 +193,18 @@ class RecordingContext(Context):
             return module.grad_input
 
         return y, recording
+
+
+def applied(module: Module, x: Value, ctx: Context) -> tuple[Value, Pullback]:
+    """`module.apply`, checked: a bare output would unpack too, and pass its first row for all."""
+    result: Any = module.apply(x, ctx)
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not is_pair or not (callable(result[1]) or result[1] is None):
+        raise ConfigError(
+            f"{module.label}: apply must return the output and its pullback, "
+            "as in `return 2 * x, lambda g: 2 * g`"
+        )
+    return result[0], result[1]
 
 
 def no_pullback(g: Value) -> Value:

@@ -19,6 +19,7 @@ from sparknorm.core.context import (
     Pullback,
     RecordingContext,
     Value,
+    applied,
     arrays_in,
 )
 from sparknorm.core.fields import Kind, arrays_of, config, field_values, fields_of, mode, transient
@@ -181,7 +182,7 @@ class Module(_Declarative):
 
     def inference_instructions(self) -> Instructions:
         """The functions that do this layer's inference, one after the other, for a plan to fuse."""
-        return [lambda x: self.apply(x, InferenceContext())[0]]
+        return [lambda x: applied(self, x, InferenceContext())[0]]
 
     # What the graph reads.
 

@@ -13,6 +13,7 @@ from sparknorm.core.context import (
     InferenceContext,
     Pullback,
     Value,
+    applied,
     map_arrays,
     no_pullback,
 )
@@ -119,7 +120,7 @@ class _Recorder(InferenceContext):
         calls, taken_apart, declared = len(self.calls), len(self.taken_apart), dict(self.declared)
         refusals = self._refusals
         try:
-            y = module.apply(x, self)[0]
+            y = applied(module, x, self)[0]
             self.refs(y)
             if self._refusals == refusals:
                 return y

@@ -51,7 +51,7 @@ class Criterion(Record):
     ) -> tuple[Array, Value]:
         """Each row's loss times its weight, and the gradient of their sum."""
         self.main_output(output)
-        losses, gradient = self.apply(output, target)
+        losses, gradient = applied_criterion(self, output, target)
         if weights is None:
             return losses, gradient
         return losses * weights, map_arrays(lambda g: (g.T * weights.astype(g.dtype)).T, gradient)
@@ -75,6 +75,20 @@ class Criterion(Record):
         loss, gradient = self.weighted(output, target, weights)
         total = float(weights.sum()) or 1.0
         return loss / total, map_arrays(lambda g: g / total, gradient)
+
+
+def applied_criterion(criterion: Criterion, output: Value, target: Array) -> tuple[Array, Value]:
+    """`criterion.apply`, checked: results of other shapes would broadcast to wrong numbers."""
+    losses, gradient = criterion.apply(output, target)
+    found = np.shape(losses), map_arrays(np.shape, gradient)
+    is_single = isinstance(output, np.ndarray)
+    if found[0] != (len(target),) or (is_single and found[1] != output.shape):
+        raise ShapeError(
+            f"{type(criterion).__name__}: apply must return a loss for each row and a gradient "
+            f"like the output, but gave the shapes {found[0]} and {found[1]} for an output of "
+            f"{map_arrays(np.shape, output)} and a target of {np.shape(target)}"
+        )
+    return losses, gradient
 
 
 @dataclass(frozen=True)
@@ -259,7 +273,7 @@ class MultiCriterion(Criterion):
     def apply(self, output: Value, target: Array) -> tuple[Array, Value]:
         total, gradients = np.zeros(len(target)), {}
         for name, criterion in sorted(self.criteria.items()):
-            losses, gradient = criterion.apply(self._named(output)[name], target)
+            losses, gradient = applied_criterion(criterion, self._named(output)[name], target)
             total += self._weight(name) * losses
             gradients[name] = self._weight(name) * gradient
         return total, gradients if isinstance(output, dict) else gradients[self._main()]

@@ -1,13 +1,16 @@
 """Update rules. An optimizer is an immutable setting; a `Trainer` holds its state."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
+
+import numpy as np
 
 from sparknorm import kernels
 from sparknorm.arrays import Array
 from sparknorm.core import checks
+from sparknorm.core.context import arrays_in
 from sparknorm.core.records import Record, setting
 from sparknorm.errors import ConfigError
 from sparknorm.optim import portable
@@ -58,6 +61,21 @@ class Optimizer(Record):
     def update(self, weight: Array, gradient: Array, state: Sequence[Array], at: Update) -> None:
         """Change `weight` and `state` in place. All are vectors, and the state starts as zeros."""
         raise NotImplementedError(f"{type(self).__name__} must implement update")
+
+
+def run_update(
+    optimizer: Optimizer, weight: Array, gradient: Array, state: Sequence[Array], at: Update
+) -> None:
+    """`optimizer.update`, checked: new weights that it returned would be lost without a sign."""
+    returned = cast(Callable[..., object], optimizer.update)(weight, gradient, state, at)
+    if returned is not None and any(
+        isinstance(array, np.ndarray) and not any(array is own for own in (weight, *state))
+        for array in arrays_in(returned)
+    ):
+        raise ConfigError(
+            f"{type(optimizer).__name__}: update must change the weights in place, "
+            "as in `weight -= step`, and not return new ones"
+        )
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from sparknorm.arrays import Array
 from sparknorm.collective import Collective
-from sparknorm.optim.optimizers import Optimizer, Update
+from sparknorm.optim.optimizers import Optimizer, Update, run_update
 
 
 class _Rows(NamedTuple):
@@ -79,6 +79,6 @@ class RowTable:
         if len(ids):
             used = [table.take(ids, axis=0) for table in tables]
             weights, *state = (rows.reshape(-1) for rows in used)
-            optimizer.update(weights, self.gradient, state, at)
+            run_update(optimizer, weights, self.gradient, state, at)
             for table, rows in zip(tables, used, strict=True):
                 table[ids] = rows

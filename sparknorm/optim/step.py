@@ -12,7 +12,7 @@ import numpy as np
 from sparknorm import kernels
 from sparknorm.arrays import Array
 from sparknorm.collective import Collective
-from sparknorm.core.context import Context, Pullback, Value, arrays_in, unread_gradient
+from sparknorm.core.context import Context, Pullback, Value, applied, arrays_in, unread_gradient
 from sparknorm.core.graph import OperationGraph
 from sparknorm.core.module import Module
 from sparknorm.nn import Criterion
@@ -110,7 +110,7 @@ class _StepContext(Context):
         self._constants = {id(array): array for array in arrays_in(batch.x)}
 
     def call(self, module: Module, x: Value) -> tuple[Value, Pullback]:
-        y, pullback = module.apply(x, self)
+        y, pullback = applied(module, x, self)
         if id(module) in self._learners or self.wants_gradient(x):
             return y, pullback
         self._constants.update((id(array), array) for array in arrays_in(y))

@@ -16,7 +16,7 @@ from sparknorm.errors import ShapeError, TrainingError
 from sparknorm.nn import Criterion
 from sparknorm.optim.buffers import FlatBuffers
 from sparknorm.optim.inputs import empty_output, training_dtype, training_inputs
-from sparknorm.optim.optimizers import Optimizer, Update
+from sparknorm.optim.optimizers import Optimizer, Update, run_update
 from sparknorm.optim.step import Step, StepInput
 from sparknorm.optim.training_graph import layer_uses, training_graph
 
@@ -123,7 +123,8 @@ class Trainer:
         for place, lr_mult, decay_mult in buffers.runs:
             update = Update(self.steps, rate * lr_mult, decay_mult, scale)
             state = [values[place] for values in buffers.state]
-            self._optimizer.update(buffers.weights[place], buffers.gradients[place], state, update)
+            weights, gradients = buffers.weights[place], buffers.gradients[place]
+            run_update(self._optimizer, weights, gradients, state, update)
         for table in buffers.tables.values():
             lr_mult, decay_mult = table.multipliers
             table.update(self._optimizer, Update(self.steps, rate * lr_mult, decay_mult, scale))

@@ -13,6 +13,7 @@ from sparknorm.arrays import Array
 from sparknorm.collective import ALONE, Collective, run_on_threads
 from sparknorm.core import tree
 from sparknorm.core.context import Context, InferenceContext, Value, arrays_in, map_arrays
+from sparknorm.core.inference import require_sizes
 from sparknorm.core.model_file import load
 from sparknorm.core.module import Module
 from sparknorm.core.signature import TensorType
@@ -34,6 +35,8 @@ def check_module(
     With `same_bits` it also checks, by equality, that a row's output ignores its neighbours and
     that training ignores the number of workers.
     """
+    for layer in module.modules().values():
+        require_sizes(layer)
     for name, check in (MODULE_CHECKS | (SAME_BITS_CHECKS if same_bits else {})).items():
         if differentiable or name not in ("gradients", "accumulation", "shards", "training_bits"):
             try:
@@ -91,16 +94,15 @@ def _gradients(module: Module, x: Value) -> None:
         y, pullback = _context(x).call(module, x)
         g = _random_like(y)
         exact = [*arrays_in(pullback(g)), *module.gradients().values()]
-        for values, gradient in zip(
-            [*arrays_in(x), *module.parameters().values()], exact, strict=True
-        ):
-            _require(gradient.shape == values.shape, f"a gradient has shape {gradient.shape}")
+        varied = [*(("the input", part) for part in arrays_in(x)), *module.parameters().items()]
+        for (name, values), gradient in zip(varied, exact, strict=True):
+            subject = f"the gradient of {name}"
+            _require(gradient.shape == values.shape, f"{subject} has shape {gradient.shape}")
             for seed in range(3 if _is_float(values) else 0):
                 direction = _random_like(values, seed + 1)
                 up, down = (_moved_loss(module, x, g, values, direction * h) for h in (1e-6, -1e-6))
-                assert_allclose(
-                    (gradient * direction).sum(), (up - down) / 2e-6, rtol=1e-5, atol=1e-6
-                )
+                slope, difference = (gradient * direction).sum(), (up - down) / 2e-6
+                assert_allclose(slope, difference, rtol=1e-5, atol=1e-6, err_msg=subject)
 
 
 def _moved_loss(module: Module, x: Value, g: Value, values: Array, move: Array) -> float:

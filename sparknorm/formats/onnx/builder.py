@@ -52,11 +52,12 @@ class Builder:
         """What is added from now on belongs to this layer."""
         self._layer, self.output_shapes = layer, output_shapes
 
-    def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
-        """Add a node that reads the named values, and return the name of its output."""
+    def node(self, operator: str, *inputs: str | Wire, **attributes: Any) -> str:
+        """Add a node that reads these wires or named values, and return the name of its output."""
+        reads = [x.name if isinstance(x, Wire) else x for x in inputs]
         output = _unique(f"{self._layer}/{operator}", self._values)
         name = _unique(self._layer, self._node_names)
-        self.nodes.append(helper.make_node(operator, inputs, [output], name, **attributes))
+        self.nodes.append(helper.make_node(operator, reads, [output], name, **attributes))
         return output
 
     def constant(self, role: str, values: ArrayLike, dtype: DTypeLike = np.float32) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from onnx import TensorProto, ValueInfoProto, helper
+from onnx import TensorProto, ValueInfoProto, checker, helper
 
 from sparknorm import nn
 from sparknorm.core.context import Value, arrays_in, map_arrays
@@ -11,7 +11,7 @@ from sparknorm.core.inference import require_sizes
 from sparknorm.core.signature import FLOAT, Signature, TensorType
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import TRIAL_LENGTHS, in_form_for, result_type
-from sparknorm.errors import FormatError
+from sparknorm.errors import ConfigError, FormatError
 from sparknorm.files import PathLike, write_atomically
 from sparknorm.formats import guards
 from sparknorm.formats.onnx import write_layers  # noqa: F401
@@ -34,6 +34,10 @@ def save(net: nn.Module, path: PathLike, input_shape: InputShape | None = None) 
 
 def serialize(net: nn.Module, input_shape: InputShape | None = None) -> bytes:
     """The content of the file that `save` writes."""
+    if not isinstance(net, nn.Module):
+        raise ConfigError(
+            f"expected a net, got a {type(net).__name__}; of a fit's result, export its .module"
+        )
     for layer in net.modules().values():
         require_sizes(layer)
     signature = exported_signature(net, input_shape)
@@ -63,7 +67,17 @@ def serialize(net: nn.Module, input_shape: InputShape | None = None) -> bytes:
         ir_version=helper.find_min_ir_version_for(opsets),
         producer_name="sparknorm",
     )
-    return model.SerializeToString()
+    return _checked(model.SerializeToString())
+
+
+def _checked(content: bytes) -> bytes:
+    """A user's rule may name an operator, an attribute or a value that does not exist."""
+    try:
+        checker.check_model(content)
+    except checker.ValidationError as error:
+        reason = " ".join(str(error).split())
+        raise FormatError(f"an export rule wrote a node that ONNX rejects: {reason}") from None
+    return content
 
 
 def _check_exportable(net: nn.Module, graph: OperationGraph, paths: Mapping[int, str]) -> None:
@@ -73,7 +87,10 @@ def _check_exportable(net: nn.Module, graph: OperationGraph, paths: Mapping[int,
         if not rule_of(op.module)
     }
     if refused:
-        raise FormatError(f"ONNX export does not support:{guards.listing(list(refused))}")
+        raise FormatError(
+            f"ONNX export does not support:{guards.listing(list(refused))}\n"
+            "A rule under @onnx.writes(YourLayer) says how to export a layer."
+        )
     if sum(array.size for array in net.parameters().values()) * 4 > guards.MAX_FILE_BYTES - 2**24:
         raise FormatError("the weights do not fit the 2 GiB of an ONNX file")
 
@@ -89,13 +106,22 @@ def _built(
     builder = Builder(reserved=[*signature.inputs, *signature.outputs])
 
     def write(op: Operation, x: Value) -> Value:
-        layer, types = op.module, arrays_in(result_type(op, map_arrays(lambda w: w.type, x)))
+        result = result_type(op, map_arrays(lambda w: w.type, x))
+        layer, types = op.module, arrays_in(result)
         name = layer.name or paths.get(id(layer)) or type(layer).__name__
         builder.enter(name, [kind.batch_shape for kind in types])
         rule = rule_of(layer)
         assert rule is not None
         names = rule(builder, layer, *arrays_in(x))
-        return Wire(names, types[0]) if isinstance(names, str) else tuple(map(Wire, names, types))
+        listed = names if isinstance(names, list | tuple) else [names]
+        if len(listed) != len(types) or not all(isinstance(name, str) for name in listed):
+            raise FormatError(
+                f"the export rule of {layer.label} must return the name of each of its outputs, "
+                f"as `out.node` gives it, but returned {names!r}"
+            )
+        if len(listed) == 1 and not isinstance(result, tuple | dict):
+            return Wire(listed[0], types[0])
+        return tuple(map(Wire, listed, types))
 
     inputs = (Wire(name, kind.with_length(length)) for name, kind in signature.inputs.items())
     results = graph.walk(in_form_for(net, inputs), write)

@@ -134,3 +134,37 @@ def test_a_missing_package_names_the_extra():
     code = "import sys; sys.modules['onnx'] = None; from sparknorm.formats import onnx"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "pip install 'sparknorm[onnx]'" in result.stderr
+
+
+class Negative(nn.Module):
+    keeps_shape = True
+
+    def apply(self, x, ctx):
+        return -x, lambda g: -g
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (lambda out, layer, x: out.node("Negate", x.name), "ONNX rejects: .*Negate"),
+        (lambda out, layer, x: out.node("Neg", x.name, axis=1), "ONNX rejects: .*axis"),
+        (lambda out, layer, x: out.node("Neg", "elsewhere"), "ONNX rejects: .*elsewhere"),
+        (lambda out, layer, x: None, "rule of Negative must return the name"),
+    ],
+)
+def test_a_faulty_rule_writes_no_file(tmp_path, rule, message):
+    onnx.writes(Negative)(rule)
+    with pytest.raises(FormatError, match=message):
+        onnx.save(Negative(), tmp_path / "net.onnx", (2,))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_rule_may_pass_a_wire_for_its_name(tmp_path):
+    onnx.writes(Negative)(lambda out, layer, x: out.node("Neg", x))
+    onnx.save(Negative(), tmp_path / "net.onnx", (2,))
+    assert onnx.wrap(tmp_path / "net.onnx").predict([[1.0, -2.0]]).tolist() == [[-1, 2]]
+
+
+def test_only_a_net_is_exported(tmp_path):
+    with pytest.raises(ConfigError, match="expected a net, got a dict"):
+        onnx.save({}, tmp_path / "net.onnx")
