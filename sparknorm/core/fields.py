@@ -12,6 +12,9 @@ from sparknorm.core import checks
 from sparknorm.core.checks import Check, json_value
 from sparknorm.core.initializers import Initializer, as_initializer
 from sparknorm.core.signature import TensorType
+from sparknorm.errors import DataError
+
+MOST_IDS_FROM_DATA = 100_000_000
 
 Stored = TypeVar("Stored")
 Given = TypeVar("Given")
@@ -120,6 +123,11 @@ def id_count() -> Any:
 
 
 def _id_count_of(module: Any, x: TensorType) -> int | None:
+    if (x.id_count or 0) > MOST_IDS_FROM_DATA:
+        raise DataError(
+            f"{module.label}: the ids reach {(x.id_count or 0) - 1:,}, and each below that would get "
+            "a vector; number them from 0, or let a TableEncoder treat the column as a category"
+        )
     return x.id_count
 
 

@@ -75,6 +75,8 @@ def test_a_fit_makes_room_for_the_largest_id():
     net = nn.Sequential(nn.Embedding(None, 2), nn.Linear(None, 1))
     options = {"optimizer": optim.SGD(), "criterion": nn.MSE(), "num_workers": 2}
     assert optim.fit(net, ids, ids / 11, **options).module[0].num_embeddings == 12
+    with pytest.raises(DataError, match="the ids reach 100,000,000,011"):
+        optim.fit(net, ids + 10**11, ids / 11, **options)
 
 
 def test_a_signature_needs_no_rows(monkeypatch):
