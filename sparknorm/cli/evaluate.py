@@ -17,6 +17,7 @@ from sparknorm.errors import ConfigError, DataError, SchemaError
 from sparknorm.files import AnyPath, located, write_atomically
 from sparknorm.formats import catalog
 from sparknorm.ml.labels import label_index
+from sparknorm.nn import ColumnScaler
 from sparknorm.nn.classification import class_names_of
 from sparknorm.spark.columns import find, is_number, quoted, scratch_name
 
@@ -35,6 +36,8 @@ _SHOWN = {
 def run(job: config.Job) -> None:
     job, model_path = predict.with_saved_model(job)
     model = open_given(job, model_path)
+    if isinstance(model.module, ColumnScaler):
+        raise ConfigError(f"{model_path} is a scaler and predicts nothing; use `sparknorm drift`")
     # With the job file of a training, the rows are those that it names for testing.
     named = None if "input.path" in job.flagged else job.train.test_path
     path = config.required(named or job.input.path, "[input] path", "--input")

@@ -9,6 +9,7 @@ import sparknorm
 from sparknorm import nn
 from sparknorm.cli import main
 from sparknorm.cli.metrics import class_metrics
+from sparknorm.ml import Scaler
 from tests.tables.support import mixed
 
 
@@ -81,3 +82,11 @@ def test_the_metrics_of_several_classes_with_ties_equal_scikit_learn_s(spark, rn
     assert found["auc"] == pytest.approx(metrics.roc_auc_score(labels, chances, multi_class="ovr"))
     assert found["f1"] == pytest.approx(metrics.f1_score(labels, frame.prediction, average="macro"))
     assert found["accuracy"] == np.mean(labels == frame.prediction)
+
+
+def test_evaluate_says_that_a_scaler_predicts_nothing(run, spark):
+    scaler = Scaler(inputCol="id", outputCol="z").fit(spark.range(3))
+    scaler.module.save("s.safetensors")
+    code, _, err = run("evaluate --model s.safetensors --input new.csv")
+    assert code == 1
+    assert "is a scaler and predicts nothing" in err
