@@ -64,6 +64,8 @@ def _of_class(kind: type) -> dict[str, Any]:
             members[name] = _arguments(member) if inspect.isroutine(member) else None
     members["<constructor>"] = _arguments(kind)
     if stage is not None:
+        # A stage's `**params` takes exactly its params, which are compared by name.
+        members["<constructor>"] = [a for a in _arguments(kind) if a[1] != "VAR_KEYWORD"]
         members["<params>"] = _keywords(
             {p.name: stage.getOrDefault(p) if stage.hasDefault(p) else None for p in stage.params}
         )
@@ -89,6 +91,7 @@ def _keywords(defaults: Mapping[str, Any]) -> list[list[str | None]]:
 
 def _text(default: object) -> str:
     """A default's repr, without what differs between runs or when a class moves to another file."""
+    default = str(default) if isinstance(default, Path) else default
     return re.sub(r"<(?:\w+\.)*(.*?) at 0x[0-9a-f]+>", r"<\1>", repr(default))
 
 

@@ -123,9 +123,9 @@ def id_count() -> Any:
 
 
 def _id_count_of(module: Any, x: TensorType) -> int | None:
-    if (x.id_count or 0) > MOST_IDS_FROM_DATA:
+    if x.id_count is not None and x.id_count > MOST_IDS_FROM_DATA:
         raise DataError(
-            f"{module.label}: the ids reach {(x.id_count or 0) - 1:,}, and each below that would get "
+            f"{module.label}: the ids reach {x.id_count - 1:,}, and each below that would get "
             "a vector; number them from 0, or let a TableEncoder treat the column as a category"
         )
     return x.id_count

@@ -30,7 +30,7 @@ def training_inputs(net: Module, x: Value, dtype: np.dtype[np.floating]) -> tupl
     if isinstance(x, dict):
         names = net.input_names or tuple(x)
         if set(names) != x.keys():
-            raise ShapeError(f"{net.label}: expected the inputs {', '.join(names)}")
+            raise ShapeError(f"{net.label}: expected the inputs {', '.join(names)}, got {list(x)}")
         x = tuple(x[name] for name in names)
     wanted = arrays_in(wanted_types(trace(net, x)))
     pairs = [_typed(kind, part, dtype) for kind, part in zip(wanted, arrays_in(x), strict=True)]
