@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.testing import assert_allclose
+from pyspark.sql import SparkSession
 from pyspark.sql import functions as sf
 
 from benchmarks.data import drain, mlp
@@ -24,6 +25,7 @@ SIZES = {
     "10x partitions": (100_000, 64, 200),
 }
 MEMORY_BUDGET_MB = 16
+MODEL_PARTITIONS = 200
 PARTITIONS, WIDE = 1000, 2048
 
 
@@ -34,26 +36,29 @@ def descendants(pid):
             yield from descendants(child)
 
 
-def python_processes():
-    """The driver, then the Python workers."""
-    return [
-        "self",
-        *(p for p in descendants("self") if "python" in Path(f"/proc/{p}/comm").read_text()),
-    ]
+def processes(name):
+    return [p for p in descendants("self") if name in Path(f"/proc/{p}/comm").read_text()]
+
+
+def peak_megabytes(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
 
 
 def measured(work):
-    """Seconds, and the peak resident megabytes of the driver and of the largest worker."""
-    for pid in python_processes():
+    """Seconds, and the peak resident megabytes of the driver, the largest worker and the JVM.
+
+    A JVM fills its heap with garbage, so the heap that a collection leaves in use is given too.
+    """
+    for pid in ["self", *processes("python"), *processes("java")]:
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # Linux: restart the peak.
     started = time.perf_counter()
     work()
     seconds = time.perf_counter() - started
-    driver, *workers = (
-        int(Path(f"/proc/{p}/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
-        for p in python_processes()
-    )
-    return f"{seconds:.1f} s, {driver} / {max(workers)} MB"
+    worker, jvm = (max(map(peak_megabytes, processes(name))) for name in ("python", "java"))
+    runtime = SparkSession.active().sparkContext._jvm.java.lang.Runtime.getRuntime()
+    runtime.gc()
+    heap = (runtime.totalMemory() - runtime.freeMemory()) >> 20
+    return f"{seconds:.1f} s, {peak_megabytes('self')} / {worker} / {jvm} ({heap}) MB"
 
 
 def jobs(spark, rows, features, partitions):
@@ -89,14 +94,28 @@ def many_partitions(spark):
     return measured(fit)
 
 
+def large_model(spark):
+    """One row in each of many partitions, so that the time is what a task costs beside the net."""
+    print(f"\n| Model | {MODEL_PARTITIONS} partitions, first transform | Again |\n|---|---|---|")
+    df = spark.range(MODEL_PARTITIONS, numPartitions=MODEL_PARTITIONS)
+    for rows in (MODEL_PARTITIONS, 800_000):
+        # An embedding's maths costs the same at any size.
+        net = nn.Embedding(rows, 64)
+        stage = ModuleTransformer(module=net, inputCol="id")
+        times = [measured(lambda stage=stage: drain(stage.transform(df))) for _ in range(2)]
+        print(f"| {net.weight.nbytes / 1e6:.1f} MB | {' | '.join(times)} |", flush=True)
+
+
 def growth():
-    spark = start_spark("local[2]", {"spark.log.level": "ERROR"})
+    spark = start_spark("local[2]", {"spark.driver.memory": "1g", "spark.log.level": "ERROR"})
+    print("Memory: the driver / the largest worker / the JVM (its heap in use afterwards)\n")
     for job in jobs(spark, *SIZES["base"]):
         job()
     print("| Size | Statistics | Transform | One epoch |\n|---|---|---|---|")
     for name, size in SIZES.items():
         print(f"| {name} | " + " | ".join(map(measured, jobs(spark, *size))) + " |", flush=True)
     print(f"\nStatistics of {PARTITIONS:,} partitions of {WIDE} features: {many_partitions(spark)}")
+    large_model(spark)
     spark.stop()
 
 
