@@ -103,7 +103,7 @@ def large_model(spark):
         net = nn.Embedding(rows, 64)
         stage = ModuleTransformer(module=net, inputCol="id")
         times = [measured(lambda stage=stage: drain(stage.transform(df))) for _ in range(2)]
-        print(f"| {net.weight.nbytes / 1e6:.1f} MB | {' | '.join(times)} |", flush=True)
+        print(f"| {net.weight.nbytes / 1e6:.2f} MB | {' | '.join(times)} |", flush=True)
 
 
 def growth():

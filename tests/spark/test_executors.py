@@ -76,6 +76,8 @@ def test_older_jobs_make_room_for_a_large_one(monkeypatch):
     assert decoded() is None
 
 
+@pytest.mark.oldest
+@pytest.mark.connect
 def test_a_large_net_travels_beside_the_tasks_and_stages_share_it(spark, monkeypatch):
     monkeypatch.setattr(shipping, "BROADCAST_BYTES", 1 << 20)
 

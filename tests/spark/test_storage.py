@@ -71,7 +71,8 @@ def test_an_unknown_scheme_is_an_error_before_any_job(spark, tmp_path, monkeypat
     df, stage = table(spark, X, label=Y), ModuleTransformer(module=nn.ReLU(), inputCol="x")
     attempts = [nn.ReLU().save, sparknorm.load, stage.write().overwrite().save]
     attempts.append(lambda path: stage.transformToParquet(df, path))
-    attempts.append(lambda path: classifier(mlp(), numWorkers=1, checkpointDir=path).fit(df))
+    if is_classic(spark):  # Spark Connect refuses every URI for checkpoints.
+        attempts.append(lambda path: classifier(mlp(), numWorkers=1, checkpointDir=path).fit(df))
     for attempt in attempts:
         with pytest.raises(ConfigError, match=r"cannot reach nowhere:/.*check the scheme"):
             attempt("nowhere:/folder")
