@@ -1,5 +1,7 @@
 import os
+import shlex
 import uuid
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,8 +21,14 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# The JVM's optimizing compiler costs more than it saves on tables as small as the tests'.
-os.environ.setdefault("SPARK_SUBMIT_OPTS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
+JAVA_OPTIONS = [
+    # The JVM's optimizing compiler costs more than it saves on tables as small as the tests'.
+    "-XX:TieredStopAtLevel=1",
+    "-XX:+UseSerialGC",
+    "-Dspark.python.daemon.module=warm_daemon",
+    f"-Dspark.executorEnv.PYTHONPATH={Path(__file__).with_name('daemon')}",
+]
+os.environ.setdefault("SPARK_SUBMIT_OPTS", shlex.join(JAVA_OPTIONS))
 
 
 def pytest_itemcollected(item):

@@ -159,6 +159,7 @@ def test_train_then_predict_from_one_job_file(run, tmp_path):
     assert list(out.columns[-3:]) == ["probability_0", "probability_1", "probability_2"]
 
 
+@pytest.mark.slow
 def test_a_caffe_model_fine_tunes_from_its_solver_and_reads_a_folder_of_images(run, tmp_path, rng):
     from sparknorm.formats import caffe
 

@@ -42,6 +42,7 @@ TABLES = {
 
 
 @pytest.mark.parametrize("name", TABLES)
+@pytest.mark.slow
 def test_fit_and_predict_agree_with_pandas(spark, run, tmp_path, name):
     if not (path := FOLDER / name).exists():
         pytest.skip(f"there is no {path}")

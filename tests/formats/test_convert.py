@@ -29,6 +29,7 @@ def test_known_layers_stay_trainable_and_the_module_is_left_alone():
     assert_same(net.predict(x.numpy()), expected(module, x))
 
 
+@pytest.mark.slow
 def test_the_rest_is_wrapped_up_to_the_last_layers_that_can_train():
     module = tnn.Sequential(
         tnn.Linear(4, 8),

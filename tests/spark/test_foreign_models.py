@@ -92,6 +92,7 @@ def test_the_command_wraps_a_pipeline_of_scikit_learn(run, spark):  # noqa: F811
     assert [row["output_label"] for row in rows_of("o.csv")] == pipeline.predict(table).tolist()
 
 
+@pytest.mark.slow
 def test_one_command_trains_a_head_from_class_folders(run, spark, tmp_path):  # noqa: F811
     for name, colour in COLOURS.items():
         Path("photos", name).mkdir(parents=True)

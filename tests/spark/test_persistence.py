@@ -42,6 +42,7 @@ print(json.dumps({
 """
 
 
+@pytest.mark.slow
 def test_every_stage_round_trips_in_a_cross_validator_to_a_fresh_process(spark, tmp_path):
     df = table(spark, X, label=Y)
     classifier = NNClassifier(module=mlp(), featuresCol="x", maxEpochs=8, batchSize=8)
