@@ -98,7 +98,7 @@ def inference():
             return functional.normalize(functional.batch_norm(tx * 0.5, *state))
 
     with sparknorm.threads(1):
-        session = compile_with_onnxruntime(net, (256,))
+        session = compile_with_onnxruntime(net, nn.TensorType("float", (256,)))
         contestants = {
             OURS: lambda: net.predict(x),
             "torch": theirs,
