@@ -68,7 +68,7 @@ def _digits(spark: SparkSession) -> tuple[DataFrame, Array]:
 
 
 def _fit_every_way(df: DataFrame, pixels: Array) -> nn.Module:
-    net = nn.Sequential(nn.MulConstant(1 / 16), nn.BatchNorm(64), nn.Normalize())
+    net = nn.Sequential(nn.MulConstant(1 / 16), nn.BatchNorm(64, eps=0), nn.Normalize())
     layouts = {
         "1 partition": df.coalesce(1),
         "7 partitions, shuffled": df.repartition(7),
