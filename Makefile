@@ -28,7 +28,7 @@ lint: .venv/has-test .venv/has-lint
 check-api: .venv/has-test
 	$(BIN)/python tools/check_api.py
 
-# About a minute each of what `make test` leaves out. CI runs these; the full suites are below.
+# A few minutes each of what `make test` leaves out. CI runs these; the full suites are below.
 short-oldest: .venv-oldest/has-pytest
 	$(OLDEST_PYTEST) $(call marked,oldest)
 
