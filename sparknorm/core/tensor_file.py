@@ -17,13 +17,23 @@ from sparknorm.core.tree import canonical, digest
 from sparknorm.errors import FormatError, SparknormError
 
 # The format that each kind of file is written in. Every earlier one is still read.
-FORMATS = {"model": 1, "checkpoint": 2}
-MAX_HEADER_BYTES = 32 << 20
+_FORMATS = {"model": 1, "checkpoint": 2}
+_MAX_HEADER_BYTES = 32 << 20
 
 
 def dump(kind: str, header: Mapping[str, Any], arrays: dict[str, Array]) -> bytes:
-    text = canonical({"kind": kind, "format": FORMATS[kind], **header})
-    return safetensors.numpy.save(arrays, {"sparknorm": text, "sha256": digest(text, arrays)})
+    text = canonical({"kind": kind, "format": _FORMATS[kind], **header})
+    content = safetensors.numpy.save(arrays, {"sparknorm": text, "sha256": digest(text, arrays)})
+    if _header_bytes(content) > _MAX_HEADER_BYTES:
+        raise FormatError(
+            f"this {kind} could not be loaded again, as its config takes over "
+            f"{_MAX_HEADER_BYTES >> 20} MiB; keep long lists of numbers in a buffer"
+        )
+    return content
+
+
+def _header_bytes(content: bytes) -> int:
+    return int.from_bytes(content[:8], "little")
 
 
 @contextmanager
@@ -48,18 +58,18 @@ def parsed(
 
 def _parse(kind: str, content: bytes) -> tuple[dict[str, Any], dict[str, Array]]:
     # safetensors gives the metadata of a file, but not of bytes.
-    size = int.from_bytes(content[:8], "little")
-    if size > min(MAX_HEADER_BYTES, len(content) - 8):
-        raise ValueError(f"its header is cut short, or is over {MAX_HEADER_BYTES >> 20} MiB")
+    size = _header_bytes(content)
+    if size > min(_MAX_HEADER_BYTES, len(content) - 8):
+        raise ValueError(f"its header is cut short, or is over {_MAX_HEADER_BYTES >> 20} MiB")
     metadata = json.loads(content[8 : 8 + size]).get("__metadata__") or {}
     if "sparknorm" not in metadata:
         raise FormatError(f"this safetensors file holds plain weights, not a sparknorm {kind}")
     header = json.loads(metadata["sparknorm"])
     if header["kind"] != kind:
         raise FormatError(f"this is a {header['kind']}, not a {kind}")
-    if header["format"] > FORMATS[kind]:
+    if header["format"] > _FORMATS[kind]:
         raise FormatError(
-            f"format {header['format']} is newer than {FORMATS[kind]}; upgrade sparknorm"
+            f"format {header['format']} is newer than {_FORMATS[kind]}; upgrade sparknorm"
         )
     arrays = safetensors.numpy.load(content)
     if digest(metadata["sparknorm"], arrays) != metadata["sha256"]:

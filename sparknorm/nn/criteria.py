@@ -51,7 +51,7 @@ class Criterion(Record):
     ) -> tuple[Array, Value]:
         """Each row's loss times its weight, and the gradient of their sum."""
         self.main_output(output)
-        losses, gradient = applied_criterion(self, output, target)
+        losses, gradient = _applied(self, output, target)
         if weights is None:
             return losses, gradient
         return losses * weights, map_arrays(lambda g: (g.T * weights.astype(g.dtype)).T, gradient)
@@ -69,6 +69,7 @@ class Criterion(Record):
     ) -> tuple[float, Value]:
         output, target = map_arrays(as_float, output), np.asarray(target, np.float64)
         weights = np.ones(len(target)) if weights is None else np.asarray(weights, np.float64)
+        check_weights(weights)
         if not (rows := len(self.main_output(output))) == len(target) == len(weights):
             raise ShapeError(f"{rows} outputs, {len(target)} targets and {len(weights)} weights")
         self.check_targets(output, target)
@@ -77,7 +78,13 @@ class Criterion(Record):
         return loss / total, map_arrays(lambda g: g / total, gradient)
 
 
-def applied_criterion(criterion: Criterion, output: Value, target: Array) -> tuple[Array, Value]:
+def check_weights(weights: Array) -> None:
+    """A column of weights would broadcast against the rows' losses, and give wrong numbers."""
+    if weights.ndim != 1:
+        raise ShapeError(f"weights must be a vector with one for each row, got {weights.shape}")
+
+
+def _applied(criterion: Criterion, output: Value, target: Array) -> tuple[Array, Value]:
     """`criterion.apply`, checked: results of other shapes would broadcast to wrong numbers."""
     losses, gradient = criterion.apply(output, target)
     found = np.shape(losses), map_arrays(np.shape, gradient)
@@ -273,7 +280,7 @@ class MultiCriterion(Criterion):
     def apply(self, output: Value, target: Array) -> tuple[Array, Value]:
         total, gradients = np.zeros(len(target)), {}
         for name, criterion in sorted(self.criteria.items()):
-            losses, gradient = applied_criterion(criterion, self._named(output)[name], target)
+            losses, gradient = _applied(criterion, self._named(output)[name], target)
             total += self._weight(name) * losses
             gradients[name] = self._weight(name) * gradient
         return total, gradients if isinstance(output, dict) else gradients[self._main()]

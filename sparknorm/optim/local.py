@@ -18,6 +18,7 @@ from sparknorm.core.signature import FLOAT
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import wanted_types
 from sparknorm.errors import DataError, ShapeError
+from sparknorm.nn.criteria import check_weights
 from sparknorm.nn.tables.encoder import encoder_of, taking_codes
 from sparknorm.optim.checkpoint import or_as_stored
 from sparknorm.optim.hold_out import HoldOut
@@ -49,7 +50,7 @@ def fit(
     arguments are those of `sparknorm.ml.NNClassifier`. Workers are threads, which serve to test a
     layer's synchronization rather than for speed.
     """
-    settings = FitSettings(**options)
+    settings = _settings(options)
     num_workers = checks.checked("fit", "num_workers", checks.integer(1), num_workers)
     has_encoder = encoder_of(module) is not None
     if has_encoder:
@@ -71,6 +72,16 @@ def fit(
     trained, history = or_as_stored(partial(after_trunk, split), whole) if split else whole()
     trained.class_names = class_names or trained.class_names
     return FitResult(taking_codes(trained, False) if has_encoder else trained, history)
+
+
+def _settings(options: dict[str, Any]) -> FitSettings:
+    """The options, checked here so that an error names `fit`."""
+    try:
+        inspect.signature(FitSettings).bind(**options)
+    except TypeError as error:
+        raise TypeError(f"fit: {error}") from None
+    known, checked = options_of(FitSettings), partial(checks.checked, "fit")
+    return FitSettings(**{k: checked(k, known[k].check, value) for k, value in options.items()})
 
 
 def _train(
@@ -165,6 +176,7 @@ def _check_rows(rows: Rows, held_out: Array) -> None:
         numbers = array if array.dtype == object else [array]
         if not all(isinstance(part, str | bytes) or np.isfinite(part).all() for part in numbers):
             raise DataError(f"{name} holds NaN or infinity")
+    check_weights(rows.weights)
     if (rows.weights < 0).any():
         raise DataError("weights must not be negative")
 

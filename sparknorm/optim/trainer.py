@@ -13,7 +13,7 @@ from sparknorm.core.fields import Kind
 from sparknorm.core.module import Module
 from sparknorm.core.snapshot import FieldSnapshot
 from sparknorm.errors import ShapeError, TrainingError
-from sparknorm.nn import Criterion
+from sparknorm.nn.criteria import Criterion, check_weights
 from sparknorm.optim.buffers import FlatBuffers
 from sparknorm.optim.inputs import empty_output, training_dtype, training_inputs
 from sparknorm.optim.optimizers import Optimizer, Update, run_update
@@ -79,7 +79,10 @@ class Trainer:
         batch = StepInput(
             x, np.asarray(target, np.float64), None if weights is None else np.asarray(weights)
         )
-        parts = [*arrays_in(x), batch.target, *([] if batch.weights is None else [batch.weights])]
+        parts = [*arrays_in(x), batch.target]
+        if batch.weights is not None:
+            check_weights(batch.weights)
+            parts.append(batch.weights)
         if len({part.shape[:1] for part in parts}) > 1:
             shapes = ", ".join(str(part.shape) for part in parts)
             raise ShapeError(f"the inputs, targets and weights differ in their rows: {shapes}")

@@ -198,3 +198,9 @@ def test_without_numba_the_reference_serves_with_one_warning():
     )
     assert printed == "[[-1.0], [1.0]]"
     assert warnings.count("using the slower NumPy kernels") == 1
+
+
+def test_a_model_too_large_to_load_is_not_saved(tmp_path):
+    with pytest.raises(FormatError, match="over 32 MiB"):
+        nn.ReLU(name="x" * (32 << 20)).save(tmp_path / "net.safetensors")
+    assert not list(tmp_path.iterdir())

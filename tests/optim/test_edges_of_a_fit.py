@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import sparknorm
 from sparknorm import nn, optim
-from sparknorm.errors import FormatError, SparknormWarning
+from sparknorm.errors import ConfigError, FormatError, ShapeError, SparknormWarning
 from sparknorm.nn import statistics
 from sparknorm.optim.shard import Rows, RowTypes, Shard
 from tests.optim.support import blobs, mlp
@@ -138,3 +138,28 @@ def test_a_shard_gives_back_rows_of_every_type(budget):
             assert np.shape(part[0]) == np.shape(expected)
             assert np.all(part[0] == expected)
     shard.close()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({}, TypeError, "missing .*'optimizer'"),
+        ({"optimizer": "sgd", "epochs": 1}, TypeError, "got an unexpected .*'epochs'"),
+        ({"optimizer": "sgd", "batch_size": 0}, ConfigError, "batch_size must be at least 1"),
+    ],
+)
+def test_an_error_about_an_option_names_fit(options, error, message):
+    with pytest.raises(error, match=f"^fit: {message}"):
+        optim.fit(nn.Linear(1, 1), np.ones((4, 1)), np.ones(4), criterion=nn.MSE(), **options)
+
+
+def test_a_column_of_weights_is_refused():
+    net, column, loss = nn.Linear(1, 1), np.ones((4, 1)), nn.MSE()
+    for call in (
+        lambda: loss.forward(column, column, column),
+        lambda: loss.backward(column, column, column),
+        lambda: optim.Trainer(net, optim.SGD(), loss).step(column, column, column),
+        lambda: optim.fit(net, column, column, weights=column, optimizer="sgd", criterion=loss),
+    ):
+        with pytest.raises(ShapeError, match="weights must be a vector"):
+            call()
