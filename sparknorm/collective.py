@@ -22,7 +22,7 @@ _SHORT_BYTES = 64 << 10
 
 
 def halves(ranks: range) -> tuple[range, range]:
-    """The two subtrees of a run of ranks. The left one has the odd rank."""
+    """The two subtrees of a run of ranks. Of an odd number, the left one has one more."""
     middle = (len(ranks) + 1) // 2
     return ranks[:middle], ranks[middle:]
 
@@ -119,7 +119,7 @@ class Collective(ABC):
             self.combined(values, lambda left, right: np.add(left, right, out=values))
 
 
-class InProcess(Collective):
+class _InProcess(Collective):
     """Ranks that are threads of one process, or with no arguments a worker that is alone."""
 
     def __init__(
@@ -149,7 +149,7 @@ class InProcess(Collective):
             mailbox[self.rank].put(None)
 
 
-ALONE = InProcess()
+ALONE = _InProcess()
 
 
 def run_on_threads(size: int, work: Callable[[Collective], T]) -> list[T]:
@@ -157,7 +157,7 @@ def run_on_threads(size: int, work: Callable[[Collective], T]) -> list[T]:
     mailboxes = [[queue.SimpleQueue[bytes | None]() for _ in range(size)] for _ in range(size)]
 
     def run(rank: int) -> T:
-        collective = InProcess(rank, mailboxes)
+        collective = _InProcess(rank, mailboxes)
         try:
             return work(collective)
         finally:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
@@ -58,6 +56,6 @@ class Moments:
         )
 
 
-def merge_in_order(parts: Iterable[Moments]) -> Moments:
-    """Merge from first to last, so that everyone holding the same parts gets the same bits."""
-    return reduce(Moments.merge, parts)
+def merge_packed(left: Array, right: Array) -> Array:
+    """`Moments.merge` of two results of `Moments.pack`."""
+    return Moments.unpack(left).merge(Moments.unpack(right)).pack()

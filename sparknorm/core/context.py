@@ -147,7 +147,10 @@ class Context:
     def accumulate_in_place(
         self, module: Module, name: str, write: Callable[[Array], object]
     ) -> None:
-        """`accumulate` what `write` puts into zeros like the parameter. A step saves a copy so."""
+        """`accumulate` what `write` puts into an array of zeros like the parameter.
+
+        A training step hands `write` the gradient's own memory, which spares a copy.
+        """
         if not module.frozen:
             write(gradient := np.zeros_like(getattr(module, name)))
             self.accumulate(module, name, gradient)

@@ -14,7 +14,7 @@ from sparknorm.core.initializers import Initializer, as_initializer
 from sparknorm.core.signature import TensorType
 from sparknorm.errors import DataError
 
-MOST_IDS_FROM_DATA = 100_000_000
+_MOST_IDS_FROM_DATA = 100_000_000
 
 Stored = TypeVar("Stored")
 Given = TypeVar("Given")
@@ -123,7 +123,7 @@ def id_count() -> Any:
 
 
 def _id_count_of(module: Any, x: TensorType) -> int | None:
-    if x.id_count is not None and x.id_count > MOST_IDS_FROM_DATA:
+    if x.id_count is not None and x.id_count > _MOST_IDS_FROM_DATA:
         raise DataError(
             f"{module.label}: the ids reach {x.id_count - 1:,}, and each below that would get "
             "a vector; number them from 0, or let a TableEncoder treat the column as a category"

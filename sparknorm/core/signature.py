@@ -12,7 +12,7 @@ from sparknorm.core import checks
 from sparknorm.core.records import Record, setting
 from sparknorm.errors import ConfigError, DataError, ShapeError
 
-FLOAT, INTEGER, TEXT, BYTES, TABLE = KINDS = ("float", "integer", "text", "bytes", "table")
+FLOAT, INTEGER, TEXT, BYTES, TABLE = _KINDS = ("float", "integer", "text", "bytes", "table")
 
 _SHAPE = checks.optional(checks.sequence(checks.optional(checks.integer(0))))
 _PYTHON_TYPES = {TEXT: str, BYTES: bytes}
@@ -35,7 +35,7 @@ class TensorType(Record):
         id_count: For integers, the largest value plus 1, where a fit has seen them all.
     """
 
-    kind: str = setting(checks.one_of(*KINDS), FLOAT)
+    kind: str = setting(checks.one_of(*_KINDS), FLOAT)
     shape: tuple[int | None, ...] | None = setting(_SHAPE, None)
     _: dataclasses.KW_ONLY
     first_axis: int = setting(checks.integer(0), 0)

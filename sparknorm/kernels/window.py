@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 
 class Window(NamedTuple):
-    """Output (i, j) reads rows i * stride_h - top + k * dilation_h for k < kernel_h; so columns.
+    """Output (i, j) reads the rows i * stride_h - top + k * dilation_h for k < kernel_h.
 
-    Positions outside the image are padding. Flat integers let Numba take it as an argument.
+    Its columns follow likewise from j and `left`. Positions outside the image are padding. Flat
+    integers let Numba take it as an argument.
     """
 
     kernel_h: int

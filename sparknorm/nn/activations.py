@@ -8,14 +8,7 @@ from sparknorm import kernels
 from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback
-from sparknorm.core.fields import (
-    InitialValues,
-    Size,
-    config,
-    initializer,
-    parameter,
-    size,
-)
+from sparknorm.core.fields import InitialValues, Size, config, initializer, parameter, size
 from sparknorm.core.module import Module
 from sparknorm.core.type_inference import Meaning
 from sparknorm.errors import ConfigError, ShapeError

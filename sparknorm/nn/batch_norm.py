@@ -13,7 +13,7 @@ from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, ShapeError
 from sparknorm.kernels.affine import Affine
 from sparknorm.kernels.layout import ChannelLayout
-from sparknorm.moments import Moments
+from sparknorm.moments import Moments, merge_packed
 from sparknorm.plan import ChannelMap, Instructions, Pointwise
 
 
@@ -170,8 +170,4 @@ class BatchNorm(Module):
 def _merged_across(collective: Collective, local: Moments) -> Moments:
     if collective.size == 1:
         return local
-
-    def merge(left: Array, right: Array) -> Array:
-        return Moments.unpack(left).merge(Moments.unpack(right)).pack()
-
-    return Moments.unpack(collective.combined(local.pack(), merge))
+    return Moments.unpack(collective.combined(local.pack(), merge_packed))

@@ -5,9 +5,7 @@ import numpy as np
 from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback
-from sparknorm.core.fields import (
-    config,
-)
+from sparknorm.core.fields import config
 from sparknorm.core.module import Module
 from sparknorm.kernels.norms import Norm
 from sparknorm.nn.shapes import checked_axis

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sparknorm.core.context import Value, arrays_in
-from sparknorm.core.graph import OperationGraph, numbers_in
+from sparknorm.core.graph import numbers_in
 from sparknorm.core.module import Module
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import Meaning, meanings
@@ -70,7 +70,7 @@ def criterion_for(meaning: Meaning, output: Value) -> Criterion:
 
 def check_default_is_trainable(net: Module, like: Value = None) -> None:
     """Refuse a net whose output is that of one Softmax, whatever shape it is then given."""
-    graph: OperationGraph = trace(net, like)
+    graph = trace(net, like)
     writer = graph.writers.get(numbers_in(graph.outputs)[0])
     while writer and isinstance(writer.inputs, int) and not isinstance(writer.module, Softmax):
         passes_on = all(writer.module.output_meaning(given) is given for given in Meaning)

@@ -8,9 +8,7 @@ from sparknorm import kernels
 from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback, arrays_in
-from sparknorm.core.fields import (
-    config,
-)
+from sparknorm.core.fields import config
 from sparknorm.core.module import Module
 from sparknorm.core.signature import TensorType
 from sparknorm.errors import ShapeError, StateError

@@ -5,10 +5,7 @@ from typing import Any, Self
 
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback, Value, arrays_in
-from sparknorm.core.fields import (
-    Converted,
-    config,
-)
+from sparknorm.core.fields import Converted, config
 from sparknorm.core.graph import Operation, OperationGraph
 from sparknorm.core.module import Module
 from sparknorm.core.signature import TensorType, as_type

@@ -10,10 +10,7 @@ import numpy as np
 from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback
-from sparknorm.core.fields import (
-    Converted,
-    config,
-)
+from sparknorm.core.fields import Converted, config
 from sparknorm.core.module import Module
 from sparknorm.core.signature import TensorType
 from sparknorm.core.type_inference import Meaning

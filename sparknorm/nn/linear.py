@@ -9,14 +9,7 @@ from sparknorm import kernels
 from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback, Value, unread_gradient
-from sparknorm.core.fields import (
-    InitialValues,
-    Size,
-    config,
-    initializer,
-    parameter,
-    size,
-)
+from sparknorm.core.fields import InitialValues, Size, config, initializer, parameter, size
 from sparknorm.core.initializers import Initializer, fan_in_uniform
 from sparknorm.core.module import Module
 from sparknorm.core.signature import TensorType

@@ -6,9 +6,7 @@ from sparknorm import kernels
 from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback
-from sparknorm.core.fields import (
-    config,
-)
+from sparknorm.core.fields import config
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, ShapeError
 

@@ -9,11 +9,7 @@ from numpy.typing import ArrayLike
 from sparknorm.arrays import Array, Shape
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback
-from sparknorm.core.fields import (
-    Converted,
-    config,
-    parameter,
-)
+from sparknorm.core.fields import Converted, config, parameter
 from sparknorm.core.module import Module
 from sparknorm.core.records import encode
 from sparknorm.errors import ShapeError

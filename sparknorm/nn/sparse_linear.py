@@ -12,7 +12,7 @@ from sparknorm.core.tracing import trace
 from sparknorm.nn.linear import Linear
 
 # Each row has one (place, value) for each entry, in rising order of the places.
-ENTRIES = TensorType(FLOAT, (None, 2))
+_ENTRIES = TensorType(FLOAT, (None, 2))
 # Where more of a batch is filled than this, the dense product is the faster one.
 _DENSE_SHARE = 1 / 16
 
@@ -22,7 +22,7 @@ class SparseLinear(Linear):
 
     @property
     def input_type(self) -> TensorType:
-        return ENTRIES
+        return _ENTRIES
 
     def output_type(self, x: TensorType) -> TensorType:
         return TensorType(FLOAT, (self.out_features,))
@@ -78,7 +78,7 @@ def first_linear(net: Module) -> Linear | None:
 
 
 def taking_entries(net: Module) -> Module:
-    """A copy of `net` whose `first_linear` takes `ENTRIES`."""
+    """A copy of `net` whose `first_linear` takes each row's (place, value) entries."""
     object.__setattr__(first_linear(copy := net.clone()), "__class__", SparseLinear)
     return copy
 

@@ -18,7 +18,7 @@ from sparknorm.nn.batch_norm import BatchNorm
 from sparknorm.nn.sequential import Sequential
 from sparknorm.summaries.exact import ExactMoments
 
-# Of float64 input. Wider activations than the input's then still fit the cache, or at least memory.
+# The float64 input that runs at once. It is small, as the activations may be much wider.
 _TILE_BYTES = 1 << 20
 
 # Below this many times eps, a variance is scaled to a deviation under 0.95.

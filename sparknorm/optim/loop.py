@@ -219,7 +219,7 @@ class Fit:
             self._checkpoint.save(self._position, self._state)
 
     def _check_finite(self) -> None:
-        """The loss of the next step would tell, but by then a good checkpoint would be gone."""
+        """Runs before each save, so that diverged weights never replace a good checkpoint."""
         for path, array in self._current.items():
             if not np.isfinite(array).all():
                 raise TrainingError(f"{path} became NaN or infinite at step {self._position.step}")

@@ -8,7 +8,7 @@ same tree. So every rounding is the same on any number of workers.
 from sparknorm.arrays import Array
 from sparknorm.collective import halves
 
-HASH_BITS = 64
+_HASH_BITS = 64
 # Changing any of these three changes the bits.
 _ROWS_IN_SHARD = 32
 _FEWEST_SHARDS = 8
@@ -23,7 +23,7 @@ def shard_count(batch_size: int) -> int:
 
 def hash_shift(shards: int) -> int:
     """A row's shard is its signed hash shifted right by this, plus half the shards."""
-    return HASH_BITS - (shards.bit_length() - 1)
+    return _HASH_BITS - (shards.bit_length() - 1)
 
 
 def shards_of(hashes: Array, shards: int) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from sparknorm import kernels, nn
 from sparknorm.core.inference import plan_of
 from sparknorm.core.tracing import trace
 from sparknorm.errors import ConfigError, ShapeError, SparknormWarning
-from sparknorm.moments import merge_in_order
+from sparknorm.moments import Moments
 from sparknorm.nn import statistics
 from sparknorm.testing import run_on_threads
 
@@ -100,9 +101,8 @@ def test_shards_equal_one_process(engine, sizes, rng):
 @given(st.integers(0, 99), st.sampled_from([0, 1e4, 1e9, -1e12]), st.lists(st.integers(0, 600)))
 def test_merged_moments_are_exact_under_any_split(engine, seed, mean, cuts):
     x = mean + np.random.default_rng(seed).normal(size=(600, 1))
-    merged = merge_in_order(
-        kernels.active().moments(part[:, :, None]) for part in np.split(x, sorted(cuts))
-    )
+    parts = [kernels.active().moments(part[:, :, None]) for part in np.split(x, sorted(cuts))]
+    merged = reduce(Moments.merge, parts)
     exact = [Fraction(value) for value in x[:, 0]]
     center = sum(exact) / 600
     assert merged.mean[0] == pytest.approx(float(center), rel=1e-15, abs=1e-15)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -31,9 +31,7 @@ from sparknorm.kernels.reference import NumpyKernels
 from sparknorm.kernels.shards import checked_edges, reduce_in_threads
 from sparknorm.kernels.threads import BYTES_PER_THREAD, over_rows
 from sparknorm.kernels.window import Window
-from sparknorm.moments import Moments
-
-T = TypeVar("T")
+from sparknorm.moments import Moments, merge_packed
 
 _CORRECTLY_ROUNDED_POWERS: dict[float, Any] = {
     -1: np.reciprocal,
@@ -170,11 +168,8 @@ class NumbaKernels(NumpyKernels):
         return _across_rows(batch_sums.column_sums, [x], (), edges, (x.shape[1],), x.dtype, np.add)
 
     def moments(self, x: Array, edges: Array | None = None) -> Moments:
-        def merge(left: Array, right: Array) -> Array:
-            return Moments.unpack(left).merge(Moments.unpack(right)).pack()
-
         inputs, entry = [np.ascontiguousarray(x)], (1 + 3 * x.shape[1],)
-        root = _across_rows(batch_sums.moments, inputs, (), edges, entry, np.float64, merge)
+        root = _across_rows(batch_sums.moments, inputs, (), edges, entry, np.float64, merge_packed)
         return Moments.unpack(root)
 
     def affine_sums(self, x: Array, g: Array, affine: Affine, edges: Array | None = None) -> Array:
@@ -294,19 +289,17 @@ class NumbaKernels(NumpyKernels):
         elementwise.adam_step(weight, gradient, mean, square, np.array(rates, weight.dtype))
 
 
-def _split(
-    loop: Callable[..., T], inputs: list[Array], *shared: Any, out: Array | None = None
-) -> list[T]:
+def _split(loop: Callable[..., None], inputs: list[Array], *shared: Any, out: Array) -> None:
     """Call `loop(*inputs, *shared, out)` on slices of the first axis of `inputs` and `out`."""
     inputs = [read_only(array) for array in inputs]
     if inputs[0].nbytes < 2 * BYTES_PER_THREAD:
-        return [loop(*inputs, *shared) if out is None else loop(*inputs, *shared, out)]
+        loop(*inputs, *shared, out)
+        return
 
-    def on(rows: slice) -> T:
-        written = () if out is None else (out[rows],)
-        return loop(*(array[rows] for array in inputs), *shared, *written)
+    def on(rows: slice) -> None:
+        loop(*(array[rows] for array in inputs), *shared, out[rows])
 
-    return over_rows(len(inputs[0]), inputs[0].nbytes, on)
+    over_rows(len(inputs[0]), inputs[0].nbytes, on)
 
 
 def _of_each_value(loop: Callable[..., None], inputs: list[Array], *shared: Any) -> Array:

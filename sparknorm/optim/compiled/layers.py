@@ -31,7 +31,8 @@ from sparknorm.optim.training_graph import BatchNormReLU
 # anything reads the gradient of the input.
 Appended: TypeAlias = tuple[RowBuffer, Callable[[bool], None]]
 
-# A program has one thread. It beats the plain path until a product is worth threads many times.
+# A program has one thread. The plain path, which has several, is faster only once a product is this
+# many times the size at which it would first use them.
 _HEAD_START = 4
 
 
