@@ -14,10 +14,15 @@ from sparknorm.summaries.exact import is_worth_compiling
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_values_so_far = 0
+
 
 def for_size(loop: F, values: int) -> F:
-    """`loop`, in the form that suits so many values."""
-    return cast(F, _compiled(loop)) if is_worth_compiling(values) else loop
+    """`loop`, in the form that suits so many values. Many small calls are worth compiling too."""
+    global _values_so_far
+    _values_so_far += values
+    is_worth_it = is_worth_compiling(max(values, _values_so_far // 8))
+    return cast(F, _compiled(loop)) if is_worth_it else loop
 
 
 @cache
