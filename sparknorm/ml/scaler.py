@@ -21,7 +21,7 @@ from sparknorm.ml.persistence import StoredStage
 from sparknorm.ml.to_parquet import ToParquet
 from sparknorm.nn.column_scaler import UNSEEN, ColumnScaler, frame_column
 from sparknorm.spark import internals, scaler_reports, scaling
-from sparknorm.spark.columns import Source, find
+from sparknorm.spark.columns import Source, is_number, type_of
 from sparknorm.spark.groups import key_kind
 from sparknorm.spark.routes import ROUTE
 from sparknorm.spark.scaler_state import ScalerState, fit_scaler
@@ -90,12 +90,13 @@ class _ScalerParams(KeywordParams):
             raise DataError(f"{action} needs a DataFrame with an end; use foreachBatch on a stream")
         return scaling.source_of(df, self._inputs(), width)
 
-    def _rows(self, df: DataFrame, action: str, scaler: ColumnScaler) -> Rows:
-        return rows_of(df, self._source(df, action, scaler.width), scaler, self._value("route"))
+    def _rows(self, df: DataFrame, source: Source, scaler: ColumnScaler) -> Rows:
+        source = replace(source, spec=replace(source.spec, shape=(scaler.width,)))
+        return rows_of(df, source, scaler, self._value("route"))
 
     def _column_types(self, df: DataFrame) -> dict[str, str]:
         names = [*self._inputs(), *(self._value("groupCols") or ())]
-        return {name: find(df, name)[1].simpleString() for name in names}
+        return {name: type_of(df, name).simpleString() for name in names}
 
 
 class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
@@ -174,7 +175,7 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         checked_dataframe(dataset, "ScalerModel.transform")
-        is_scalar = scaling.source_of(dataset, self._inputs(), None).is_scalar
+        is_scalar = is_number(type_of(dataset, self._inputs()[0]))
         return self._scaled(
             dataset, self._inputs(), self._output(is_scalar), self._value("outputType")
         )
@@ -235,7 +236,7 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
         """
         state, last = self._state, self._last_batch
         checks.checked("update", "batchId", _BATCH_ID, batchId)
-        self._source(df, "update", None)
+        source = self._source(df, "update", None)
         scaler, found = state.scaler.without_groups(), self._column_types(df)
         if tuple(self._inputs()) != scaler.columns:
             raise SchemaError(
@@ -258,7 +259,7 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
                 )
             return self.copy()
         updated = self.copy()
-        updated._fitted = fit_scaler(self._rows(df, "update", scaler), scaler, state)
+        updated._fitted = fit_scaler(self._rows(df, source, scaler), scaler, state)
         updated._last_batch = last if batchId is None else int(batchId)
         return updated
 
@@ -270,7 +271,8 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
         the fitted deciles) and unseen_share. With `bins`, the histograms follow.
         """
         state = self._state
-        report = scaler_reports.drift_of(self._rows(df, "drift", state.scaler), state)
+        source = self._source(df, "drift", state.scaler.width)
+        report = scaler_reports.drift_of(self._rows(df, source, state.scaler), state)
         return report if bins else report.drop(*scaler_reports.BIN_COLUMNS)
 
     def _stored(self) -> tuple[Module | None, dict[str, Any]]:
@@ -328,7 +330,7 @@ class Scaler(_ScalerParams, StoredStage, Estimator[ScalerModel]):
         )
         model = self._copyValues(ScalerModel())
         internals.set_uid(model, self.uid)
-        model._fitted = fit_scaler(self._rows(dataset, "fit", scaler), scaler)
+        model._fitted = fit_scaler(self._rows(dataset, source, scaler), scaler)
         return model
 
     def _stored(self) -> tuple[Module | None, dict[str, Any]]:

@@ -80,6 +80,12 @@ def find(df: DataFrame, name: str) -> tuple[Column, st.DataType]:
     raise SchemaError(f"there is no column {name!r}; {checks.suggestion(name, df.columns)}")
 
 
+def type_of(df: DataFrame, name: str) -> st.DataType:
+    """The type that `find` gives. Making a `Column` would take a dozen calls to the JVM."""
+    fields = matching(df, name)
+    return fields[0].dataType if len(fields) == 1 else find(df, name)[1]
+
+
 def is_number(kind: st.DataType) -> bool:
     return isinstance(kind, st.NumericType | st.BooleanType)
 

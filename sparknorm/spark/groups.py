@@ -12,7 +12,7 @@ from pyspark.sql import types as st
 
 from sparknorm.arrays import Array
 from sparknorm.errors import SchemaError
-from sparknorm.spark.columns import find, scratch_name
+from sparknorm.spark.columns import find, scratch_name, type_of
 
 # Spark's type for each kind of key.
 _KEY_TYPES = {
@@ -28,7 +28,7 @@ _HEAVY_ONE_IN = 1000
 
 def key_kind(df: DataFrame, name: str) -> str:
     """The kind of key that a column gives, or an error if it cannot name groups."""
-    kind = find(df, name)[1]
+    kind = type_of(df, name)
     is_whole = isinstance(kind, st.DecimalType) and kind.scale == 0 and kind.precision <= 18
     if isinstance(kind, st.IntegralType) or is_whole:
         return "integer"

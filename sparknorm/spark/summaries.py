@@ -160,7 +160,8 @@ class _Summarizer:
 
     def _with_rows(self, seen: list[Summary], x: Array, resolution: Resolution) -> list[Summary]:
         for rows in self._slabs(len(x)):
-            seen = [*seen, self._checked(Summary.of(x[rows], resolution))]
+            more = (seen[0].of_more if seen else Summary.of)(x[rows], resolution)
+            seen = [*seen, self._checked(more)]
             # Waiting until the newcomers outweigh the rest keeps the merging linear.
             sizes = [len(part.histograms.keys) + len(self.names) for part in seen]
             if sum(sizes) > max(4 * sizes[0], SLAB_VALUES // 8):

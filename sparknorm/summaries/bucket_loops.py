@@ -50,6 +50,34 @@ def make_keys(keys: Array, counts: Array, starts: Array) -> None:
         starts[cell + 1] = kept
 
 
+def count(bits: Array, cuts: Array, keys: Array, counts: Array) -> bool:
+    """Count each column's cut keys in its own hash table, unless one would get over half full.
+
+    `bits` are those of a matrix of floats. A table is a row of 2 ** n `keys` and `counts`.
+    """
+    last, used = keys.shape[1] - 1, np.zeros(len(cuts), np.int64)
+    for block in range(0, len(bits), 512):  # A block and one table fit the cache.
+        for column in range(len(cuts)):
+            own_keys, own_counts, cut = keys[column], counts[column], cuts[column]
+            for value in bits[block : block + 512, column]:
+                magnitude, sign = value & 0x7FFF_FFFF_FFFF_FFFF, value >> 63
+                if magnitude > 0x7FF0_0000_0000_0000:
+                    continue
+                key = ((magnitude ^ sign) - sign) >> cut
+                # A multiple of the golden ratio spreads neighbouring keys evenly.
+                folded = (key + (key >> 31)) & 0x7FFF_FFFF
+                slot = np.uint64((folded * 0x9E37_79B9 & 0xFFFF_FFFF) * (last + 1) >> 32)
+                while own_keys[slot] != key and own_counts[slot]:
+                    slot = np.uint64((np.int64(slot) + 1) & last)
+                if not own_counts[slot]:
+                    own_keys[slot] = key
+                    used[column] += 1
+                    if used[column] > last // 2:
+                        return False
+                own_counts[slot] += 1
+    return True
+
+
 def thin(keys: Array, counts: Array, starts: Array, cuts: Array, most: int, widest: int) -> None:
     """Cut each cell's sorted keys by the fewest bits that leave `most`, and join equal ones."""
     kept = stop = 0

@@ -21,6 +21,7 @@ from sparknorm.arrays import Array
 from sparknorm.errors import FormatError
 from sparknorm.summaries import bucket_loops
 from sparknorm.summaries.bucket_loops import for_size
+from sparknorm.summaries.exact import is_worth_compiling
 
 _FRACTION_BITS = 52
 _SIGN = np.int64(-(2**63))
@@ -72,6 +73,24 @@ class Histograms:
         keys, counts = values.view(np.int64), np.empty(x.size, np.int64)
         for_size(bucket_loops.make_keys, x.size)(keys, counts, starts)
         return cls(keys, counts, starts, np.zeros(len(starts) - 1, np.int64))._thinned(resolution)
+
+    @classmethod
+    def of_more(cls, x: Array, resolution: Resolution, earlier: Histograms) -> Histograms:
+        """Those of each column of x, fit only for merging with `earlier` ones of the same columns.
+
+        The bits that those have lost are lost anyway, so counting can take the place of sorting.
+        """
+        shape = x.shape[1], 4 * resolution.buckets
+        if len(x) < 4 * shape[1] or not is_worth_compiling(x.size):
+            return cls.of(x, resolution)
+        keys, counts = np.zeros((2, *shape), np.int64)
+        bits, cuts = np.ascontiguousarray(x, np.float64).view(np.int64), earlier.cuts.copy()
+        if not for_size(bucket_loops.count, x.size)(bits, cuts, keys, counts):
+            return cls.of(x, resolution)
+        columns = np.nonzero(counts)[0]
+        keys, counts = keys[counts > 0] << cuts[columns], counts[counts > 0]
+        order, starts = np.lexsort((keys, columns)), np.searchsorted(columns, range(len(cuts) + 1))
+        return cls(keys[order], counts[order], starts, cuts)._thinned(resolution)
 
     def _thinned(self, resolution: Resolution) -> Histograms:
         """It overwrites the arrays."""

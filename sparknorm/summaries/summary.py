@@ -40,6 +40,11 @@ class Summary:
         """That of x, or of each run of rows between `edges`. NaN is a gap."""
         return cls(ExactMoments.of(x, edges), Histograms.of(x, resolution, edges), x.shape[1])
 
+    def of_more(self, x: Array, resolution: Resolution) -> Summary:
+        """That of more rows, found more quickly, which is fit only for merging with this one."""
+        histograms = Histograms.of_more(x, resolution, self.histograms)
+        return Summary(ExactMoments.of(x), histograms, self.width)
+
     @classmethod
     def joined(cls, parts: Sequence[Summary]) -> Summary:
         moments = ExactMoments.joined([part.moments for part in parts])

@@ -40,6 +40,18 @@ def test_both_engines_write_the_same_bytes(monkeypatch, rng):
     assert Summary.unpack(Summary.of(x, MEDIUM).pack()).pack() == compiled
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_counting_more_rows_gives_the_bytes_of_sorting_them_all(dtype, rng):
+    x = awkward_columns(rng, 2000, dtype)
+    outgrows_its_table = np.where(np.arange(2000) < 500, 1.0, rng.random(2000)).astype(dtype)
+    with_gaps = np.where(rng.random(2000) < 0.1, np.nan, rng.normal(size=2000)).astype(dtype)
+    for column in *x.T, outgrows_its_table, with_gaps:
+        rows = np.column_stack([column, -column[::-1]])
+        first = Summary.of(rows[:500], COARSE)
+        merged = Summary.merged([first, first.of_more(rows[500:], COARSE)], COARSE)
+        assert merged.pack() == Summary.of(rows, COARSE).pack()
+
+
 def test_damaged_bytes_are_refused(engine):
     (packed,) = Histograms.of(np.arange(9.0)[:, None], FINE).packed_rows(1)
     for damaged in packed[:-1], packed + b"\0", b"\xff" * 30:
