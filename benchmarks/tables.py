@@ -16,7 +16,6 @@ from sparknorm import nn, optim
 from sparknorm.ml import NNClassifier
 from sparknorm.nn.tables.encoder import taking_codes
 from sparknorm.nn.tables.profile import profiles_of
-from sparknorm.optim.recipe import recipe_for
 
 # A folder with UCI Adult's adult.data and adult.test, named adult-train.csv and adult-test.csv.
 TABLES = "SPARKNORM_PUBLIC_TABLES"
@@ -64,7 +63,7 @@ def adult(spark, scratch):
 
 
 def categories():
-    """Each contestant takes 50 steps of the default net, on 256 rows drawn from its categories."""
+    """Each contestant takes 50 steps of the same layers, on 256 rows drawn from its categories."""
     rng = np.random.default_rng(0)
 
     def steps(count):
@@ -73,11 +72,10 @@ def categories():
         encoder.fit_columns(["c"], lambda *asked: profiles_of(table, None, *asked), seed=0)
         assert encoder.table_rows == count + 1
         batches = [encoder.coder().predict({"c": rng.integers(count, size=256)}) for _ in range(50)]
-        trainer = optim.Trainer(
-            taking_codes(recipe_for(encoder, 2, classifies=True).net),
-            optim.AdamW(),
-            nn.CrossEntropy(),
-        )
+        # The default net would be wider for the larger table.
+        hidden = nn.Linear(None, 128), nn.BatchNorm(None), nn.ReLU()
+        net = nn.Sequential(encoder, *hidden, nn.Linear(128, 2))
+        trainer = optim.Trainer(taking_codes(net), optim.AdamW(), nn.CrossEntropy())
         labels = rng.integers(2, size=256)
         return lambda: [trainer.step(codes, labels) for codes in batches]
 

@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import shutil
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,8 @@ from tests.deployment.support import ROOT, call
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The others take long, or download a model.
 QUICK_PAGES = ("architecture", "bigdl", "caffe", "extending", "pipelines", "same-bits", "training")
+# These give Spark relative paths, which the shared session would look for in its own folder.
+OWN_PROCESS = ("scaling",)
 # What the examples take the reader to have.
 FILES = {
     "deploy.prototxt": "caffe/fmnist_bn_deploy.prototxt",
@@ -65,6 +68,9 @@ def readers_folder(tmp_path, monkeypatch):
 )
 def test_python_examples_run(page, spark, readers_folder):
     Path("examples.py").write_text("\n".join(blocks(page, "python")))
+    if page.stem in OWN_PROCESS:
+        call(sys.executable, "examples.py", cwd=readers_folder)
+        return
     mlflow = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_DFS_TMP": str(readers_folder / "dfs")}
     with mock.patch.dict(os.environ, mlflow):
         runpy.run_path("examples.py", VARIABLES, "__main__")
