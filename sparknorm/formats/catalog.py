@@ -1,6 +1,7 @@
 """Opening and writing a model in whichever format its file name says."""
 
 import importlib
+import json
 import os
 import re
 import tempfile
@@ -18,7 +19,7 @@ from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, FormatError, SparknormWarning
 from sparknorm.files import AnyPath, check_writable, write_atomically
 from sparknorm.formats.hub import pretrained
-from sparknorm.loading import load
+from sparknorm.loading import _only_stage_of_ours, module_of_stage
 
 _PROTOTXT = (".prototxt", ".pt", ".pbtxt")
 _OTHER_ENDINGS = (".caffemodel", ".bigdl", ".onnx", ".safetensors")
@@ -30,8 +31,8 @@ class Model:
 
     module: Module
     input_shape: Shape | None = None
-    # Left by `sparknorm fit` and `train`: the input's columns and image options, the task and
-    # its criterion.
+    # What `sparknorm fit` or `train` noted, or a stage's params say: the input's columns and image
+    # options, the task, its criterion and its threshold.
     job: dict[str, Any] = field(default_factory=dict)
     is_pretrained: bool = False
 
@@ -90,12 +91,25 @@ def open_model(
     if suffix == ".onnx":
         return Model(_onnx_module(path), shape or _format("onnx").input_shape(path))
     if path.is_dir():
-        return Model(load(path), shape)
+        stage = _only_stage_of_ours(path)
+        return Model(module_of_stage(stage), shape, _job_of_stage(stage))
     with opened(path.read_bytes(), path) as (module, header):
         stored = checks.checked(
             "the model", "input_shape", checks.row_shape, header.get("input_shape")
         )
         return Model(module, shape or stored, dict(header.get("job", {})))
+
+
+def _job_of_stage(stage: AnyPath) -> dict[str, Any]:
+    """The params of a saved stage without which its net would give other predictions."""
+    parts = (file for file in (stage / "metadata").iterdir() if file.name.startswith("part-"))
+    try:
+        params = json.loads(b"".join(file.read_bytes() for file in parts))["paramMap"]
+    except (KeyError, ValueError):
+        raise FormatError(f"{stage}: the stage's metadata is damaged") from None
+    names = ("image", "criterion", "threshold")
+    job = {name: params[name] for name in names if params.get(name) is not None}
+    return job | {"task": "classification"} if "threshold" in job else job
 
 
 def _is_hub_name(path: AnyPath) -> bool:
@@ -176,7 +190,7 @@ def _contents(model: Model, path: AnyPath) -> list[bytes]:
     if path.suffix.lower() == ".onnx":
         if model.input_shape is None:
             raise ConfigError("ONNX needs the shape of one row; give it with --shape")
-        return [_format("onnx.writer").serialize(model.module, model.input_shape)]
+        return [_format("onnx").serialize(model.module, model.input_shape)]
     return [to_bytes(model.module, input_shape=model.input_shape, job=model.job)]
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -194,3 +195,17 @@ def test_a_model_with_unusable_notes_is_a_format_error(tmp_path, notes):
     (path := tmp_path / "m.safetensors").write_bytes(to_bytes(nn.ReLU(), **notes))
     with pytest.raises(FormatError, match=r"m\.safetensors"):
         open_model(path)
+
+
+def test_a_saved_stage_tells_how_to_read_its_input_and_output(tmp_path):
+    released = next((ROOT / "tests/data/format1/pipeline/stages").glob("1_*"))
+    assert "task" not in open_model(released).job
+    stage = shutil.copytree(released, tmp_path / "tuned/bestModel/stages/0_NNClassifier")
+    part = next((stage / "metadata").glob("part-*"))
+    metadata = json.loads(part.read_text())
+    params = {"threshold": 0.0, "criterion": nn.NLL().to_json(), "image": {"size": [2, 2]}}
+    part.write_text(json.dumps(metadata | {"paramMap": metadata["paramMap"] | params}))
+    assert open_model(tmp_path / "tuned").job == params | {"task": "classification"}
+    part.write_text("{")
+    with pytest.raises(FormatError, match="metadata is damaged"):
+        open_model(stage)

@@ -9,7 +9,7 @@ import sparknorm
 from sparknorm import nn
 from sparknorm.cli import main
 from sparknorm.cli.metrics import class_metrics
-from sparknorm.ml import Scaler
+from sparknorm.ml import NNClassifier, Scaler
 from tests.tables.support import mixed
 
 
@@ -55,6 +55,23 @@ def test_a_raw_csv_file_is_trained_on_evaluated_and_scored(run, spark, tmp_path)
     scored = pd.concat(map(pd.read_csv, (tmp_path / "out.csv").glob("*.csv"))).sort_values("id")
     assert (scored.predictedLabel == "yes").tolist() == said_yes.tolist()
     assert "TableEncoder" in run("inspect m.safetensors")[1]
+
+
+def test_a_saved_stage_keeps_its_threshold(run, spark, tmp_path):
+    old, new = written("old.csv", 200, 0), written("new.csv", 60, 1)
+    rows = spark.createDataFrame(old[["size", "label"]].dropna())
+    model = NNClassifier(maxEpochs=2).fit(rows)
+    by_default = model.predict(new)
+    model.setThreshold(float(np.quantile(np.stack(by_default.probability)[:, 1], 0.9)))
+    expected = model.predict(new).predictedLabel
+    assert (expected != by_default.predictedLabel).any()
+    model.save(str(tmp_path / "stage"))
+
+    assert run("predict --model stage --input new.csv --output out.csv")[0] == 0
+    scored = pd.concat(map(pd.read_csv, (tmp_path / "out.csv").glob("*.csv"))).sort_values("id")
+    assert scored.predictedLabel.tolist() == expected.tolist()
+    found = json.loads(run("evaluate --model stage --input new.csv --json")[1])
+    assert found["confusion"] == metrics.confusion_matrix(new.label, expected).tolist()
 
 
 @pytest.mark.slow
