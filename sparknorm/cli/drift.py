@@ -23,7 +23,7 @@ from sparknorm.spark.scaler_reports import BIN_COLUMNS
 from sparknorm.spark.table_drift import table_drift
 
 # 1 is an error, and 2 a mistake in the flags.
-DRIFTED = 3
+_DRIFTED = 3
 _MOST_PANELS = 12
 # The heading and the format of each measure.
 _SHOWN = {
@@ -49,9 +49,12 @@ def run(job: config.Job) -> int:
     if not (total := report.count()):
         raise DataError(f"{source_path} has no rows")
     labels = report.columns[: report.columns.index("column") + 1]
-    passed = _passed(job.drift)
-    order = [passed.desc(), _index().desc(), sf.abs("mean_shift").desc(), *map(quoted, labels)]
-    worst = report.orderBy(*order).limit(job.drift.top).collect()
+    limits = job.drift
+    is_judged = (sf.col("count") >= limits.min_count) | _is_emptied()
+    passed = _passed(limits, is_judged)
+    badness = [passed, is_judged, _index(), sf.abs("mean_shift")]
+    ranked = report.orderBy(*(key.desc() for key in badness), *map(quoted, labels))
+    worst = ranked.limit(limits.top).collect()
     headings = [*labels[:-1], "Column", *(heading for heading, _ in _SHOWN.values())]
     terminal.show_table(headings, [_cells(row, len(labels)) for row in worst])
     if total > len(worst):
@@ -60,10 +63,17 @@ def run(job: config.Job) -> int:
         target.write(report.drop(*BIN_COLUMNS), output_format(job.output))
         terminal.say(f"Output: {job.output.path}")
     if binned := [row for row in worst if row.new_bins]:
-        _draw(binned[:_MOST_PANELS], len(labels), job.drift.plot, path)
+        _draw(binned[:_MOST_PANELS], len(labels), limits.plot, path)
+    has_noisy_limit = limits.threshold is not None or limits.max_shift is not None
+    if has_noisy_limit and (small := report.where(~is_judged).count()):
+        terminal.complain(
+            "note",
+            f"{small:,} of {total:,} have fewer than {limits.min_count:,} values, too few to judge "
+            "their PSI and shift; --min-count sets that number",
+        )
     if count := report.where(passed).count():
         terminal.say(f"Drift: {count:,} of {total:,} are past a limit.")
-    return DRIFTED if count else 0
+    return _DRIFTED if count else 0
 
 
 def _report(spark: SparkSession, job: config.Job, path: str, source_path: str) -> DataFrame:
@@ -76,17 +86,20 @@ def _report(spark: SparkSession, job: config.Job, path: str, source_path: str) -
     return model.drift(rows, bins=True)
 
 
+def _is_emptied() -> Column:
+    return (sf.col("count") == 0) & (sf.col("fitted_null_share") < 1)
+
+
 def _index() -> Column:
     """A column that has lost all its values has no index, and counts as the worst of all."""
-    is_emptied = (sf.col("count") == 0) & (sf.col("fitted_null_share") < 1)
-    return sf.when(is_emptied, math.inf).otherwise(sf.col("psi"))
+    return sf.when(_is_emptied(), math.inf).otherwise(sf.col("psi"))
 
 
-def _passed(limits: config.Drift) -> Column:
-    """Whether a row of the report is past any limit."""
+def _passed(limits: config.Drift, is_judged: Column) -> Column:
+    """Whether a row of the report is past any limit. The shares count however few rows it has."""
     measures = [
-        (_index(), limits.threshold),
-        (sf.abs("mean_shift"), limits.max_shift),
+        (sf.when(is_judged, _index()), limits.threshold),
+        (sf.when(is_judged, sf.abs("mean_shift")), limits.max_shift),
         (sf.col("null_share"), limits.max_null_share),
         (sf.col("unseen_share"), limits.max_unseen_share),
     ]

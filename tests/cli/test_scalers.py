@@ -44,10 +44,26 @@ def test_a_scaler_is_fitted_updated_and_watched(run, frame):
     assert_allclose(sparknorm.load("m.safetensors").predict(frame), expected, atol=1e-13)
 
     drift = ("drift", "--model", "m.safetensors", "--input", "moved.csv", "--threshold", 0.25)
-    printed = run(*drift, code=3)
+    printed = run(*drift, "--min-count", 39, code=3)
     assert printed.rindex("price") < printed.index("sales")
     assert "2 of 4 are past a limit" in printed
     assert Path("m.drift.png").read_bytes().startswith(b"\x89PNG")
+    assert "too few" not in printed
+
+    printed = run(*drift, "--min-count", 40, code=3)
+    assert "1 of 4 have fewer than 40 values" in printed
+    assert "1 of 4 are past a limit" in printed
+    assert "4 of 4 have fewer than 100 values" in run(*drift, "--max-shift", 1)
+
+
+@pytest.mark.slow
+def test_a_small_group_still_counts_if_it_is_unseen_or_emptied(run, frame):
+    run(*FIT, "--input", "all.csv", "--save", "m.safetensors")
+    frame[:3].assign(store="new", price=np.nan).to_csv("few.csv", index=False)
+    drift = ("drift", "--model", "m.safetensors", "--input", "few.csv")
+    assert "1 of 2 are past a limit" in run(*drift, "--threshold", 0.25, code=3)
+    assert "2 of 2 are past a limit" in run(*drift, "--max-unseen-share", 0, code=3)
+    run(*drift)
 
 
 @pytest.mark.slow
@@ -67,7 +83,8 @@ def test_updates_count_once_and_scaling_is_undone(run, frame, model):
     written("scaled.csv").drop(columns=["sales", "price"]).to_csv("only.csv", index=False)
     run("predict", "--model", model, "--input", "only.csv", "--output", "back.csv", "--inverse")
     assert_allclose(written("back.csv")[["sales", "price"]], frame[["sales", "price"]])
-    run("drift", "--model", model, "--input", "all.csv", "--threshold", 0, "--output", "drift.csv")
+    limits = ("--threshold", 0, "--min-count", 0)
+    run("drift", "--model", model, "--input", "all.csv", *limits, "--output", "drift.csv")
     assert written("drift.csv").psi.tolist() == [0] * 4
 
 
