@@ -38,12 +38,13 @@ _SHOWN = {
 
 def run(job: config.Job) -> int:
     """Print the report, and give the exit code."""
-    # With the job file of a fit or a training, the model is the one that it saved.
-    saved = None if "model.path" in job.flagged else job.output.model or job.fit.update
+    # The job file of a fit or a training names the model that it saved, and a table of its own.
+    fitted = job.output.model or job.fit.update
+    saved = None if "model.path" in job.flagged else fitted
     path = config.required(saved or job.model.path, "[model] path", "--model")
     source_path = config.required(job.input.path, "[input] path", "--input")
     spark = open_session(job.spark, input_path=source_path)
-    target = optional_table(spark, job)
+    target = None if fitted and "output.path" not in job.flagged else optional_table(spark, job)
     with terminal.working("measuring the drift"):
         report = _report(spark, job, path, source_path)
     if not (total := report.count()):

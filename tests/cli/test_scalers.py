@@ -57,6 +57,17 @@ def test_a_scaler_is_fitted_updated_and_watched(run, frame):
 
 
 @pytest.mark.slow
+def test_drift_from_the_job_file_of_a_fit_leaves_its_table_alone(run, frame):
+    table = Path("out.csv").absolute()
+    Path("job.toml").write_text(f"[output]\nmodel='m.safetensors'\npath='{table}'\noverwrite=true")
+    run(*FIT, "job.toml", "--input", "all.csv")
+    run("drift", "job.toml", "--input", "moved.csv")
+    assert "sales_scaled" in written("out.csv")
+    run("drift", "job.toml", "--input", "moved.csv", "--output", "report.csv")
+    assert "psi" in written("report.csv")
+
+
+@pytest.mark.slow
 def test_a_small_group_still_counts_if_it_is_unseen_or_emptied(run, frame):
     run(*FIT, "--input", "all.csv", "--save", "m.safetensors")
     frame[:3].assign(store="new", price=np.nan).to_csv("few.csv", index=False)
