@@ -13,7 +13,7 @@ from sparknorm.core.records import Record, setting
 from sparknorm.errors import ConfigError
 from sparknorm.optim.settings import FitSettings, Resources, options_of
 
-MAX_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 _VERBOSE_VARIABLE = "SPARKNORM_VERBOSE"
 
 _TEXT = checks.optional(checks.text)
@@ -226,8 +226,8 @@ def _lay_over(table: dict[str, Any], key: str, value: object) -> None:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_BYTES:
-        raise ConfigError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is not a job file")
+    if path.stat().st_size > _MAX_BYTES:
+        raise ConfigError(f"{path} is over {_MAX_BYTES >> 20} MiB, so it is not a job file")
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (ValueError, RecursionError) as error:

@@ -24,7 +24,7 @@ class Notation:
     @classmethod
     def of(cls, source: config.Input, cells: Iterable[str]) -> "Notation":
         """What the job says. Where it is silent, the numeric `cells` decide the decimal mark."""
-        thousands = _SPACES if source.thousands in (" ", "space") else source.thousands or ""
+        thousands = thousands_marks(source)
         if thousands != _SPACES and not re.fullmatch(r"[^\da-zA-Z+-]?", thousands):
             raise ConfigError(f"--thousands takes one mark such as , or 'space', got {thousands!r}")
         if thousands == source.decimal:
@@ -46,6 +46,10 @@ class Notation:
         text = cell.strip().lower()
         spelt_out = text.lstrip("+-") in ("nan", "inf", "infinity")
         return not (text in self.missing or spelt_out) and bool(re.search(r"[^\W\de]", text))
+
+
+def thousands_marks(source: config.Input) -> str:
+    return _SPACES if source.thousands in (" ", "space") else source.thousands or ""
 
 
 def missing_marks(source: config.Input) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from pyspark.sql import types as st
 from sparknorm.cli import config, terminal
 from sparknorm.cli.choosing import chosen, chosen_label
 from sparknorm.cli.csv_layout import CsvLayout
-from sparknorm.cli.csv_numbers import NUMBER, Notation, missing_marks
+from sparknorm.cli.csv_numbers import NUMBER, Notation, missing_marks, thousands_marks
 from sparknorm.cli.csv_preamble import without_preamble
 from sparknorm.cli.csv_rows import CsvRows, mentions_a_total
 from sparknorm.cli.sources import FileSource
@@ -25,9 +25,9 @@ _OURS = "\x01"
 
 
 class ByContent(NamedTuple):
-    """Columns that are numbers if their first rows are, unless they are among the `texts`.
+    """The columns whose first rows decide if they are numbers or text.
 
-    They are the `label`, and with `features` also those.
+    Those are the `label`, and the features too if `features` is set. The `texts` are always text.
     """
 
     label: str | None = None
@@ -92,7 +92,7 @@ def _looks_numeric(layout: CsvLayout, source: config.Input, name: str) -> bool:
     missing = missing_marks(source)
     cells = (cell.strip() for row in layout.rows for cell in layout.cells(row, [name]))
     present = [cell for cell in cells if cell.lower() not in missing]
-    marks = str.maketrans("", "", (source.thousands or "").replace("space", " \u00a0\u202f"))
+    marks = str.maketrans("", "", thousands_marks(source))
     others = [cell for cell in present if not NUMBER.fullmatch(cell.translate(marks))]
     has_codes = any(re.fullmatch(r"0\d+", cell) for cell in present)
     return len(set(others)) <= 1 and 2 * len(others) < len(present) and not has_codes

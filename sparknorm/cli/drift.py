@@ -13,7 +13,7 @@ from sparknorm.cli import config, scalers, terminal
 from sparknorm.cli.drift_plot import plot_drift
 from sparknorm.cli.session import open_session
 from sparknorm.cli.tables import read_features
-from sparknorm.cli.writing import optional_table, output_format
+from sparknorm.cli.writing import optional_table, write_output
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.files import located, write_atomically
 from sparknorm.formats import catalog
@@ -61,8 +61,7 @@ def run(job: config.Job) -> int:
     if total > len(worst):
         terminal.say(f"These are the worst {len(worst)} of {total:,}; --output saves them all.")
     if target:
-        target.write(report.drop(*BIN_COLUMNS), output_format(job.output))
-        terminal.say(f"Output: {job.output.path}")
+        write_output(job, report.drop(*BIN_COLUMNS), target)
     if binned := [row for row in worst if row.new_bins]:
         _draw(binned[:_MOST_PANELS], len(labels), limits.plot, path)
     has_noisy_limit = limits.threshold is not None or limits.max_shift is not None

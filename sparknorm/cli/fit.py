@@ -8,7 +8,7 @@ from sparknorm.cli.inputs import Features, open_given, remembered
 from sparknorm.cli.reading import read_table
 from sparknorm.cli.session import open_session
 from sparknorm.cli.small_tables import fit_on_driver, is_small
-from sparknorm.cli.writing import free_model_path, optional_table
+from sparknorm.cli.writing import free_model_path, optional_table, write_output
 from sparknorm.formats import catalog
 from sparknorm.spark import fit_statistics
 
@@ -35,7 +35,7 @@ def run(job: config.Job) -> None:
     inspection.show(model)
     terminal.say(f"Model: {model_path}")
     if target and output is not None:
-        predict.write_scored(job, output, target)
+        write_output(job, output, target)
 
 
 def _fitted(module: nn.Module, features: Features, ddof: int) -> nn.Module:

@@ -1,4 +1,4 @@
-"""The flags of `fit`, `train` and `predict`. Each stands for one key of a job file."""
+"""The flags of the commands that take a job file. Each stands for one of its keys."""
 
 import inspect
 from collections.abc import Callable

@@ -30,7 +30,7 @@ def _output_shapes(net: nn.Module, input_shape: Shape | None) -> dict[int, list[
     return found
 
 
-def health(layer: nn.BatchNorm) -> dict[str, list[int]]:
+def _health(layer: nn.BatchNorm) -> dict[str, list[int]]:
     """Channels that are non-finite, constant in the data, or dead: scaled to nothing."""
     weight = np.ones(layer.num_features) if layer.weight is None else layer.weight
     bias = np.zeros(layer.num_features) if layer.bias is None else layer.bias
@@ -59,7 +59,7 @@ def summary(model: Model) -> dict[str, Any]:
             "output_shapes": shapes.get(id(layer)),
             "parameters": _count(layer),
             "frozen": layer.frozen,
-            **({"health": health(layer)} if isinstance(layer, nn.BatchNorm) else {}),
+            **({"health": _health(layer)} if isinstance(layer, nn.BatchNorm) else {}),
         }
         for path, layer in module.modules().items()
         if isinstance(layer, nn.TableEncoder)

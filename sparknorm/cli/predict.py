@@ -6,13 +6,13 @@ from typing import Any
 
 from pyspark.sql import DataFrame
 
-from sparknorm.cli import config, scalers, terminal
+from sparknorm.cli import config, scalers
 from sparknorm.cli.inputs import Features, open_given, remembered
 from sparknorm.cli.session import open_session
 from sparknorm.cli.spreading import spread
 from sparknorm.cli.streaming import write_stream
 from sparknorm.cli.tables import read_features
-from sparknorm.cli.writing import TableTarget, output_format, ready_for, spread_vector
+from sparknorm.cli.writing import TableTarget, output_format, ready_for, spread_vector, write_output
 from sparknorm.core import checks
 from sparknorm.core.signature import FLOAT
 from sparknorm.core.tracing import trace
@@ -47,7 +47,7 @@ def run(job: config.Job) -> None:
     if streaming:
         write_stream(df, job, target.folder)
     else:
-        write_scored(job, df, target)
+        write_output(job, df, target)
 
 
 def with_saved_model(job: config.Job) -> tuple[config.Job, str]:
@@ -82,9 +82,8 @@ def predictor(
     no_rows = output_of_no_rows(model.module, features.input_type())
     width = math.prod((criterion or Criterion()).main_output(no_rows).shape[1:])
     if task == "regression":
-        return NNRegressionModel(
-            predictionType="double" if width == 1 else "vector", **common
-        ), width
+        kind = "double" if width == 1 else "vector"
+        return NNRegressionModel(predictionType=kind, **common), width
     threshold = model.job.get("threshold") if job.train.threshold is None else job.train.threshold
     stage = NNClassificationModel(
         rawPredictionCol="", labelIndexCol="", threshold=threshold, **common
@@ -122,9 +121,3 @@ def scored(job: config.Job, model: catalog.Model, features: Features) -> DataFra
         df = ModuleTransformer(**params).transform(df)
         df = df if outputs is None else spread(df, output.column, output.top_k, outputs)
     return ready_for(kind, df.drop("content") if features.table.format == "images" else df)
-
-
-def write_scored(job: config.Job, df: DataFrame, target: TableTarget) -> None:
-    with terminal.working("writing the output"):
-        target.write(df, output_format(job.output))
-    terminal.say(f"Output: {job.output.path}")

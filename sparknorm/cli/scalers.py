@@ -19,6 +19,7 @@ from sparknorm.cli.writing import (
     optional_table,
     output_format,
     ready_for,
+    write_output,
 )
 from sparknorm.errors import ConfigError, SchemaError
 from sparknorm.files import located
@@ -51,14 +52,14 @@ def fit(job: config.Job) -> None:
     spark = open_session(job.spark, input_path=source_path)
     if not _is_file(path):
         _check_folder(Folder(spark, anchored(path)), output.overwrite)
-    target = optional_table(spark, dataclasses.replace(job, model=config.Model(path=path)))
+    target = optional_table(spark, job)
     with terminal.working("fitting the statistics"):
         model, df = (_updated if job.fit.update else _fitted)(spark, job, source_path)
     scaled = _scaled(job, model, df) if target else None
     _save(model, path, output.overwrite)
     terminal.say(f"{model.module!r}\nModel: {path}")
     if target and scaled is not None:
-        _write(job, scaled, target)
+        write_output(job, scaled, target)
 
 
 def _is_file(path: str) -> bool:
@@ -94,9 +95,9 @@ def _fitted(spark: SparkSession, job: config.Job, path: str) -> tuple[ScalerMode
     if job.output.path:
         ready_for(output_format(job.output), table.df)
     model = scaler.fit(table.df)
-    return (
-        model if section.batch_id is None else model.withLastBatchId(section.batch_id)
-    ), table.df
+    if section.batch_id is not None:
+        model = model.withLastBatchId(section.batch_id)
+    return model, table.df
 
 
 def _updated(spark: SparkSession, job: config.Job, path: str) -> tuple[ScalerModel, DataFrame]:
@@ -220,14 +221,8 @@ def predict(
     if streaming:
         write_stream(df, job, target.folder)
     else:
-        _write(job, df, target)
+        write_output(job, df, target)
 
 
 def _scaled(job: config.Job, model: ScalerModel, df: DataFrame) -> DataFrame:
     return ready_for(output_format(job.output), model.transform(df))
-
-
-def _write(job: config.Job, df: DataFrame, target: TableTarget) -> None:
-    with terminal.working("writing the output"):
-        target.write(df, output_format(job.output))
-    terminal.say(f"Output: {job.output.path}")

@@ -77,14 +77,14 @@ class FileSource:
         options["maxFileAge"] = _ANY_AGE
         if self.format != "parquet":  # The name of a later file may hold a colon.
             options |= UNCHECKED_LOCAL_FILES
-        if folder is not None and not self.watches_subfolders:
+        if folder is not None and not self._watches_subfolders:
             options["basePath"] = folder
-        reader = self._configured(self.spark.readStream, self.watches_subfolders, options)
+        reader = self._configured(self.spark.readStream, self._watches_subfolders, options)
         df: DataFrame = reader.schema(schema).load(self.found.path)
         return df
 
     @property
-    def watches_subfolders(self) -> bool:
+    def _watches_subfolders(self) -> bool:
         """A stream cannot ask about a folder that comes later, so it reads it."""
         if self.recursive is not None:
             return self.recursive

@@ -14,7 +14,7 @@ from sparknorm.cli import config, new_head, predict, tables, terminal
 from sparknorm.cli.curves import plot_curves
 from sparknorm.cli.inputs import Features, open_given, remembered
 from sparknorm.cli.session import open_session
-from sparknorm.cli.writing import free_model_path, optional_table
+from sparknorm.cli.writing import free_model_path, optional_table, write_output
 from sparknorm.errors import ConfigError
 from sparknorm.files import located, write_atomically
 from sparknorm.formats import catalog
@@ -95,7 +95,7 @@ def run(job: config.Job) -> None:
         if is_raw:  # Columns that were left out, such as long ids, go out as the text they were.
             path = train.test_path or source_path
             test = tables.read_features(spark, job.model, source, path, model)
-        predict.write_scored(job, predict.scored(job, model, test or features), target)
+        write_output(job, predict.scored(job, model, test or features), target)
 
 
 def _with_caffe_defaults(job: config.Job) -> config.Job:

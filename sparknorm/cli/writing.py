@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
-from sparknorm.cli import config
+from sparknorm.cli import config, terminal
 from sparknorm.cli.sources import format_by_name
 from sparknorm.errors import ConfigError, SchemaError
 from sparknorm.files import AnyPath, located
@@ -64,7 +64,8 @@ def optional_table(spark: SparkSession, job: config.Job) -> "TableTarget | None"
     if not job.output.path:
         return None
     target = TableTarget(spark, job.output.path, job.output.overwrite)
-    target.check([job.input.path, job.train.test_path, job.output.model, job.model.path])
+    models = [job.output.model, job.model.path, job.fit.update]
+    target.check([job.input.path, job.train.test_path, *models])
     return target
 
 
@@ -94,3 +95,9 @@ class TableTarget:
             write_parquet(df, self.folder.path, overwrite=self._overwrite)
         else:
             self.folder.write(df.write.options(**CSV_OPTIONS).csv, overwrite=self._overwrite)
+
+
+def write_output(job: config.Job, df: DataFrame, target: TableTarget) -> None:
+    with terminal.working("writing the output"):
+        target.write(df, output_format(job.output))
+    terminal.say(f"Output: {job.output.path}")

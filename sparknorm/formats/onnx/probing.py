@@ -39,10 +39,12 @@ def trials(model: OnnxModel, graph: GraphProto, examples: Sequence[Batch]) -> li
         return [_tried(model, batch) for batch in examples]
     varies = any(None in port.shape for port in model.inputs)
     found: list[Trial] = []
-    for sizes in _FREE_SIZES[: 1 + varies]:
-        for size in sizes[: 1 + varies] if not found else ():
+    for sizes in _FREE_SIZES if varies else [(1,)]:
+        for size in sizes:
             with suppress(DataError):
                 found.append(_tried(model, _made_up(model.inputs, graph, size)))
+        if found:
+            break
     return found
 
 
@@ -96,12 +98,13 @@ def _categories(graph: GraphProto, port: Port) -> list[Any]:
 
 def largest_shift(trial: Trial) -> float:
     """How far a result moves with its neighbours, as a share of the row's largest value."""
-    shifts = [0.0]
-    for row, outputs in enumerate(trial.alone):
-        for alone, together in zip(outputs, trial.together or outputs, strict=True):
-            if trial.together is not None:
-                shifts.append(_shift(alone[0], together[row]))
-    return max(shifts)
+    if trial.together is None:
+        return 0.0
+    return max(
+        _shift(alone[0], together[row])
+        for row, outputs in enumerate(trial.alone)
+        for alone, together in zip(outputs, trial.together, strict=True)
+    )
 
 
 def _shift(alone: Any, together: Any) -> float:

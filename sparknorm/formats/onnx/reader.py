@@ -24,7 +24,12 @@ from sparknorm.core.type_inference import named_inputs
 from sparknorm.errors import FormatError
 from sparknorm.files import AnyPath, PathLike, located
 from sparknorm.formats import guards
-from sparknorm.formats.onnx import read_arithmetic, read_layers, read_shapes  # noqa: F401
+from sparknorm.formats.onnx import (  # noqa: F401 (they register their rules)
+    read_arithmetic,
+    read_layers,
+    read_row_norms,
+    read_shapes,
+)
 from sparknorm.formats.onnx.rules import OPERATORS
 from sparknorm.formats.onnx.surgery import inputs_of, nodes_in
 from sparknorm.formats.onnx.tensors import FLOATS, INTEGERS, TensorReader

@@ -14,7 +14,7 @@ from sparknorm.core.type_inference import TRIAL_LENGTHS, in_form_for, result_typ
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.files import PathLike, write_atomically
 from sparknorm.formats import guards
-from sparknorm.formats.onnx import write_layers  # noqa: F401
+from sparknorm.formats.onnx import write_layers  # noqa: F401 (it registers its rules)
 from sparknorm.formats.onnx.builder import Builder, Wire
 from sparknorm.formats.onnx.rules import rule_of
 from sparknorm.formats.signature import InputShape, exported_signature
