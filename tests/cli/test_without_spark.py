@@ -203,7 +203,7 @@ def test_a_saved_stage_tells_how_to_read_its_input_and_output(tmp_path):
     stage = shutil.copytree(released, tmp_path / "tuned/bestModel/stages/0_NNClassifier")
     part = next((stage / "metadata").glob("part-*"))
     metadata = json.loads(part.read_text())
-    params = {"threshold": 0.0, "criterion": nn.NLL().to_json(), "image": {"size": [2, 2]}}
+    params = {"threshold": 0.0, "criterion": nn.MSE().to_json(), "image": {"size": [2, 2]}}
     part.write_text(json.dumps(metadata | {"paramMap": metadata["paramMap"] | params}))
     assert open_model(tmp_path / "tuned").job == params | {"task": "classification"}
     part.write_text("{")

@@ -39,7 +39,7 @@ def trials(model: OnnxModel, graph: GraphProto, examples: Sequence[Batch]) -> li
         return [_tried(model, batch) for batch in examples]
     varies = any(None in port.shape for port in model.inputs)
     found: list[Trial] = []
-    for sizes in _FREE_SIZES if varies else [(1,)]:
+    for sizes in _FREE_SIZES if varies else [_FREE_SIZES[0][:1]]:
         for size in sizes:
             with suppress(DataError):
                 found.append(_tried(model, _made_up(model.inputs, graph, size)))
