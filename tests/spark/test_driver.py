@@ -35,7 +35,7 @@ def df(spark):
 @pytest.mark.oldest
 @pytest.mark.connect
 def test_each_epoch_is_reported_once_on_the_callers_thread(df, address, monkeypatch):
-    monkeypatch.setattr(cluster, "driver_address", lambda spark, network: address)
+    monkeypatch.setattr(cluster, "driver_address", lambda spark, local: address)
     reports = []
 
     def note(record):
@@ -120,7 +120,7 @@ def test_a_platform_that_hides_its_settings_gets_encryption_and_late_reports():
     session = SimpleNamespace(conf=None, sparkContext=object())
     network = cluster.network_of(session, 1)
     assert network.credentials.encrypt
-    assert cluster.driver_address(session, network) is None
+    assert network.driver_host is None
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_a_folder_that_cannot_take_checkpoints_is_refused(spark, store, tmp_path
     estimator = classifier(mlp(), numWorkers=1, checkpointDir=f"{store}/file/run")
     with pytest.raises(TrainingError, match=f"cannot use {store}/file/run: "):
         estimator.fit(df := table(spark, X, label=Y))
-    monkeypatch.setattr(cluster, "driver_address", lambda spark, network: None)
+    monkeypatch.setattr(cluster, "driver_address", lambda spark, local: None)
     with pytest.raises(ConfigError, match="a folder that every executor mounts"):
         estimator.fit(df)
 

@@ -53,7 +53,7 @@ def most_workers(
     if at_barrier:
         available = settled_slots(spark, wanted, enough=wanted)
         return max(min(wanted, available), 1), f"Spark has {available} task slots"
-    if driver_address(spark, network) is None:
+    if network.driver_host is None:
         return 1, (
             "without barrier stages, as under dynamic allocation, workers meet at the driver, "
             "which they cannot reach under Spark Connect or behind a port mapping"
@@ -73,14 +73,15 @@ def network_of(spark: SparkSession, timeout: float) -> Network:
     local = _setting(spark, "spark.master").startswith("local")
     if (shares := _setting(spark, SHARED_MEMORY_SETTING)) not in ("", "true", "false"):
         raise ConfigError(f"{SHARED_MEMORY_SETTING} must be true or false, got {shares!r}")
-    return Network(Credentials(encrypt), local, ports, timeout, shares != "false")
+    driver_host = driver_address(spark, local)
+    return Network(Credentials(encrypt), local, ports, timeout, shares != "false", driver_host)
 
 
-def driver_address(spark: SparkSession, network: Network) -> str | None:
+def driver_address(spark: SparkSession, local: bool) -> str | None:
     """Where executors can reach this process, or None if that is unknown, as under Connect."""
     if classic_context(spark) is None:
         return None
-    if network.local:
+    if local:
         return LOOPBACK
     host = _setting(spark, "spark.driver.host")
     # Behind a port mapping only Spark's own ports are forwarded.

@@ -62,8 +62,6 @@ def train(
 ) -> tuple[FitResult, Criterion]:
     """Train a copy of the task's module on `df`. Also returns the criterion that was used."""
     features, target, weight, validation = columns
-    if df.isStreaming:
-        raise DataError("training needs a DataFrame with an end, not a stream")
     trial = trial_net(task.module, features.input_types)
     empty = None if trial is None else features.probe(trial)
     if empty is not None and target.row_shape is not None:
@@ -133,14 +131,13 @@ def _run(
 ) -> tuple[FitResult, Criterion]:
     shards = placement.by_owner(rows, job.workers, shard_count(job.task.settings.batch_size))
     spark = rows.sparkSession
-    address = cluster.driver_address(spark, job.network)
-    checkpoints = _kept_by_driver(spark, job.task.settings.checkpoint_dir, address)
+    checkpoints = _kept_by_driver(spark, job.task.settings.checkpoint_dir, job.network)
 
     def action_for(network: Network, barrier: bool) -> Callable[[], list[Row]]:
         receive = ship(dataclasses.replace(job, network=network, driver=listener.address), spark)
         return shards.mapInArrow(lambda batches: receive()(batches), RESULT_SCHEMA, barrier).collect
 
-    with closing(Listener(job.network, address, on_progress, checkpoints)) as listener:
+    with closing(Listener(job.network, on_progress, checkpoints)) as listener:
         results = run_together(
             spark, job.network, job.workers, patience, action_for, listener.serve_until
         )
@@ -177,13 +174,13 @@ def _with_absolute_folder(settings: FitSettings) -> FitSettings:
 
 
 def _kept_by_driver(
-    spark: SparkSession, folder: str | None, address: str | None
+    spark: SparkSession, folder: str | None, network: Network
 ) -> CheckpointFolder | None:
     """The checkpoint folder if it is a URI. Python workers have no way into Hadoop."""
     if folder is None or not is_remote(folder):
         return None
     path = path_in(spark, folder)
-    if address is None:
+    if network.driver_host is None:
         raise ConfigError(
             f"checkpoints in {folder} pass through the driver, which workers cannot reach under "
             "Spark Connect or behind a port mapping; give a folder that every executor mounts"

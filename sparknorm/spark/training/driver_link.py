@@ -39,14 +39,13 @@ class DriverAddress(NamedTuple):
 class Listener:
     """The driver's end. It calls `callback` only on the thread that calls its methods.
 
-    That thread holds the user's context, such as the active MLflow run. Without a `host` at which
-    workers can reach the driver, every report waits for `catch_up`.
+    That thread holds the user's context, such as the active MLflow run. If workers cannot reach
+    the driver, every report waits for `catch_up`.
     """
 
     def __init__(
         self,
         network: Network,
-        host: str | None,
         callback: ProgressCallback | None,
         checkpoints: CheckpointFiles | None,
     ) -> None:
@@ -56,9 +55,12 @@ class Listener:
         self._latest: Mapping[str, float] = {}
         # The file of the trained model, if it came this way.
         self.model = b""
-        if host is not None:
-            with suppress(*() if checkpoints else [CommunicationError]):
+        if (host := network.driver_host) is not None:
+            try:
                 self._channel = Channel(network.credentials, host, network.ports, zmq.ROUTER)
+            except CommunicationError:
+                if checkpoints is not None:  # Reports and the model can come with the result.
+                    raise
 
     @property
     def address(self) -> DriverAddress | None:

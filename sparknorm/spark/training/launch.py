@@ -10,7 +10,6 @@ import zmq
 from pyspark.sql import SparkSession
 
 from sparknorm.errors import CommunicationError
-from sparknorm.spark.training import cluster
 from sparknorm.spark.training.background import in_background
 from sparknorm.spark.training.channel import Channel
 from sparknorm.spark.training.failures import explained
@@ -45,9 +44,8 @@ def run_together(
     roll_call = None
     with ExitStack() as stack:
         if patience is not None and workers > 1:
-            address = cluster.driver_address(spark, network)
-            assert address is not None
-            channel = Channel(network.credentials, address, network.ports, zmq.ROUTER)
+            assert network.driver_host is not None
+            channel = Channel(network.credentials, network.driver_host, network.ports, zmq.ROUTER)
             roll_call = RollCall(
                 stack.enter_context(closing(channel)), workers, patience, network.timeout
             )

@@ -20,7 +20,8 @@ from sparknorm.spark.training.roll_call import Attendance
 class Network:
     """What the driver tells its workers about reaching each other.
 
-    `roll_call` is the endpoint at which ordinary tasks meet. Barrier tasks have none.
+    `driver_host` is where they can reach the driver, if that is known. `roll_call` is the endpoint
+    at which ordinary tasks meet. Barrier tasks have none.
     """
 
     credentials: Credentials
@@ -28,6 +29,7 @@ class Network:
     ports: range | None
     timeout: float
     shares_memory: bool
+    driver_host: str | None
     roll_call: str | None = None
 
 
