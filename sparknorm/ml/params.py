@@ -37,6 +37,7 @@ _KNOWN_ELSEWHERE_AS = {
 
 
 class _Param(Param[Any]):
+    check: checks.Check
     default: object
 
 
@@ -46,15 +47,15 @@ def param(name: str, check: checks.Check, doc: str, default: object = None) -> P
     A value is kept in its JSON form, also an optimizer or another record, because Spark writes
     grids and defaults as JSON.
     """
-
-    def convert(value: Any) -> Any:
-        if value is not None:
-            value = checks.checked("stage", name, check, value)
-        return encode(value) if isinstance(value, Record | tuple) else value
-
-    declared = _Param(unowned_params(), name, doc, convert)
-    declared.default = default
+    declared = _Param(unowned_params(), name, doc)
+    declared.check, declared.default = check, default
     return declared
+
+
+def _converted(stage: str, name: str, check: checks.Check, value: Any) -> Any:
+    if value is not None:
+        value = checks.checked(stage, name, check, value)
+    return encode(value) if isinstance(value, Record | tuple) else value
 
 
 class KeywordParams(Params):
@@ -62,8 +63,11 @@ class KeywordParams(Params):
 
     def __init__(self, **params: Any) -> None:
         super().__init__()
-        defaults = {p.name: p.default for p in self.params if isinstance(p, _Param)}
-        self._setDefault(**{name: value for name, value in defaults.items() if value is not None})
+        # Each stage has its own copies of the params, so their errors can name its class.
+        own = [p for p in self.params if isinstance(p, _Param)]
+        for p in own:
+            p.typeConverter = functools.partial(_converted, type(self).__name__, p.name, p.check)
+        self._setDefault(**{p.name: p.default for p in own if p.default is not None})
         self.setParams(**params)
 
     def __init_subclass__(cls) -> None:

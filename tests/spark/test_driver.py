@@ -132,6 +132,15 @@ def test_another_librarys_name_for_a_param_gets_ours(given, meant):
         NNClassifier(**{given: 3})
 
 
+@pytest.mark.parametrize("kind", [NNClassifier, NNRegressor])
+def test_a_bad_param_names_its_stage_however_it_is_set(kind):
+    stage, expected = kind(), f"^{kind.__name__}: batchSize must be"
+    with pytest.raises(ConfigError, match=expected):
+        kind(batchSize=0)
+    with pytest.raises(ConfigError, match=expected):
+        stage.copy({stage.batchSize: 0})
+
+
 @pytest.mark.parametrize(
     ("stage", "method"),
     [(kind, "fit") for kind in (NNClassifier, NNRegressor, BatchNormEstimator)]
