@@ -16,17 +16,17 @@ from sparknorm.core import checks
 from sparknorm.core.context import Value, arrays_in
 from sparknorm.core.inference import require_sizes
 from sparknorm.core.module import Module
-from sparknorm.core.signature import FLOAT, TensorType
+from sparknorm.core.signature import FLOAT, INTEGER, TensorType
 from sparknorm.core.type_inference import named_inputs, sized, unsized_layers
-from sparknorm.errors import ConfigError, DataError
+from sparknorm.errors import ConfigError, DataError, SchemaError
 from sparknorm.nn.tables.encoder import encoder_of
-from sparknorm.spark.columns import Source, column_names, find
+from sparknorm.spark.columns import Source, column_names, element_of, find
 from sparknorm.spark.images import ImageOptions
 from sparknorm.spark.reader import ColumnSpec
 from sparknorm.spark.remote_errors import plain_errors
 from sparknorm.spark.shipping import ship
 from sparknorm.spark.table_columns import table_source
-from sparknorm.spark.typed_readers import reader_for
+from sparknorm.spark.typed_readers import TEXT_FOR_INTEGERS, reader_for
 
 # One column or a list of scalar columns, or such for each input of a net, by its name.
 Columns: TypeAlias = str | Sequence[str] | Mapping[str, str | Sequence[str]]
@@ -56,6 +56,9 @@ def source_for(
         return table_source(df, encoder.columns, dtype or float_type_of(module))
     wanted = wanted_inputs(module, columns if isinstance(columns, Mapping) else None)
     given = [columns[name] for name in wanted] if isinstance(columns, Mapping) else [columns]
+    for names, kind in zip(given, wanted.values(), strict=True):
+        if kind.kind == INTEGER:
+            _refuse_text(df, names)
     if not module.takes_several:
         (kind,) = wanted.values()
         # Integers have no float type of their own to pass on to the output.
@@ -72,6 +75,12 @@ def source_for(
     ]
     floats = [part.spec.dtype or np.float64 for part in parts if part.spec.kind == FLOAT]
     return Source.together(parts, np.result_type(*floats or [float_type_of(module)]).type)
+
+
+def _refuse_text(df: DataFrame, names: str | Sequence[str]) -> None:
+    for name in checks.checked("input", "columns", column_names, names):
+        if isinstance(element_of(find(df, name)[1])[0], st.StringType):
+            raise SchemaError(f"column {name!r} {TEXT_FOR_INTEGERS}")
 
 
 def wanted_inputs(module: Module, mapped: Mapping[str, object] | None) -> dict[str, TensorType]:

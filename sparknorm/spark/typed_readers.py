@@ -14,6 +14,11 @@ from sparknorm.errors import DataError, SchemaError
 from sparknorm.nn.tables.raw import RawColumn
 from sparknorm.spark.reader import VECTOR_FIELDS, ColumnSpec, Reader, Tile, is_list, present_rows
 
+TEXT_FOR_INTEGERS = (
+    "holds text, but the net takes integers there; turn the text into ids first, as StringIndexer "
+    "or a tokenizer does, or train a net that begins with a TableEncoder"
+)
+
 # An id or a character grows into many floats within a net, so it counts as this many.
 _GROWTH = 16
 _LEAST_TEXT_WIDTH = 64
@@ -46,7 +51,10 @@ class _Integers(Reader):
     def read(self, column: Any) -> Tile:
         # pyarrow refuses to cast Vectors with a null among them, even to their own type.
         if (kind := _without_text(column.type)) != column.type:
-            column = column.cast(kind)
+            try:
+                column = column.cast(kind)
+            except pa.ArrowInvalid:
+                raise SchemaError(f"{self._spec.label} {TEXT_FOR_INTEGERS}") from None
         floats, valid = super().read(column)
         if not len(floats):
             return Tile(floats, valid)

@@ -1,6 +1,7 @@
 """Integers, text, free lengths and several inputs, from Spark's schema to the net and back."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pyspark.ml import Pipeline, PipelineModel
@@ -109,10 +110,17 @@ def test_wrong_inputs_are_named_before_any_job(spark):
         (net, {"inputMap": {"a": "n"}}, ConfigError, "names the inputs a, but Graph has a, b"),
         (net, {"inputMap": {"a": "n", "b": "s"}}, SchemaError, "column 's' has the type string"),
         (Length("text"), {"inputCol": "n"}, SchemaError, "expected one string column"),
+        (nn.Embedding(3, 2), {"inputCol": "s"}, SchemaError, "'s' holds text, .* into ids first"),
         (nn.Linear(None, 2), {"inputCol": "n"}, ConfigError, "waits for data"),
     ]:
         with pytest.raises(error, match=message):
             ModuleTransformer(module=module, **params).transform(df)
+
+
+def test_text_in_place_of_ids_is_named_where_there_is_no_schema():
+    model = NNClassificationModel(module=nn.Embedding(3, 2), featuresCol="town")
+    with pytest.raises(SchemaError, match="'town' holds text, but the net takes integers"):
+        model.predict(pd.DataFrame({"town": ["Oslo"]}))
 
 
 def test_a_wrapped_net_that_gives_probabilities_is_not_squashed_again(spark):
