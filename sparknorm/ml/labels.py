@@ -14,6 +14,7 @@ from sparknorm.arrays import Array
 from sparknorm.core import checks
 from sparknorm.errors import ConfigError, DataError, SchemaError
 from sparknorm.spark.columns import Source, column_spec, find, is_number
+from sparknorm.spark.reader import invalid_message
 from sparknorm.spark.remote_errors import plain_errors
 
 MOST_CLASSES = 25_000
@@ -42,8 +43,8 @@ def holds_text(df: DataFrame, label: str) -> bool:
     return isinstance(find(df, label)[1], st.StringType)
 
 
-def count_labels(df: DataFrame, label: str) -> dict[Any, int]:
-    """How many rows have each label, leaving out null and NaN. It takes one job."""
+def count_labels(df: DataFrame, label: str, *, strict: bool = False) -> dict[Any, int]:
+    """How many rows have each label, from one job. Null and NaN are errors only if `strict`."""
     column, kind = find(df, label)
     if isinstance(kind, st.StringType):
         column = column.cast("string")  # A collation would merge different texts.
@@ -66,6 +67,9 @@ def count_labels(df: DataFrame, label: str) -> dict[Any, int]:
         raise DataError(f"column {label!r} has more than {MOST_CLASSES:,} different labels")
     if not counts:
         raise DataError(f"column {label!r} has no valid rows to train on")
+    if strict and len(counts) < len(rows):
+        has_null = any(name is None for name, _ in rows)
+        raise DataError(invalid_message(label, "has a null row" if has_null else "holds NaN"))
     return counts
 
 

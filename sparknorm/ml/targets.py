@@ -17,6 +17,7 @@ from sparknorm.nn.classification import class_names_of
 from sparknorm.nn.predictions import are_named
 from sparknorm.optim.recipe import TargetScale
 from sparknorm.spark.columns import Source, element_of
+from sparknorm.spark.reader import invalid_message
 from sparknorm.spark.tables import profiles_of
 
 
@@ -61,7 +62,7 @@ def class_target(
     finds_classes = own_net is None or has_named_numbers or labels.holds_text(df, label)
     if not finds_classes and class_weights is None:
         return Target(doubles(df, label, handle_invalid), weight)
-    counts = labels.count_labels(df, label)
+    counts = labels.count_labels(df, label, strict=handle_invalid == "error")
     classes = known if counts.keys() <= set(known) else labels.classes_among(list(counts))
     index = labels.label_index(df, label, classes)
     if class_weights is not None:
@@ -88,6 +89,8 @@ def scaled_target(df: DataFrame, values: Source, weight: Source | None) -> Targe
         raise DataError(f"column {label!r} has rows of different lengths")
     if not found or not found[0].count.all():
         raise DataError(f"column {label!r} has no valid rows to train on")
+    if values.spec.strict and profile["nulls"].value:
+        raise DataError(invalid_message(label, "holds NaN or a null"))
     scale = TargetScale(found[0].mean, found[0].deviation())
     mean, divisor = scale.mean.tolist(), scale.divisor.tolist()
     kind: st.DataType = st.DoubleType()

@@ -43,7 +43,7 @@ from sparknorm.spark.nets import checked_module
 from sparknorm.spark.sparse_vectors import kept_sparse, sized_if_wide
 from sparknorm.spark.table_columns import is_assembled, table_source
 from sparknorm.spark.tables import fit_encoder, training_rows, with_codes
-from sparknorm.spark.training.driver import FitColumns, train
+from sparknorm.spark.training.driver import FitColumns, train, validation_marks
 from sparknorm.spark.training.trunk import through_trunk
 from sparknorm.spark.training.worker import FitTask
 
@@ -130,7 +130,7 @@ class _NNEstimator(PredictorParams, ModuleEstimator, Estimator[M], Generic[M]):
             check_class_count(trial, features.probe(trial), target.classes)
         settings = self._settings(criterion, defaults)
         resources = {name: self._value(param_name(name)) for name in options_of(Resources)}
-        validation = self._value("validationIndicatorCol") or None
+        validation = self._value("validationIndicatorCol")
 
         def fit(rows: DataFrame, net: nn.Module, source: Source) -> tuple[FitResult, nn.Criterion]:
             task = FitTask(net, settings, criterion is None, self._is_copy)
@@ -286,10 +286,8 @@ class NNRegressor(_NNEstimator[NNRegressionModel]):
         values = self._doubles(dataset, "labelCol")
         if net is not None:
             return Target(values, weight)
-        rows = training_rows(
-            dataset, self._value("labelCol"), self._value("validationIndicatorCol")
-        )
-        return scaled_target(rows, values, weight)
+        held_out = validation_marks(dataset, self._value("validationIndicatorCol"))
+        return scaled_target(dataset.where(~held_out), values, weight)
 
     def _new_model(self, dataset: DataFrame) -> NNRegressionModel:
         label = self._doubles(dataset, "labelCol")

@@ -54,7 +54,7 @@ def profiles_of(
 
 def training_rows(df: DataFrame, label: str, validation: str | None) -> DataFrame:
     """Those that have a label, and are not marked for validation."""
-    return df.where(find(df, label)[0].isNotNull() & ~validation_marks(df, validation or None))
+    return df.where(find(df, label)[0].isNotNull() & ~validation_marks(df, validation))
 
 
 def with_codes(df: DataFrame, encoder: TableEncoder, route: str) -> tuple[DataFrame, Source]:

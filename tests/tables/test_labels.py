@@ -11,7 +11,7 @@ from rich.console import Console
 import sparknorm
 from sparknorm import ml, nn, optim
 from sparknorm.errors import ConfigError, DataError, SchemaError
-from sparknorm.ml import NNClassificationModel, NNClassifier, labels
+from sparknorm.ml import NNClassificationModel, NNClassifier, labels, targets, training
 from sparknorm.nn.classification import class_names_of
 from sparknorm.optim import reporting
 
@@ -64,6 +64,23 @@ def test_labels_that_cannot_be_used_are_named(pets):
         NNClassifier(**common).fit(df.withColumn("predictedLabel", sf.lit(1)))
     with pytest.raises(DataError, match="use a regressor"):
         labels.count_labels(df, "x")
+
+
+@pytest.mark.parametrize("kind", [NNClassifier, ml.NNRegressor])
+@pytest.mark.parametrize("missing", [None, np.nan])
+def test_a_missing_label_is_named_before_the_columns_are_profiled(pets, kind, missing, monkeypatch):
+    monkeypatch.setattr(training, "fit_encoder", lambda *_: pytest.fail("a further pass was made"))
+    label = sf.when(sf.col("x") > 1, sf.lit(missing)).otherwise((sf.col("x") > 0).cast("double"))
+    with pytest.raises(DataError, match=r"^column 'label' .* set handleInvalid"):
+        kind().fit(pets[1].withColumn("label", label))
+
+
+@pytest.mark.parametrize("form", ["x", "array(x, 2 * x)"])
+def test_skipped_labels_do_not_move_the_scale(pets, form):
+    df = pets[1].selectExpr(f"IF(x < 1, {form}, NULL) AS label")
+    scale = targets.scaled_target(df, targets.doubles(df, "label", "skip"), None).scale
+    kept = pets[0].x[pets[0].x < 1]
+    assert scale.mean[0] == pytest.approx(kept.mean())
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,8 @@ def _run(
 
 
 def validation_marks(df: DataFrame, name: str | None) -> Column:
-    if name is None:
+    """True for the rows that the column `name`, if there is one, holds out."""
+    if not name:
         return sf.lit(False)
     column, kind = find(df, name)
     if not isinstance(kind, st.BooleanType):
