@@ -11,7 +11,7 @@ from pandas.api.types import is_datetime64_dtype
 
 from sparknorm.core import checks
 from sparknorm.core.module import Module
-from sparknorm.core.signature import TABLE
+from sparknorm.core.signature import FLOAT, TABLE
 from sparknorm.errors import ConfigError, SchemaError, SparknormWarning
 from sparknorm.nn.tables.encoder import encoder_of
 from sparknorm.spark.columns import column_names, column_spec, joint_spec
@@ -20,6 +20,7 @@ from sparknorm.spark.internals import active_session, is_dataframe, setting
 from sparknorm.spark.pandas_bridge import to_arrow
 from sparknorm.spark.reader import ColumnSpec, Tile
 from sparknorm.spark.scoring import Scorer
+from sparknorm.spark.typed_readers import as_sent
 
 _TABLE_ROWS_AT_ONCE = 8192
 
@@ -53,24 +54,23 @@ def warn_of_local_times(frame: pd.DataFrame, net: Module) -> None:
 
 
 def spec_for(
-    module: Module, columns: Columns, shape: Any, image: Any, handle_invalid: str
+    module: Module, frame: pd.DataFrame, columns: Columns, shape: Any, image: Any, invalid: str
 ) -> ColumnSpec:
     """How to read the columns that feed `module`, where there is no Spark schema to check."""
     wanted = wanted_inputs(module, columns if isinstance(columns, Mapping) else None)
     given = [columns[name] for name in wanted] if isinstance(columns, Mapping) else [columns]
     dtype = float_type_of(module)
-    parts = [
-        column_spec(
-            checks.checked("input", "columns", column_names, names),
-            shape,
-            image,
-            handle_invalid,
-            dtype,
-            kind,
-        )
-        for names, kind in zip(given, wanted.values(), strict=True)
-    ]
+    parts = []
+    for each, kind in zip(given, wanted.values(), strict=True):
+        names = checks.checked("input", "columns", column_names, each)
+        # Among several inputs, image options apply to each column of files that must give floats.
+        decodes = not module.takes_several or (kind.kind == FLOAT and _holds_files(frame, names[0]))
+        parts.append(column_spec(names, shape, image if decodes else None, invalid, dtype, kind))
     return joint_spec(parts, dtype) if module.takes_several else parts[0]
+
+
+def _holds_files(frame: pd.DataFrame, name: str) -> bool:
+    return any(isinstance(value, bytes | bytearray) for value in frame.get(name, ()))
 
 
 def scored_columns(frame: pd.DataFrame, scorer: Scorer) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def scored_columns(frame: pd.DataFrame, scorer: Scorer) -> dict[str, Any]:
     if scorer.spec.kind == TABLE:
         pieces = list(map(scorer.encoded, _tiles(frame)))
     else:
-        pieces = list(scorer.stream([_as_sent(frame, scorer.spec)], from_pandas=True))
+        pieces = list(scorer.stream([_input_of(frame, scorer.spec)], from_pandas=True))
     return {
         output.name: pa.concat_arrays([piece[i] for piece in pieces]).to_numpy(False, True)
         if pieces
@@ -94,13 +94,9 @@ def _tiles(frame: pd.DataFrame) -> Iterator[Tile]:
         yield Tile(rows, np.ones(len(rows), bool))
 
 
-def _as_sent(frame: pd.DataFrame, spec: ColumnSpec) -> Any:
+def _input_of(frame: pd.DataFrame, spec: ColumnSpec) -> Any:
     for name in spec.names:
         if name not in frame:
             hint = checks.suggestion(name, map(str, frame))
             raise SchemaError(f"there is no column {name!r}; {hint}")
-    parts = [_as_sent(frame, part) for part in spec.parts]
-    parts = parts or [to_arrow(frame[name]) for name in spec.names]
-    if len(parts) == 1 and not spec.parts:
-        return parts[0]
-    return pa.StructArray.from_arrays(parts, [f"c{i}" for i in range(len(parts))])
+    return as_sent(spec, (to_arrow(frame[name]) for name in spec.names))

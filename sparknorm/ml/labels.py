@@ -101,8 +101,13 @@ def frame_label_index(labels: Any, classes: Sequence[Any]) -> Array:
     """`label_index` for a pandas series."""
     found = labels.astype(object)
     present = found[found.notna()]
-    if are_words(classes) and not any(isinstance(label, str) for label in present):
-        classes = range(len(classes))
+    if not any(isinstance(label, str) for label in present):
+        if are_words(classes):
+            classes = range(len(classes))
+        classes, present = (
+            [int(name) if isinstance(name, bool | np.bool_) else name for name in names]
+            for names in (classes, present)
+        )
     places = {_as_key(name): place for place, name in enumerate(classes)}
     index = np.full(len(labels), np.nan)
     index[found.notna()] = [places.get(_as_key(label), len(classes)) for label in present]

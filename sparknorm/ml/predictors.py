@@ -119,13 +119,9 @@ class NNModel(PredictorParams, ModuleModel, Model):
         """What `transform` gives, for a pandas frame and without Spark. A Vector is an array."""
         checked_frame(frame, f"{type(self).__name__}.predict")
         warn_of_local_times(frame, self.module)
-        columns, invalid = (
-            self._input_columns("featuresCol", "featuresCols"),
-            self._value("handleInvalid"),
-        )
-        spec = spec_for(
-            self.module, columns, self._value("inputShape"), self._value("image"), invalid
-        )
+        columns = self._input_columns("featuresCol", "featuresCols")
+        shape, image, invalid = map(self._value, ("inputShape", "image", "handleInvalid"))
+        spec = spec_for(self.module, frame, columns, shape, image, invalid)
         outputs, head = self._outputs(spec.parts or None)
         engine = chosen_engine(self._value("engine"))
         added = scored_columns(frame, Scorer(self.module, spec, outputs, head, engine))

@@ -10,10 +10,9 @@ from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
 from sparknorm.spark.columns import Source, element_of, matching, scratch_name
-from sparknorm.spark.reader import ColumnSpec
 from sparknorm.spark.scoring import Scorer
 from sparknorm.spark.shipping import ship
-from sparknorm.spark.typed_readers import reader_for
+from sparknorm.spark.typed_readers import as_sent, reader_for
 
 # Types that come back from Arrow bit for bit, on every Spark version.
 _ROUND_TRIPS = (
@@ -63,17 +62,9 @@ class _BatchScorer:
     def __call__(self, batches: Iterator[Any]) -> Iterator[Any]:
         reader = reader_for(self.scorer.spec)
         for batch in batches:
-            column = _as_sent(self.scorer.spec, map(batch.column, self.inputs))
+            column = as_sent(self.scorer.spec, map(batch.column, self.inputs))
             start = 0
             for tile in reader.tiles(column):
                 passed = batch.slice(start, len(tile.valid)).columns
                 yield pa.RecordBatch.from_arrays([*passed, *self.scorer.encoded(tile)], self.names)
                 start += len(tile.valid)
-
-
-def _as_sent(spec: ColumnSpec, columns: Iterator[Any]) -> Any:
-    """The next of `columns`, put together as `Source.column` would send them to a UDF."""
-    parts = [_as_sent(part, columns) for part in spec.parts] or [next(columns) for _ in spec.names]
-    if len(parts) == 1 and not spec.parts:
-        return parts[0]
-    return pa.StructArray.from_arrays(parts, [f"c{i}" for i in range(len(parts))])

@@ -1,5 +1,6 @@
 """Readers for what is not one float tensor a row: integers, text, free lengths, several inputs."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -34,6 +35,14 @@ def reader_for(spec: ColumnSpec, *, from_pandas: bool = False) -> Reader:
     chosen = _Several if spec.parts else _Lists if spec.varies else by_kind
     chosen = _Entries if spec.sparse_size else chosen
     return chosen(spec, from_pandas=from_pandas)
+
+
+def as_sent(spec: ColumnSpec, columns: Iterator[Any]) -> Any:
+    """The next of `columns`, put together as `Source.column` would send them to a UDF."""
+    parts = [as_sent(part, columns) for part in spec.parts] or [next(columns) for _ in spec.names]
+    if len(parts) == 1 and not spec.parts:
+        return parts[0]
+    return pa.StructArray.from_arrays(parts, [f"c{i}" for i in range(len(parts))])
 
 
 class _Integers(Reader):

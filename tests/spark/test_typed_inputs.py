@@ -1,9 +1,12 @@
 """Integers, text, free lengths and several inputs, from Spark's schema to the net and back."""
 
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
 from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.evaluation import MulticlassClassificationEvaluator
 from pyspark.ml.tuning import CrossValidator
@@ -18,7 +21,7 @@ from sparknorm.ml import (
     NNClassificationModel,
     NNClassifier,
 )
-from sparknorm.spark import module_udf
+from sparknorm.spark import ImageOptions, module_udf
 from tests.formats.onnx.models import run
 
 
@@ -121,6 +124,18 @@ def test_text_in_place_of_ids_is_named_where_there_is_no_schema():
     model = NNClassificationModel(module=nn.Embedding(3, 2), featuresCol="town")
     with pytest.raises(SchemaError, match="'town' holds text, but the net takes integers"):
         model.predict(pd.DataFrame({"town": ["Oslo"]}))
+
+
+def test_an_image_beside_numbers_scores_alike_in_pandas_and_on_spark(spark):
+    Image.new("RGB", (2, 2), (9, 80, 200)).save(file := io.BytesIO(), "PNG")
+    frame = pd.DataFrame({"photo": [file.getvalue()], "age": [3.0]})
+    net = nn.Graph(["photo", "age"]).add(nn.Flatten(), "photo", "pixels")
+    net.add(nn.Concat(), ["pixels", "age"]).add(nn.Linear(13, 2))
+    model = NNClassificationModel(
+        module=net, inputMap={name: name for name in frame}, image=ImageOptions(size=(2, 2))
+    )
+    expected = model.transform(spark.createDataFrame(frame)).first().rawPrediction
+    assert_array_equal(model.predict(frame).rawPrediction[0], expected.toArray())
 
 
 def test_a_wrapped_net_that_gives_probabilities_is_not_squashed_again(spark):

@@ -91,6 +91,15 @@ def test_class_numbers_stay_what_they_are_and_other_labels_are_sorted(found, cla
     assert labels.classes_among(list(found)) == classes
 
 
+@pytest.mark.parametrize(
+    ("given", "classes"), [([True, False], ("False", "True")), ([1.0, 0.0], (False, True))]
+)
+def test_a_boolean_label_counts_as_a_number_in_pandas_as_on_spark(spark, given, classes):
+    df = spark.createDataFrame(frame := pd.DataFrame({"label": given}))
+    on_spark = [index for (index,) in df.select(labels.label_index(df, "label", classes)).collect()]
+    assert labels.frame_label_index(frame.label, classes).tolist() == on_spark == [1, 0]
+
+
 def test_class_names_are_found_behind_layers_that_keep_the_scores():
     net = nn.Sequential(nn.Linear(1, 4), nn.Linear(4, 2))
     unnamed = net.fingerprint()
