@@ -30,8 +30,7 @@ def _columns(net: nn.Module) -> Iterator[str]:
     found: dict[str, str] = {}
     for coding in encoder.codings:
         nulls = f"; {coding.nulls / coding.rows:.1%} null" if coding.nulls else ""
-        earlier = f"{found[coding.column]}; also " if coding.column in found else ""
-        found[coding.column] = earlier + coding.account() + ("" if earlier else nulls)
+        found[coding.column] = coding.account() + nulls
     found |= {name: f"left out: {reason}" for name, reason in encoder.left_out.items()}
     yield f"Columns, fitted to {encoder.codings[0].rows:,} rows:"
     shown = list(found.items())[:_MOST_LISTED]

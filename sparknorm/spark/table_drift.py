@@ -61,10 +61,9 @@ class _Observer:
     def __call__(self, batches: Iterable[Any]) -> Iterator[list[Any]]:
         seen: dict[int, Observed] = {}
         for batch in batches:
-            found = columns_of(pa.table(batch.columns, self.names), self.names)
-            columns = dict(zip(self.names, found, strict=True))
+            columns = columns_of(pa.table(batch.columns, self.names), self.names)
             for index, watch in enumerate(self.watches):
-                _add(seen, index, watch.observe(columns[watch.coding.column]))
+                _add(seen, index, watch.observe(columns[index]))
         if seen:
             moments = [one.moments.pack() for one in seen.values()]
             counts = [one.counts.astype("<i8").tobytes() for one in seen.values()]

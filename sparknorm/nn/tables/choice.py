@@ -55,6 +55,7 @@ def choose(
     rows = max((profile["rows"].value for profile in profiles.values() if profile), default=0)
     if not rows:
         raise DataError("there are no rows to train on")
+    # The numbers that may get bins, among which the table's allowance is shared.
     parts = sum(
         isinstance(part, Tally) and "/" in name
         for profile in profiles.values()
@@ -68,11 +69,11 @@ def choose(
     codings, left_out = [], {}
     for name, profile in profiles.items():
         column = _Column(name, profile, bins, min_count)
-        found = column.codings(options.treatments.get(name))
+        found = column.coding(options.treatments.get(name))
         if isinstance(found, str):
             left_out[name] = found
         else:
-            codings += found
+            codings.append(found)
     serial = [n for n, why in left_out.items() if why == ID_LIKE and raw.NUMBERS in profiles[n]]
     if not codings and serial:  # Where there is nothing else, a count is what was meant.
         treatments = {**options.treatments, **dict.fromkeys(serial, "number")}
@@ -104,31 +105,31 @@ class _Column:
     def _common(self) -> dict[str, Any]:
         return {"column": self.name, "rows": self._count("rows"), "nulls": self._count("nulls")}
 
-    def codings(self, treatment: str | None) -> list[Coding] | str:
-        """One coding, or two that serve together, or the reason why there is none."""
+    def coding(self, treatment: str | None) -> Coding | str:
+        """The column's coding, or the reason why it has none."""
         if not self._present:
             return "always null"
         found = self._asked(treatment) if treatment else self._by_type()
         if isinstance(found, str):
             return found
-        if not any(size for coding in found for _, size in coding.uses()):
-            return TOO_RARE if isinstance(found[0], Bag) else CONSTANT
+        if not any(size for _, size in found.uses()):
+            return TOO_RARE if isinstance(found, Bag) else CONSTANT
         return found
 
-    def _asked(self, treatment: str) -> list[Coding] | str:
+    def _asked(self, treatment: str) -> Coding | str:
         is_array = raw.ARRAYS in self.profile
         if treatment == "category":
             is_list = is_array or raw.LISTS in self.profile
-            return [self._bag("items")] if is_list else self._categories()
+            return self._bag("items") if is_list else self._categories()
         if treatment == "text":
-            return [self._bag("words")]
+            return self._bag("words")
         if treatment == "time":
-            return [self._time()]
+            return self._time()
         if is_array:
             return self._array(treatment)
-        return [self._scaled("number") if treatment == "scaled" else self._binned("number", 1)]
+        return self._scaled("number") if treatment == "scaled" else self._binned("number", 1)
 
-    def _by_type(self) -> list[Coding] | str:
+    def _by_type(self) -> Coding | str:
         if raw.TEXTS in self.profile:
             return self._text()
         if raw.ARRAYS in self.profile:
@@ -137,7 +138,7 @@ class _Column:
             return self._asked("category")
         return self._asked("time") if raw.TIMES in self.profile else self._number()
 
-    def _number(self) -> list[Coding] | str:
+    def _number(self) -> Coding | str:
         moments, distinct = self.profile["number"], self.profile["distinct"]
         if not self._count("fractions") and distinct.repeats < _ID_REPEATS and self._present > 1:
             is_serial = (
@@ -145,9 +146,9 @@ class _Column:
             )
             if is_serial or _ID_NAME.search(self.name):
                 return ID_LIKE
-        return [self._binned("number", 1)]
+        return self._binned("number", 1)
 
-    def _text(self) -> list[Coding] | str:
+    def _text(self) -> Coding | str:
         tally = self.profile["categories"]
         repeats = tally.repeats
         is_frequent = tally.counts >= self.min_count
@@ -161,7 +162,7 @@ class _Column:
         if 2 * self._count("phrases") >= self._present and (not are_categories or tally.shift):
             words = self._bag("words")
             if len(words.keys):
-                return [words]
+                return words
         return ID_LIKE if repeats < _ID_REPEATS and self._present > 1 else self._categories()
 
     def _date_order(self) -> str | None:
@@ -184,15 +185,15 @@ class _Column:
     def _covers(self, reading: str) -> bool:
         return reading in self.profile and self.profile[reading].count[0] == self._present
 
-    def _array(self, treatment: str | None) -> list[Coding] | str:
+    def _array(self, treatment: str | None) -> Coding | str:
         lengths = self.profile["lengths"]
         width, varies = int(lengths.highest[-1]), len(lengths.keys) > 1
         if not width:
             return CONSTANT
         if varies and "categories" in self.profile:
-            return [self._bag("items")]
+            return self._bag("items")
         if width <= MOST_BINNED_ELEMENTS and treatment != "scaled":
-            return [self._binned("array", width)]
+            return self._binned("array", width)
         if varies:
             raise DataError(
                 f"column {self.name!r} has arrays of {int(lengths.highest[0])} to {width} numbers; "
@@ -204,8 +205,8 @@ class _Column:
         if treatment is None and (
             is_wide or self.profile["entries"].total < _SPARSE_SHARE * width * self._present
         ):
-            return [self._bag("entries", width)]
-        return [self._scaled(f"scaled/{width}")]
+            return self._bag("entries", width)
+        return self._scaled(f"scaled/{width}")
 
     def _binned(self, reading: str, parts: int, date_order: str | None = None) -> Binned:
         source = date_order or reading
@@ -243,7 +244,7 @@ class _Column:
         keys = tally.keys[kept].astype(np.float64)
         return kept, {"shift": tally.shift, "keys": keys, "counts": counts, **self._common}
 
-    def _categories(self) -> list[Coding] | str:
+    def _categories(self) -> Coding | str:
         tally = self.profile["categories"]
         kept, fields = self._keyed(tally)
         if not self._count("nulls") and (len(tally.keys) == 1 or not kept.any()):
@@ -251,7 +252,7 @@ class _Column:
         are_known = len(tally.keys) <= MOST_NAMES and not tally.shift
         by_hash = self.profile["names"].by_hash
         names = tuple(by_hash[key] for key in tally.keys[kept].tolist()) if are_known else ()
-        return [Categories(category_names=names, **fields)]
+        return Categories(category_names=names, **fields)
 
     def _bag(self, reading: str, width: int | None = None) -> Bag:
         tally = self.profile["categories" if reading == "items" else reading]
@@ -268,7 +269,7 @@ def _bins(tally: Tally, bins: int) -> tuple[Array, Array]:
     places = np.arange(len(tally.keys))
     if len(places) > bins + 1:
         weights = tally.counts
-        for _ in range(32):
+        for _ in range(32):  # Each cut lowers the sum, and with it the size of a bin.
             weights = np.minimum(weights, max(weights.sum() // bins, 1))
         ends = np.cumsum(weights)
         ranks = np.arange(bins + 1) * (ends[-1] - 1) // bins

@@ -79,9 +79,8 @@ def _widened(places: Array, sizes: Array) -> tuple[Array, Array]:
 def codes_of(codings: Sequence[Coding], table: Any, dtype: np.dtype[Any]) -> Codes:
     from sparknorm.nn.tables.raw import columns_of
 
-    names = list(dict.fromkeys(coding.column for coding in codings))
-    columns = dict(zip(names, columns_of(table, names), strict=True))
-    coded = [coding.code(columns[coding.column]) for coding in codings]
+    columns = columns_of(table, [coding.column for coding in codings])
+    coded = [coding.code(column) for coding, column in zip(codings, columns, strict=True)]
     fixed = np.concatenate([each.codes for each in coded], axis=1, dtype=dtype)
     bags = [(each.codes[:, 0], each.pairs) for each in coded if each.pairs is not None]
     pairs = np.concatenate([np.empty((0, 2)), *(pairs for _, pairs in bags)], dtype=dtype)

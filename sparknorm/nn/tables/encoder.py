@@ -91,7 +91,7 @@ class TableEncoder(Module):
     @property
     def columns(self) -> list[str]:
         """The names of the columns that a fitted encoder reads."""
-        return list(dict.fromkeys(coding.column for coding in self.codings))
+        return [coding.column for coding in self.codings]
 
     @property
     def input_type(self) -> TensorType:
