@@ -50,9 +50,8 @@ class ModuleTransformer(_ColumnParams, ModuleModel, Model):
         shape, image = self._value("inputShape"), self._value("image")
         source = source_for(module, dataset, columns, shape, image, invalid)
         output, kind = self._one_of("outputCol", "outputCols"), self._value("outputType")
-        how = {name: self._value(name) for name in ("route", "engine")} | {
-            "skip": invalid == "skip"
-        }
+        how = {name: self._value(name) for name in ("route", "engine")}
+        how["skip"] = invalid == "skip"
         if not self.isSet("topK"):
             return transform(dataset, module, source, output, output_type=kind, **how)
         if kind or not isinstance(output, str):

@@ -117,7 +117,7 @@ def types_of_first_row(df: DataFrame, source: Source) -> Value:
     """The input types where the schema lacks a shape. It takes one small job."""
     present = reduce(and_, (column.isNotNull() for column in source.columns))
     first = df.where(present).select(source.column().alias("x")).limit(1)
-    receive = ship(partial(_described_rows, source.spec))
+    receive = ship(partial(_described_rows, source.spec), df.sparkSession)
     with plain_errors():
         found = first.mapInArrow(lambda batches: receive()(batches), "types string").collect()
     if not found:

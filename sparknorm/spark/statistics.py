@@ -130,7 +130,7 @@ def _scan(
     data: DataFrame, spec: ColumnSpec, pandas: bool, net: Module, pending: list[str]
 ) -> statistics.LayerMoments:
     """One pass over the data. The moments are task results, so a retried task counts once."""
-    receive = ship(_Reduction(net, pending, spec, kernels.requested_engine()))
+    receive = ship(_Reduction(net, pending, spec, kernels.requested_engine()), data.sparkSession)
     layers = statistics.fitted_layers(net)
     task_bytes = sum(_BYTES_PER_FEATURE * layers[path].num_features + 256 for path in pending)
     affordable = DRIVER_BYTES // task_bytes
@@ -190,7 +190,7 @@ def check_heap(df: DataFrame, features: int, bytes_each: int = _HEAP_BYTES_PER_F
     """Refuse statistics so wide that they might end the session by filling the driver's JVM."""
     if (needed := features * bytes_each) <= _SMALLEST_HEAP:
         return
-    given = internals.setting(df.sparkSession, "spark.driver.memory", "1g").strip().lower()
+    given = internals.setting(df.sparkSession, "spark.driver.memory", "1g").lower()
     number, unit = re.findall(r"(\d+)\s*([kmgt]?)", given)[0]
     if needed > int(number) << 10 * (1 + "kmgt".index(unit or "m")):
         raise ConfigError(

@@ -226,9 +226,8 @@ class RawColumn:
 
     def _parsed(self, parse: Callable[[Any], Array], expected: str) -> Array:
         places, texts = self._distinct
-        if not _can(
-            parse, texts[:1]
-        ):  # Most text is neither number nor date, and shows it at once.
+        # Most text is neither number nor date, and its first value shows that.
+        if not _can(parse, texts[:1]):
             texts = texts[:1]
         try:
             return np.append(parse(texts), np.nan)[places]
@@ -380,10 +379,8 @@ def _floats(array: Any) -> Array:
 
 def _seconds(array: Any) -> Array:
     """Timestamps or durations, cut to Spark's microseconds, the same in every unit."""
-    ticks, per_second = (
-        array.cast(pa.int64()).fill_null(0).to_numpy(),
-        _TICKS_A_SECOND[array.type.unit],
-    )
+    ticks = array.cast(pa.int64()).fill_null(0).to_numpy()
+    per_second = _TICKS_A_SECOND[array.type.unit]
     whole, rest = np.divmod(ticks, per_second)
     seconds = whole + (rest * 10**6 // per_second) / 10**6
     return np.where(array.is_valid().to_numpy(zero_copy_only=False), seconds, np.nan)

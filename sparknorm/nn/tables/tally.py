@@ -42,9 +42,9 @@ class Tally:
     def merge(self, other: Tally) -> Tally:
         shift = max(self.shift, other.shift)
         keys = [part.keys >> np.uint64(shift - part.shift) for part in (self, other)]
-        counts, highest = (self.counts, other.counts), (self.highest, other.highest)
-        joined = map(np.concatenate, (keys, counts, highest))
-        return _gathered(next(joined), next(joined), next(joined), self.capacity, shift)
+        counts = np.concatenate([self.counts, other.counts])
+        highest = np.concatenate([self.highest, other.highest])
+        return _gathered(np.concatenate(keys), counts, highest, self.capacity, shift)
 
     @property
     def total(self) -> int:

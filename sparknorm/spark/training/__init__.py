@@ -1,1 +1,1 @@
-"""Synchronized training as one barrier job."""
+"""Synchronized training as one Spark job."""

@@ -45,7 +45,7 @@ def _hashed(source: Source) -> list[Column]:
 
 
 def _as_integers(column: Column, kind: st.DataType) -> Column:
-    """What does not fit becomes null here. The reader then names the row's fault."""
+    """What does not fit is hashed as null. The reader gets the value itself, and refuses it."""
     if isinstance(kind, st.ArrayType):
         if kind.elementType == st.LongType():
             return column

@@ -123,17 +123,15 @@ class TrainingJob:
     ) -> list[bytes | memoryview]:
         """The history, any chosen criterion and warnings; then the model, unless `link` has it."""
         chosen = criterion.to_json() if self.task.chooses_criterion else None
-        notes, model = (
-            json.dumps([result.history, chosen, alerts]).encode(),
-            to_bytes(result.module),
-        )
+        notes = json.dumps([result.history, chosen, alerts]).encode()
+        model = to_bytes(result.module)
         if len(model) > MOST_BYTES_IN_RESULT and link is not None and link.hand_over(model):
             return [notes]
         view = memoryview(model)
         return [notes, *(view[at : at + _CHUNK_BYTES] for at in range(0, len(view), _CHUNK_BYTES))]
 
     def _criterion(self, types: RowTypes) -> Criterion:
-        """It also checks the net against the shapes that the rows turned out to have."""
+        """The criterion to train with, once the net is known to take rows of these types."""
         trial = trial_net(self.task.module, types.inputs)
         assert trial is not None
         output = empty_output(trial, types.inputs)
@@ -158,10 +156,8 @@ class TrainingJob:
             for x, x_valid in features.tiles(batch.column("x")):
                 tile = batch.slice(start, len(x_valid))
                 start += len(x_valid)
-                target, weight = (
-                    targets.read(tile.column("target")),
-                    weights.read(tile.column("weight")),
-                )
+                target = targets.read(tile.column("target"))
+                weight = weights.read(tile.column("weight"))
                 valid = x_valid & target.valid & weight.valid
                 if not valid.any():
                     continue
