@@ -21,7 +21,7 @@ def load(path: PathLike) -> Module:
     """
     if not (path := located(path)).is_dir():
         return model_file.load(path)
-    return module_of_stage(_only_stage_of_ours(path))
+    return module_of_stage(only_stage_of_ours(path))
 
 
 def module_of_stage(stage: AnyPath) -> Module:
@@ -46,7 +46,7 @@ def module_of_stage(stage: AnyPath) -> Module:
     return model_file.from_bytes(joined, stage)
 
 
-def _only_stage_of_ours(path: AnyPath) -> AnyPath:
+def only_stage_of_ours(path: AnyPath) -> AnyPath:
     stages = list(_stages(path))
     ours = [stage for stage in stages if (stage / STAGE_MODULE_FOLDER).is_dir()]
     if not ours:

@@ -107,8 +107,6 @@ class Drift(Record):
     max_shift: float | None = setting(checks.optional(checks.number(0)), None)
     max_null_share: float | None = setting(checks.optional(checks.number(0, 1)), None)
     max_unseen_share: float | None = setting(checks.optional(checks.number(0, 1)), None)
-    # Chance alone gives a PSI of about 9 / n for n values, and 0.25 is the customary limit.
-    min_count: int = setting(checks.integer(0), 100)
     top: int = setting(checks.integer(1), 20)
     plot: str | None = setting(_TEXT, None)
 

@@ -24,6 +24,9 @@ from sparknorm.spark.table_drift import table_drift
 
 # 1 is an error, and 2 a mistake in the flags.
 _DRIFTED = 3
+# Without drift, n times the index of n values is about chi-square with 9 degrees of freedom, and
+# the root of n times their shift is about normal. Each passes its bound under once in 1,000 times.
+_INDEX_BY_CHANCE, _SHIFT_BY_CHANCE = 30, 4
 _MOST_PANELS = 12
 # The heading and the format of each measure.
 _SHOWN = {
@@ -51,9 +54,8 @@ def run(job: config.Job) -> int:
         raise DataError(f"{source_path} has no rows")
     labels = report.columns[: report.columns.index("column") + 1]
     limits = job.drift
-    is_judged = (sf.col("count") >= limits.min_count) | _is_emptied()
-    passed = _passed(limits, is_judged)
-    badness = [passed, is_judged, _index(), sf.abs("mean_shift")]
+    passed = _passed(limits, beyond_chance=True)
+    badness = [passed, _index(), sf.abs("mean_shift")]
     ranked = report.orderBy(*(key.desc() for key in badness), *map(quoted, labels))
     worst = ranked.limit(limits.top).collect()
     headings = [*labels[:-1], "Column", *(heading for heading, _ in _SHOWN.values())]
@@ -64,12 +66,9 @@ def run(job: config.Job) -> int:
         write_output(job, report.drop(*BIN_COLUMNS), target)
     if binned := [row for row in worst if row.new_bins]:
         _draw(binned[:_MOST_PANELS], len(labels), limits.plot, path)
-    has_noisy_limit = limits.threshold is not None or limits.max_shift is not None
-    if has_noisy_limit and (small := report.where(~is_judged).count()):
+    if doubtful := report.where(_passed(limits, beyond_chance=False) & ~passed).count():
         terminal.complain(
-            "note",
-            f"{small:,} of {total:,} have fewer than {limits.min_count:,} values, too few to judge "
-            "their PSI and shift; --min-count sets that number",
+            "note", f"{doubtful:,} of {total:,} have too few values to tell their drift from chance"
         )
     if count := report.where(passed).count():
         terminal.say(f"Drift: {count:,} of {total:,} are past a limit.")
@@ -86,20 +85,21 @@ def _report(spark: SparkSession, job: config.Job, path: str, source_path: str) -
     return model.drift(rows, bins=True)
 
 
-def _is_emptied() -> Column:
-    return (sf.col("count") == 0) & (sf.col("fitted_null_share") < 1)
-
-
 def _index() -> Column:
     """A column that has lost all its values has no index, and counts as the worst of all."""
-    return sf.when(_is_emptied(), math.inf).otherwise(sf.col("psi"))
+    is_emptied = (sf.col("count") == 0) & (sf.col("fitted_null_share") < 1)
+    return sf.when(is_emptied, math.inf).otherwise(sf.col("psi"))
 
 
-def _passed(limits: config.Drift, is_judged: Column) -> Column:
-    """Whether a row of the report is past any limit. The shares count however few rows it has."""
+def _passed(limits: config.Drift, *, beyond_chance: bool) -> Column:
+    """Whether a row of the report is past any limit."""
+    index, shift, count = _index(), sf.abs("mean_shift"), sf.greatest("count", sf.lit(1))
+    if beyond_chance:
+        index = sf.when(index * count > _INDEX_BY_CHANCE, index)
+        shift = sf.when(shift * sf.sqrt(count) > _SHIFT_BY_CHANCE, shift)
     measures = [
-        (sf.when(is_judged, _index()), limits.threshold),
-        (sf.when(is_judged, sf.abs("mean_shift")), limits.max_shift),
+        (index, limits.threshold),
+        (shift, limits.max_shift),
         (sf.col("null_share"), limits.max_null_share),
         (sf.col("unseen_share"), limits.max_unseen_share),
     ]

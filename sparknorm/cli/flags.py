@@ -135,12 +135,6 @@ DRIFT = (
     Flag("--max-shift", "drift.max_shift", "The same for a mean's shift in deviations.", float),
     Flag("--max-null-share", "drift.max_null_share", "The same for a share of nulls.", float),
     Flag("--max-unseen-share", "drift.max_unseen_share", "The same for unseen values.", float),
-    Flag(
-        "--min-count",
-        "drift.min_count",
-        "The fewest values on which to judge a PSI or a shift; 100 by default.",
-        int,
-    ),
     Flag("--top", "drift.top", "How many rows to print; 20 by default.", int),
     Flag("--plot", "drift.plot", "Where the histograms go; NAME.drift.png by default."),
 )

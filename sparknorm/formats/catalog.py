@@ -19,7 +19,7 @@ from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, FormatError, SparknormWarning
 from sparknorm.files import AnyPath, check_writable, write_atomically
 from sparknorm.formats.hub import pretrained
-from sparknorm.loading import _only_stage_of_ours, module_of_stage
+from sparknorm.loading import module_of_stage, only_stage_of_ours
 
 _PROTOTXT = (".prototxt", ".pt", ".pbtxt")
 _OTHER_ENDINGS = (".caffemodel", ".bigdl", ".onnx", ".safetensors")
@@ -91,7 +91,7 @@ def open_model(
     if suffix == ".onnx":
         return Model(_onnx_module(path), shape or _format("onnx").input_shape(path))
     if path.is_dir():
-        stage = _only_stage_of_ours(path)
+        stage = only_stage_of_ours(path)
         return Model(module_of_stage(stage), shape, _job_of_stage(stage))
     with opened(path.read_bytes(), path) as (module, header):
         stored = checks.checked(

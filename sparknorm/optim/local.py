@@ -176,6 +176,8 @@ def _check_rows(rows: Rows, held_out: Array) -> None:
         numbers = array if array.dtype == object else [array]
         if not all(isinstance(part, str | bytes) or np.isfinite(part).all() for part in numbers):
             raise DataError(f"{name} holds NaN or infinity")
+    if held_out.ndim != 1:
+        raise ShapeError(f"is_validation has shape {held_out.shape}; give one flag for each row")
     check_weights(rows.weights)
     if (rows.weights < 0).any():
         raise DataError("weights must not be negative")

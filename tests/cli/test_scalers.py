@@ -44,12 +44,13 @@ def test_a_scaler_is_fitted_updated_and_watched(run, frame):
     assert_allclose(sparknorm.load("m.safetensors").predict(frame), expected, atol=1e-13)
 
     drift = ("drift", "--model", "m.safetensors", "--input", "moved.csv", "--threshold", 0.25)
-    printed = run(*drift, "--min-count", 40, code=3)
+    printed = run(*drift, code=3)
     assert printed.rindex("price") < printed.index("sales")
     assert "2 of 4 are past a limit" in printed
     assert Path("m.drift.png").read_bytes().startswith(b"\x89PNG")
     assert "too few" not in printed
-    assert "4 of 4 have fewer than 100 values" in run(*drift, "--max-shift", 1)
+    frame[:2].to_csv("moved.csv", index=False)
+    assert "4 of 4 have too few values" in run(*drift)
 
 
 @pytest.mark.slow
@@ -90,8 +91,7 @@ def test_updates_count_once_and_scaling_is_undone(run, frame, model):
     written("scaled.csv").drop(columns=["sales", "price"]).to_csv("only.csv", index=False)
     run("predict", "--model", model, "--input", "only.csv", "--output", "back.csv", "--inverse")
     assert_allclose(written("back.csv")[["sales", "price"]], frame[["sales", "price"]])
-    limits = ("--threshold", 0, "--min-count", 0)
-    run("drift", "--model", model, "--input", "all.csv", *limits, "--output", "drift.csv")
+    run("drift", "--model", model, "--input", "all.csv", "--threshold", 0, "--output", "drift.csv")
     assert written("drift.csv").psi.tolist() == [0] * 4
 
 
