@@ -53,7 +53,9 @@ def members(kind):
         )
         if inspect.isfunction(function) and name == function.__name__ and name[0] != "_":
             inherited = any(hasattr(base, name) for base in kind.__bases__)
-            if function.__doc__ or not inherited:
+            forms = (getattr(base, name, None) for base in kind.__mro__)
+            is_internal = any(hasattr(form, "is_internal") for form in forms)
+            if (function.__doc__ or not inherited) and not is_internal:
                 call = name if isinstance(member, property) else signature(name, function)
                 yield f"- `{call}` {' '.join(prose(function).split())}".rstrip()
 

@@ -1,6 +1,7 @@
 """Neural-network inference and training on Spark, with results that ignore the partitioning."""
 
-from sparknorm import errors, foreign, nn, optim
+from sparknorm import errors, nn, optim
+from sparknorm import foreign as _foreign  # noqa: F401  # A saved model may name its layers.
 from sparknorm.core.random import seed
 from sparknorm.formats.heads import without_head
 from sparknorm.formats.hub import pretrained
@@ -14,7 +15,6 @@ __all__ = [
     "__version__",
     "engine",
     "errors",
-    "foreign",
     "load",
     "nn",
     "optim",

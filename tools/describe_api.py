@@ -9,7 +9,7 @@ can be called, each as [name, kind, default], and None is a plain attribute.
 """
 
 import dataclasses
-import importlib
+import importlib.util
 import inspect
 import json
 import re
@@ -31,6 +31,7 @@ PACKAGES = (
     "sparknorm.formats.caffe",
     "sparknorm.formats.mlflow",
     "sparknorm.formats.onnx",
+    "sparknorm.formats.pytorch",
     "sparknorm.ml",
     "sparknorm.nn",
     "sparknorm.nn.init",
@@ -59,7 +60,8 @@ def _of_class(kind: type) -> dict[str, Any]:
     names = {*dir(kind), *dir(stage)}.union(*map(inspect.get_annotations, kind.__mro__))
     members: dict[str, Any] = {}
     for name in sorted(names):
-        if name in _PROTOCOLS or not name.startswith("_"):
+        is_internal = any(hasattr(getattr(b, name, None), "is_internal") for b in kind.__mro__)
+        if name in _PROTOCOLS or not (name.startswith("_") or is_internal):
             member = getattr(kind, name, None)
             members[name] = _arguments(member) if inspect.isroutine(member) else None
     members["<constructor>"] = _arguments(kind)
@@ -129,7 +131,8 @@ def describe() -> dict[str, Any]:
     from sparknorm.cli.commands import app
     from sparknorm.cli.config import Job
 
-    packages = {name: of_package(importlib.import_module(name)) for name in PACKAGES}
+    found = filter(importlib.util.find_spec, PACKAGES)
+    packages = {name: of_package(importlib.import_module(name)) for name in found}
     return packages | {"command line": of_commands(app), "job file": of_job_file(Job)}
 
 

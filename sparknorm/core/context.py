@@ -12,6 +12,7 @@ from sparknorm.arrays import Array
 from sparknorm.collective import ALONE, Collective
 from sparknorm.core.random import generator
 from sparknorm.errors import ConfigError, ShapeError, StateError
+from sparknorm.internal import internal
 
 if TYPE_CHECKING:
     from sparknorm.core.module import Module
@@ -51,6 +52,7 @@ class Context:
         """Run a module. Containers run their children through this."""
         return applied(module, x, self)
 
+    @internal
     def parts(self, module: Module, y: Value, names: Sequence[str] | int) -> tuple[Value, ...]:
         """The tensors of `module`'s result, of which there must be so many, or these names."""
         if isinstance(y, dict) and not isinstance(names, int) and y.keys() == set(names):
@@ -144,6 +146,7 @@ class Context:
 
         self.accumulate_in_place(module, name, multiply)
 
+    @internal
     def accumulate_in_place(
         self, module: Module, name: str, write: Callable[[Array], object]
     ) -> None:
@@ -155,6 +158,7 @@ class Context:
             write(gradient := np.zeros_like(getattr(module, name)))
             self.accumulate(module, name, gradient)
 
+    @internal
     def accumulate_rows(self, module: Module, name: str, ids: Array, gradients: Array) -> None:
         """`accumulate` a gradient that is 0 but for the rows `ids`, which are sorted and differ."""
         self.accumulate_in_place(module, name, lambda out: out.__setitem__(ids, gradients))

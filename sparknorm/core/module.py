@@ -31,6 +31,7 @@ from sparknorm.core.snapshot import Snapshot
 from sparknorm.core.type_inference import InputTypes, Meaning
 from sparknorm.errors import ConfigError, ShapeError, StateError
 from sparknorm.files import PathLike, write_atomically
+from sparknorm.internal import internal
 from sparknorm.plan import Instructions
 
 # What a layer says about its `apply`. A subclass with other maths must not inherit these.
@@ -180,6 +181,7 @@ class Module(_Declarative):
             return given
         return Meaning.SCORES if given is Meaning.SCORES or self.parameters() else Meaning.UNCLEAR
 
+    @internal
     def inference_instructions(self) -> Instructions:
         """The functions that do this layer's inference, one after the other, for a plan to fuse."""
         return [lambda x: applied(self, x, InferenceContext())[0]]
@@ -190,6 +192,7 @@ class Module(_Declarative):
     def has_type_rule(self) -> bool:
         return self.keeps_shape or type(self).output_type is not Module.output_type
 
+    @internal
     def wanted_types(self, inputs: Refs) -> Iterator[tuple[int, TensorType]]:
         """Each of the values `inputs` for which `input_type` asks a type, with that type."""
         if (wanted := self.input_type) is not None:
@@ -317,6 +320,7 @@ class Module(_Declarative):
         visit("", self)
         return dict(found.values())
 
+    @internal
     def parameter_slots(self) -> Iterator[tuple[str, Module, str]]:
         """For each parameter: its path, the layer that owns it, and its field there."""
         for path, module in self.modules().items():
@@ -338,6 +342,7 @@ class Module(_Declarative):
             own[f"grad_{name}"] = np.zeros_like(own[name])
         return np.asarray(own[f"grad_{name}"])
 
+    @internal
     def move_parameter(self, name: str, values: Array, gradient: Array) -> None:
         """Keep a parameter and its gradient in these arrays, which the caller owns, from now on."""
         values[...] = vars(self)[name]
@@ -405,10 +410,12 @@ class Module(_Declarative):
         """A JSON-ready account of the type, name, input, config and arrays of every layer."""
         return description.describe(self, "input")
 
+    @internal
     def sources_of_children(self, source: str) -> Iterator[str]:
         """What each child reads, for `describe`, where this module reads `source`."""
         return repeat(source)
 
+    @internal
     def further_description(self) -> dict[str, Any]:
         """Entries that `describe` adds to those that follow from the fields."""
         return {}

@@ -11,6 +11,7 @@ from sparknorm.arrays import Array, Shape, as_float
 from sparknorm.core import checks
 from sparknorm.core.records import Record, setting
 from sparknorm.errors import ConfigError, DataError, ShapeError
+from sparknorm.internal import internal
 
 FLOAT, INTEGER, TEXT, BYTES, TABLE = _KINDS = ("float", "integer", "text", "bytes", "table")
 
@@ -78,6 +79,7 @@ class TensorType(Record):
         """The same kind of values, with this `batch_shape`."""
         return dataclasses.replace(self, shape=batch_shape[1:], first_axis=batch_shape[0])
 
+    @internal
     def with_length(self, length: int) -> "TensorType":
         """The type of those rows in which whatever may vary has this length."""
         if not self.varies:
@@ -85,6 +87,7 @@ class TensorType(Record):
         sizes = tuple(length if size is None else size for size in self.shape or ())
         return dataclasses.replace(self, shape=sizes)
 
+    @internal
     def no_rows(self) -> Array:
         """A batch of this type with no rows."""
         if self.varies or self.kind not in (FLOAT, INTEGER):

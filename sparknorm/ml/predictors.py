@@ -15,6 +15,7 @@ from sparknorm.core import checks
 from sparknorm.core.context import Value
 from sparknorm.core.module import Module
 from sparknorm.errors import SchemaError, ShapeError
+from sparknorm.internal import internal
 from sparknorm.ml.bases import ModuleModel
 from sparknorm.ml.frames import checked_frame, scored_columns, spec_for, warn_of_local_times
 from sparknorm.ml.labels import by_class, frame_label_index, label_index
@@ -128,6 +129,7 @@ class NNModel(PredictorParams, ModuleModel, Model):
         scored = frame.assign(**added)
         return scored[scored[outputs[0].name].notna()] if invalid == "skip" else scored
 
+    @internal
     def reading(self) -> dict[str, Any]:
         """How this stage reads the net's output, as JSON that goes with the net into MLflow."""
         if not self.hasParam("threshold"):

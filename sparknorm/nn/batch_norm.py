@@ -11,6 +11,7 @@ from sparknorm.core.fields import InitialValues, Size, buffer, config, parameter
 from sparknorm.core.initializers import as_initializer
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, ShapeError
+from sparknorm.internal import internal
 from sparknorm.kernels.affine import Affine
 from sparknorm.kernels.layout import ChannelLayout
 from sparknorm.moments import Moments, merge_packed
@@ -67,6 +68,7 @@ class BatchNorm(Module):
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
         return self.normalize(x, ctx, self.fuse_relu)
 
+    @internal
     def normalize(self, x: Array, ctx: Context, relu: bool) -> tuple[Array, Pullback]:
         """`apply`, with a ReLU in the same pass over memory if `relu` is set.
 
@@ -153,6 +155,7 @@ class BatchNorm(Module):
             return Affine(mean, inverse_deviation, np.zeros(1), relu)
         return Affine(mean, inverse_deviation * self.weight, self.bias, relu)
 
+    @internal
     def record_batch(self, count: int, mean: Array, variance: Array, learns: bool) -> None:
         """Keep a batch's statistics, and if the layer `learns` move the running ones to them."""
         self.batch_mean, self.batch_var = mean, variance

@@ -15,6 +15,7 @@ from sparknorm.core.context import Context, Pullback, Value
 from sparknorm.core.fields import buffer, config
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, DataError, SchemaError, ShapeError
+from sparknorm.internal import internal
 from sparknorm.summaries.summary import IMPUTATIONS, METHODS, Packed, Recipe, Summary
 
 # A group's value in each group column. A date counts its days since 1970, and None is null.
@@ -148,6 +149,7 @@ class ColumnScaler(Module):
 
     # What `update` and `drift` go on from.
 
+    @internal
     def summaries(self) -> list[Packed]:
         """That of the whole table, and then those of the `keys` unless a table holds them."""
         if self.stored_summaries is None:
@@ -158,6 +160,7 @@ class ColumnScaler(Module):
         parts = [data[start:stop] for start, stop in pairwise([0, *stored[:count].tolist()])]
         return list(map(Packed, parts[::2], parts[1::2]))
 
+    @internal
     def fitted(self, whole: Packed, groups: Mapping[Key, Packed] | None) -> ColumnScaler:
         """A scaler like this one for these summaries. Equal data gives equal modules."""
         keys = _sorted(groups or ())
@@ -174,12 +177,14 @@ class ColumnScaler(Module):
         fitted.stored_summaries = np.concatenate([ends, words.view("<i8")[:, 0]], dtype=np.float64)
         return fitted
 
+    @internal
     def with_parameters(self, groups: Mapping[Key, Array]) -> ColumnScaler:
         """A copy of a scaler that has no `keys`, with these groups' rows in its `table`."""
         copy, keys = self.clone(), _sorted(groups)
         copy.keys, copy.table = tuple(keys), np.array([self.table[0], *map(groups.get, keys)])
         return copy
 
+    @internal
     def without_groups(self) -> ColumnScaler:
         """Only the parameters of the whole table, which are light to send."""
         return ColumnScaler(

@@ -13,6 +13,7 @@ from sparknorm.core import checks
 from sparknorm.core.context import Value, map_arrays
 from sparknorm.core.records import Record, setting
 from sparknorm.errors import DataError, ShapeError
+from sparknorm.internal import internal
 from sparknorm.nn.activations import log_softmax, sigmoid, softmax
 from sparknorm.nn.sums import sum_over
 
@@ -46,6 +47,7 @@ class Criterion(Record):
         losses, gradient = self.weighted_rows(output, target, weights)
         return float(losses.sum(dtype=np.float64)), gradient
 
+    @internal
     def weighted_rows(
         self, output: Value, target: Array, weights: Array | None
     ) -> tuple[Array, Value]:

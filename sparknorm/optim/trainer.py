@@ -13,6 +13,7 @@ from sparknorm.core.fields import Kind
 from sparknorm.core.module import Module
 from sparknorm.core.snapshot import FieldSnapshot
 from sparknorm.errors import ShapeError, TrainingError
+from sparknorm.internal import internal
 from sparknorm.nn.criteria import Criterion, check_weights
 from sparknorm.optim.buffers import FlatBuffers
 from sparknorm.optim.inputs import empty_output, training_dtype, training_inputs
@@ -52,6 +53,7 @@ class Trainer:
         # What the last `step` was prepared for, and the form of its output.
         self._prepared: tuple[Module, FieldSnapshot, Value, Value] | None = None
 
+    @internal
     def prepare(self, input_types: Value) -> FlatBuffers:
         """Get ready for `run_step` on such rows, with the module's fields as they are now."""
         training_dtype(self.module)
@@ -103,6 +105,7 @@ class Trainer:
         self._prepared = self.module, snapshot, types, output
         return output
 
+    @internal
     def run_step(self, batch: StepInput) -> tuple[float, float]:
         """`step` without its checks, after `prepare`. Returns the sums of losses and weights."""
         buffers = self._buffers

@@ -10,6 +10,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from sparknorm.arrays import Shape
 from sparknorm.core.signature import TensorType
+from sparknorm.internal import internal
 
 # The first in which AveragePool has dilations. A layer that needs a later one raises it.
 LEAST_OPSET = 19
@@ -48,6 +49,7 @@ class Builder:
         """Write the model in this opset at least, for an operator that earlier ones lack."""
         self.opset = max(self.opset, version)
 
+    @internal
     def enter(self, layer: str, output_shapes: list[Shape]) -> None:
         """What is added from now on belongs to this layer."""
         self._layer, self.output_shapes = layer, output_shapes
@@ -69,6 +71,7 @@ class Builder:
     def integers(self, role: str, values: Iterable[int]) -> str:
         return self.constant(role, list(values), np.int64)
 
+    @internal
     def publish(self, name: str, y: Wire) -> None:
         """Give an output its name."""
         if name != y.name:

@@ -25,6 +25,7 @@ from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import in_form_for, output_types
 from sparknorm.errors import FormatError
 from sparknorm.formats.guards import Budget
+from sparknorm.internal import internal
 from sparknorm.nn.sliding import Sliding
 
 PROBES = (0, 1)
@@ -117,6 +118,7 @@ class Trace:
         self.tensors: list[Tensor] = []
         self._unused_origins = itertools.count(BATCH + 1)
 
+    @internal
     def origins(self, shapes: Sequence[Shape], sources: Sequence[Tensor] = ()) -> Shape:
         """The origin of each axis. One that a layer only kept or moved has that of its source."""
 
@@ -159,6 +161,7 @@ class Trace:
         self.tensors.append(y)
         return y
 
+    @internal
     def add_step(self, operator: str, problem: str, x: Tensor, shrunk: Shape = ()) -> Tensor:
         """Record what no layer computes alone. It has the shape of `x`, with 1 on `shrunk`."""
         shapes = tuple(
@@ -170,6 +173,7 @@ class Trace:
         self.tensors.append(y)
         return y
 
+    @internal
     def fold(self, function: Callable[..., Any], *values: Value) -> Array | Sizes:
         """Compute an element-wise function of constants and sizes now."""
 
@@ -185,6 +189,7 @@ class Trace:
         origins = np.where(is_product, PRODUCT, COMPUTED)
         return sizes(results, np.where((given == FIXED).all(axis=0), FIXED, origins))
 
+    @internal
     def rearrange(self, function: Callable[..., Any], *values: Value) -> Array | Sizes:
         """Pick, move or repeat constants and sizes now. Each number keeps its origin."""
         results = self._for_each_probe(function, values)

@@ -27,6 +27,7 @@ from sparknorm.core.module import Module
 from sparknorm.core.signature import FLOAT, TABLE, TensorType
 from sparknorm.core.tracing import trace
 from sparknorm.errors import ConfigError, ShapeError, SparknormWarning
+from sparknorm.internal import internal
 from sparknorm.nn.embedding import row_gradients
 from sparknorm.nn.tables.coder import Codes, Layout, TableCoder, codes_of
 from sparknorm.nn.tables.codings import Coding
@@ -139,10 +140,12 @@ class TableEncoder(Module):
             self._layout = self.codings, Layout(self.codings)
         return self._layout[1]
 
+    @internal
     def coder(self) -> TableCoder:
         """The module that gives what this one takes with `takes_codes`."""
         return TableCoder(self.codings, self.weight.dtype.name)
 
+    @internal
     def fit_columns(
         self,
         names: Sequence[str],
