@@ -101,6 +101,10 @@ def load(model_uri: PathLike) -> Module:
             if not (is_remote(str(model_uri)) and "registered artifact repository" in str(error)):
                 raise
             folder = model_uri  # MLflow does not know the scheme, but Spark may.
+        except OSError:
+            if not str(model_uri).startswith(("hdfs:", "viewfs:")):
+                raise
+            folder = model_uri  # MLflow needs Hadoop's native library for these, and Spark none.
         file = located(folder) / "data" / _FILE
         if not file.is_file():
             raise FormatError(f"{model_uri} is not an MLflow model of a sparknorm module")
