@@ -15,7 +15,7 @@ from sparknorm.core.context import arrays_in
 from sparknorm.optim.virtual_shards import owners, shard_count
 from sparknorm.testing.same_bits import trained_fingerprint
 from tests.nn.layer_table import TABLE, ids_beside_floats
-from tests.optim.whole_fits import FITS, GOLDEN_DEFAULT_FIT, default_fit, outcome
+from tests.optim.whole_fits import FITS, GOLDEN_DEFAULT_FIT, TRAINABLE, default_fit, outcome
 
 WORKERS = [2, 3, 4, 7]
 BACKWARDS = slice(None, None, -1)
@@ -52,9 +52,6 @@ def test_a_fit_ignores_workers_threads_row_order_and_a_resume(
     with sparknorm.threads(3):
         outcome(index, dtype, checkpoint_dir=tmp_path, max_steps=2, num_workers=WORKERS[index % 4])
         assert outcome(index, dtype, checkpoint_dir=tmp_path, num_workers=1 + index % 2) == expected
-
-
-TRAINABLE = [name for name, row in TABLE.items() if row.differentiable]
 
 
 @pytest.mark.parametrize(("index", "name"), list(enumerate(TRAINABLE)))

@@ -10,6 +10,7 @@ from sparknorm.arrays import FLOAT_TYPES
 from sparknorm.testing.same_bits import trained_fingerprint
 from tests.nn.layer_table import TABLE
 
+TRAINABLE = [name for name, row in TABLE.items() if row.differentiable]
 # It changes only when the order of some arithmetic does, and then so do users' models.
 GOLDEN_DEFAULT_FIT = "ea050557647c3d6f5050ac703cdbeee5c26abff2e19b6db48eef8e3e1ce21fdc"
 
@@ -78,8 +79,8 @@ def fingerprints():
     found = {"default": default_fit()}
     for dtype in FLOAT_TYPES:
         found |= {f"{index} {dtype}": outcome(index, dtype) for index in range(len(FITS))}
-        for name, row in TABLE.items():
-            found[f"{name} {dtype}"] = trained_fingerprint(*row.sample(), dtype)
+        for name in TRAINABLE:
+            found[f"{name} {dtype}"] = trained_fingerprint(*TABLE[name].sample(), dtype)
     return found
 
 
