@@ -50,7 +50,8 @@ test-clusters: .venv/has-test
 
 # Spark 3.5, and the oldest version of every other dependency.
 test-oldest: .venv-oldest/has-test
-	$(OLDEST_PYTEST) tests/nn tests/optim tests/spark tests/cli tests/formats/caffe tests/formats/bigdl
+	$(OLDEST_PYTEST) tests/nn tests/optim tests/spark tests/cli tests/summaries tests/tables \
+		tests/formats/caffe tests/formats/bigdl
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ROWS)
@@ -79,5 +80,5 @@ $(BIN)/python:
 	touch $@
 
 .venv-oldest/has-test: .venv-oldest/has-pytest
-	$(INSTALL_OLDEST) --editable . 'opencv-python-headless<5' torch==2.13.0
+	$(INSTALL_OLDEST) --editable . 'opencv-python-headless<5' torch==2.13.0 onnx onnxruntime
 	touch $@

@@ -12,6 +12,8 @@ from sparknorm.cli.csv_numbers import NUMBER
 from sparknorm.errors import ConfigError, DataError
 
 _SEPARATORS = ",;\t|"
+# As for Spark, a cell may be as long as a JVM's string. Python's default would refuse a long text.
+_LONGEST_CELL = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class CsvLayout:
         quote = "" if source.quote.lower() == "none" else source.quote
         if len(quote) > 1 or quote == separator:
             raise ConfigError(f"--quote must be 'none' or a character of its own, got {quote!r}")
+        csv.field_size_limit(_LONGEST_CELL)
         try:
             layouts = [cls._split(lines, mark, quote, source) for mark in separator or _SEPARATORS]
         except (csv.Error, ValueError) as error:

@@ -120,6 +120,12 @@ def in_accepted_form(net: Module, x: Value) -> Value:
     if isinstance(x, np.ndarray):
         return x
     if net.takes_several:
+        if hasattr(x, "iloc") and net.input_names:  # A pandas frame, with a column for each input.
+            if missing := [name for name in net.input_names if name not in x]:
+                raise ShapeError(
+                    f"{net.label} takes the input {missing[0]!r}, but no column has that name"
+                )
+            return {name: x[name].to_numpy() for name in net.input_names}
         return tuple(x) if isinstance(x, list) else x
     is_records = isinstance(x, list) and x and all(isinstance(row, dict) for row in x)
     if is_records and wanted_types(trace(net)).kind == TABLE:

@@ -9,7 +9,7 @@ from sparknorm.errors import ConfigError
 from sparknorm.ml.bases import ModuleEstimator, ModuleModel
 from sparknorm.ml.params import NAME, NAMES, TensorParams, param
 from sparknorm.ml.top_classes import add_top_classes
-from sparknorm.spark.inputs import source_for
+from sparknorm.spark.inputs import Columns, source_for
 from sparknorm.spark.statistics import fit_statistics
 from sparknorm.spark.transform import transform
 from sparknorm.spark.writer import OUTPUT_TYPE
@@ -46,7 +46,12 @@ class ModuleTransformer(_ColumnParams, ModuleModel, Model):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         self._check_dataset(dataset)
         module, invalid = self.module, self._value("handleInvalid")
-        columns = self._input_columns("inputCol", "inputCols")
+        is_named = any(map(self.isSet, ("inputCol", "inputCols", "inputMap")))
+        columns: Columns
+        if module.takes_several and module.input_names and not is_named:
+            columns = {name: name for name in module.input_names}
+        else:
+            columns = self._input_columns("inputCol", "inputCols")
         shape, image = self._value("inputShape"), self._value("image")
         source = source_for(module, dataset, columns, shape, image, invalid)
         output, kind = self._one_of("outputCol", "outputCols"), self._value("outputType")

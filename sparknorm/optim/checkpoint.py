@@ -152,7 +152,7 @@ class Checkpoint:
         )
         same["the data"] = header["data"] == self._header["data"]
         schedule = mine.optimizer.schedule
-        same["the number of steps"] = (
+        same["the number of steps, which the epochs set and a schedule may span"] = (
             header["total_steps"] == total
             if schedule and schedule.spans_the_fit
             else position.step <= total

@@ -86,6 +86,10 @@ def test_each_guess_can_be_overruled(text, keys, names, rows):
     assert (found.names, len(found.rows)) == (names, rows)
 
 
+def test_a_cell_may_hold_a_whole_document():
+    assert layout('id,text\n1,"' + "a, b " * 40_000 + '"').rows == [["1", "a, b " * 40_000]]
+
+
 def test_a_thousands_mark_settles_the_decimal_mark():
     found = layout("a;b\n1.352;2")
     assert decimal_mark(found, ["a"], thousands=".") == ","

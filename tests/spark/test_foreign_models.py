@@ -10,6 +10,8 @@ from PIL import Image
 
 import sparknorm
 from sparknorm import nn
+from sparknorm.errors import ConfigError
+from sparknorm.formats import onnx
 from sparknorm.ml import ModuleTransformer
 from sparknorm.spark import read_images
 from tests.cli.conftest import run  # noqa: F401
@@ -40,6 +42,8 @@ def test_texts_keep_their_order_and_their_bits(route, spark, tmp_path):
     stage = ModuleTransformer(module=net, inputCol="text", handleInvalid="keep", route=route)
     wanted = [None if text is None else net.predict([text])[0].tolist() for text in texts]
     assert [row.output for row in stage.transform(df).collect()] == wanted
+    with pytest.raises(ConfigError, match="gives embeddings"):
+        stage.setTopK(2).transform(df)
 
 
 def test_top_k_names_the_classes_and_passes_over_a_bad_file(spark, tmp_path):
@@ -90,6 +94,11 @@ def test_the_command_wraps_a_pipeline_of_scikit_learn(run, spark):  # noqa: F811
     )
     assert "will run in onnxruntime" in said
     assert [row["output_label"] for row in rows_of("o.csv")] == pipeline.predict(table).tolist()
+
+    net, wanted = onnx.wrap("m.onnx"), pipeline.predict(table).tolist()
+    assert net.predict(table)["output_label"].tolist() == wanted
+    scored = ModuleTransformer(module=net).transform(spark.createDataFrame(table))
+    assert [row.output.output_label for row in scored.collect()] == wanted
 
 
 @pytest.mark.slow
