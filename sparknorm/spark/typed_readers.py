@@ -111,10 +111,9 @@ class _Strings(Reader):
         return max(_GROWTH * size, _LEAST_FILE_WIDTH)
 
     def read(self, column: Any) -> Tile:
-        wanted = (pa.string(), pa.large_string(), pa.string_view())
-        if self._spec.kind != TEXT:
-            wanted = (pa.binary(), pa.large_binary(), pa.binary_view())
-        if column.type not in (*wanted, pa.null()):
+        plain = "string" if self._spec.kind == TEXT else "binary"
+        # By name, since older versions of pyarrow have no views.
+        if str(column.type) not in (plain, f"large_{plain}", f"{plain}_view", "null"):
             raise SchemaError(f"{self._spec.label} holds {column.type}, not {self._spec.kind}")
         if not (valid := present_rows(column)).all():
             self._reject("has a null row")
