@@ -1,4 +1,3 @@
-import ctypes.util
 import os
 import re
 import shlex
@@ -95,7 +94,7 @@ def test_the_entry_scripts_kubernetes_roles_train_together(tmp_path):
 
 
 @pytest.mark.skipif(
-    os.getuid() != 0 or not ctypes.util.find_library("nss_wrapper"),
+    os.getuid() != 0 or not any(Path("/usr/lib").glob("*/libnss_wrapper.so")),
     reason="needs root and Debian's libnss-wrapper",
 )
 def test_the_entry_script_names_a_user_id_that_has_no_name():
