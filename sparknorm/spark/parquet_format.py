@@ -70,7 +70,8 @@ def file_format(spark: SparkSession, schema: st.StructType) -> FileFormat | None
         fields = list(_stored_type(schema))
     except _NeedsSparksWriterError:
         return None
-    has_times = any(kind in _TIME_TYPES for kind in types_within(schema))
+    # In Spark 3.5 a Vector's type, like any user-defined one, has no hash to look it up by.
+    has_times = any(kind in list(_TIME_TYPES) for kind in types_within(schema))
     for name, harmless in (_SETTINGS | (_TIME_SETTINGS if has_times else {})).items():
         if internals.setting(spark, name).lower() not in map(str.lower, harmless):
             return None
@@ -118,6 +119,7 @@ def _stored_type(kind: st.DataType) -> Any:
         return pa.map_(_stored_type(kind.keyType), _stored_type(kind.valueType))
     if isinstance(kind, st.DecimalType) and 0 <= kind.scale <= kind.precision:
         return pa.decimal128(kind.precision, kind.scale)
-    if (found := _OTHER_TYPES.get(kind, arrow_type(kind))) is None:
+    found = _OTHER_TYPES.get(kind) if isinstance(kind, st.AtomicType) else None
+    if (found := arrow_type(kind) if found is None else found) is None:
         raise _NeedsSparksWriterError
     return found

@@ -165,4 +165,4 @@ def arrow_type(kind: st.DataType) -> Any:
     if isinstance(kind, st.ArrayType):
         element = arrow_type(kind.elementType)
         return None if element is None else pa.list_(element)
-    return _ARROW_TYPES.get(kind)
+    return _ARROW_TYPES.get(kind) if isinstance(kind, st.AtomicType) else None
