@@ -80,5 +80,5 @@ $(BIN)/python:
 	touch $@
 
 .venv-oldest/has-test: .venv-oldest/has-pytest
-	$(INSTALL_OLDEST) --editable . 'opencv-python-headless<5' torch==2.13.0 onnx onnxruntime
+	$(INSTALL_OLDEST) --editable . 'opencv-python-headless<5' torch==2.13.0 matplotlib onnx onnxruntime
 	touch $@

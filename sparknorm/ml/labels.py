@@ -93,7 +93,8 @@ def label_index(df: DataFrame, label: str, classes: Sequence[Any]) -> Column:
         column = sf.when(~sf.isnan(column), column)
     else:
         column, classes = column.cast("bigint"), [int(name) for name in classes]
-    place = sf.array_position(constants(classes), column)
+    # In Spark 3.5, Python's own array_position takes no column as the value.
+    place = sf.call_function("array_position", constants(classes), column)
     return sf.when(place == 0, len(classes)).otherwise(place - 1).cast("double")
 
 
