@@ -33,6 +33,8 @@ def model(df):
     return NNClassifier().fit(df)
 
 
+@pytest.mark.oldest
+@pytest.mark.connect
 def test_the_defaults_learn_a_raw_table(model):
     scored = model.predict(mixed(seed=1))
     assert model.labels == ["no", "yes"]
