@@ -1,12 +1,14 @@
 """Integers, text, free lengths and several inputs, from Spark's schema to the net and back."""
 
 import io
+import sys
 
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
+from pyspark import cloudpickle
 from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.evaluation import MulticlassClassificationEvaluator
 from pyspark.ml.tuning import CrossValidator
@@ -23,6 +25,9 @@ from sparknorm.ml import (
 )
 from sparknorm.spark import ImageOptions, module_udf
 from tests.formats.onnx.models import run
+
+# The executors of a cluster cannot import this file.
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
 class Length(nn.Module):
