@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import numpy as np
 from numpy.testing import assert_allclose
 from pyspark.ml.feature import RobustScaler, StandardScaler, VectorAssembler
 from pyspark.sql import functions as sf
@@ -79,7 +78,7 @@ def updates(spark, scratch):
     )
     after_many, after_few = _scaler().fit(seen), _scaler().fit(seen.where("id < 10000"))
     refit = partial(_scaler().fit, seen.union(new))
-    assert np.array_equal(after_many.update(new).module.table, refit().module.table)
+    assert after_many.update(new).module == refit().module
     contestants = {
         OURS: partial(after_many.update, new),
         "the same after 10,000 rows": partial(after_few.update, new),
