@@ -236,6 +236,7 @@ def test_a_small_csv_is_fitted_on_the_driver_as_on_the_executors(run, tmp_path, 
     assert on_driver == fingerprint("executors.safetensors")
 
 
+@pytest.mark.slow
 def test_doctor_finds_nothing_wrong(run):
     printed = run("doctor")
     assert "4 reach each other" in printed

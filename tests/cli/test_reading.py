@@ -120,6 +120,7 @@ def test_an_existing_path_is_taken_literally(rows, put, tmp_path):
     assert "among names with a colon" in refusal(rows, tmp_path / "*.csv")
 
 
+@pytest.mark.slow
 def test_a_stream_reads_what_a_batch_reads_and_goes_on(spark, run, put, tmp_path):
     nn.MulConstant(2).save("m.safetensors")
     source = tmp_path / "in [1]"

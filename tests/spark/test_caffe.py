@@ -38,6 +38,7 @@ def test_a_detector_gives_each_row_its_own_boxes(spark):
     assert not np.allclose(y[0], y[1])
 
 
+@pytest.mark.slow
 def test_caffes_predictions_with_batch_norm(spark):
     net = caffe.load(DATA / "fmnist_bn_deploy.prototxt", DATA / "fmnist_bn_iter600.caffemodel")
     with np.load(DATA / "fmnist_bn.caffe.npz") as recorded:

@@ -79,6 +79,7 @@ def test_one_command_embeds_a_csv_column(run, spark, tmp_path):  # noqa: F811
     assert np.array_equal(found, sparknorm.pretrained(folder).predict(["a good, bad film", "12"]))
 
 
+@pytest.mark.slow
 def test_the_command_wraps_a_pipeline_of_scikit_learn(run, spark):  # noqa: F811
     pipeline, table, model = shop_pipeline(LogisticRegression())
     Path("m.onnx").write_bytes(model.SerializeToString())

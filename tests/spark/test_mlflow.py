@@ -38,14 +38,10 @@ def two_outputs():
     return net.add(nn.Reshape((3, 2)), outputs="pairs")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
-    [
-        lambda: nn.Linear(4, 3),
-        pytest.param(lambda: nn.Reshape((2, 2)), marks=pytest.mark.slow),
-        pytest.param(one_number, marks=pytest.mark.slow),
-        pytest.param(two_outputs, marks=pytest.mark.slow),
-    ],
+    [lambda: nn.Linear(4, 3), lambda: nn.Reshape((2, 2)), one_number, two_outputs],
     ids=["vector", "matrix", "number", "two outputs"],
 )
 def test_spark_udf_finds_its_result_type(spark, build, tmp_path, rng, monkeypatch):

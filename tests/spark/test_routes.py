@@ -271,6 +271,7 @@ def test_a_dotted_name_beside_a_struct(spark, tmp_path):
     assert doubling("auto", inputCol="a.b").transform(df).first().y == [2.0]
 
 
+@pytest.mark.slow
 def test_a_file_replaced_after_spark_read_it_is_an_error(spark, tmp_path):
     needs_classic(spark)
     folder = put(tmp_path / "table", ROWS)
