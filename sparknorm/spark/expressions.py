@@ -119,15 +119,20 @@ def _with_factor(
     columns. So no filter on an output is moved below a join, or grows by the text of every stage
     before it. The error is raised after the generator, so only if an output is used.
     """
-    valid = sf.lit(True) if source.spec.keeps_invalid_cells else sf.expr(_finite(inputs))
-    factor = sf.when(valid, sf.expr(inverse_norm))
-    if not source.spec.strict:
-        return df.select("*", sf.stack(sf.lit(1), factor).alias(name))
+    is_finite = _finite([f"coalesce({x}, float('nan'))" for x in inputs])
+    valid = sf.lit(True) if source.spec.keeps_invalid_cells else sf.expr(is_finite)
     unchecked, fault = f"{name}_unchecked", f"{name}_fault"
-    both = sf.stack(sf.lit(1), factor, sf.when(~valid, _first_fault(inputs)))
+    parts = {unchecked if source.spec.strict else name: sf.when(valid, sf.expr(inverse_norm))}
+    if source.spec.strict:
+        parts[fault] = sf.when(~valid, _first_fault(inputs))
+    # Spark puts a generator's arguments and all that follows it into one method, which the JVM
+    # compiles only if it is short. So the parts are computed in a projection of their own.
+    before = {f"{part}_before": value for part, value in parts.items()}
+    df = df.withColumns(before).select("*", sf.stack(sf.lit(1), *before).alias(*parts))
+    if not source.spec.strict:
+        return df
     error = _error_for(sf.col(fault), source.spec.names)
-    checked = sf.when(sf.col(fault).isNull(), sf.col(unchecked)).otherwise(error)
-    return df.select("*", both.alias(unchecked, fault)).withColumn(name, checked)
+    return df.withColumn(name, sf.when(sf.col(fault).isNull(), sf.col(unchecked)).otherwise(error))
 
 
 def _mapped(formula: Formula, column: int, value: str) -> str:
@@ -194,11 +199,9 @@ _CAUSES = ("has a null row", "holds NaN", "holds infinity")
 
 def _first_fault(inputs: Sequence[str]) -> Column:
     """A number for the first invalid column of a row and its cause: 3 * column + cause."""
-    branches = (
-        f"WHEN NOT ({_finite([x])}) THEN {3 * i} + IF({x} IS NULL, 0, IF(isnan({x}), 1, 2))"
-        for i, x in enumerate(inputs)
-    )
-    return sf.expr(f"CASE {' '.join(branches)} END")
+    cause = "IF(x IS NULL, 0, IF(isnan(x), 1, 2))"
+    fault = f"IF({_finite(['x'])}, NULL, 3 * i + {cause})"
+    return sf.expr(f"array_min(transform(array({', '.join(inputs)}), (x, i) -> {fault}))")
 
 
 def _error_for(fault: Column, names: Sequence[str]) -> Column:

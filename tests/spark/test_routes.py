@@ -525,6 +525,19 @@ def test_the_plan_of_the_sql_route_grows_linearly(spark, invalid):
     assert plan_length(16, 4) < 1.3 * 8 * plan_length(4, 2)
 
 
+@pytest.mark.parametrize("invalid", ["error", "skip", "keep"])
+def test_the_jvm_can_compile_the_code_of_the_sql_route(spark, invalid):
+    needs_classic(spark)
+    names = [f"c{i}" for i in range(28)]
+    df = spark.range(9).selectExpr(*(f"nullif(id, {i}D) + 1D AS {n}" for i, n in enumerate(names)))
+    net = nn.Sequential(nn.MulConstant(2), nn.BatchNorm(len(names)), nn.Normalize())
+    stage = doubling("sql", module=net, inputCols=names, handleInvalid=invalid)
+    stages = stage.transform(df.localCheckpoint())._jdf.queryExecution().debug().codegenToSeq()
+    sizes = [stages.apply(i)._3().maxMethodCodeSize() for i in range(stages.size())]
+    # HotSpot interprets a longer method, which makes the route ten times as slow.
+    assert 0 < max(sizes) < 8000
+
+
 def test_the_sql_route_takes_a_stream(spark, with_a_null_row, tmp_path):
     source = put(tmp_path / "in", ROWS, extra={"a": [1.0, None, 3.0, 4.0]})
     stream = spark.readStream.schema("id long, a double").parquet(source)
