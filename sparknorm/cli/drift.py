@@ -50,11 +50,14 @@ def run(job: config.Job) -> int:
     target = None if fitted and "output.path" not in job.flagged else optional_table(spark, job)
     with terminal.working("measuring the drift"):
         report = _report(spark, job, path, source_path)
-    if not (total := report.count()):
-        raise DataError(f"{source_path} has no rows")
-    labels = report.columns[: report.columns.index("column") + 1]
     limits = job.drift
     passed = _passed(limits, beyond_chance=True)
+    is_doubtful = _passed(limits, beyond_chance=False) & ~passed
+    counts = report.agg(sf.count("*"), sf.count_if(passed), sf.count_if(is_doubtful))
+    ((total, drifted, doubtful),) = counts.collect()
+    if not total:
+        raise DataError(f"{source_path} has no rows")
+    labels = report.columns[: report.columns.index("column") + 1]
     badness = [passed, _index(), sf.abs("mean_shift")]
     ranked = report.orderBy(*(key.desc() for key in badness), *map(quoted, labels))
     worst = ranked.limit(limits.top).collect()
@@ -66,13 +69,13 @@ def run(job: config.Job) -> int:
         write_output(job, report.drop(*BIN_COLUMNS), target)
     if binned := [row for row in worst if row.new_bins]:
         _draw(binned[:_MOST_PANELS], len(labels), limits.plot, path)
-    if doubtful := report.where(_passed(limits, beyond_chance=False) & ~passed).count():
+    if doubtful:
         terminal.complain(
             "note", f"{doubtful:,} of {total:,} have too few values to tell their drift from chance"
         )
-    if count := report.where(passed).count():
-        terminal.say(f"Drift: {count:,} of {total:,} are past a limit.")
-    return _DRIFTED if count else 0
+    if drifted:
+        terminal.say(f"Drift: {drifted:,} of {total:,} are past a limit.")
+    return _DRIFTED if drifted else 0
 
 
 def _report(spark: SparkSession, job: config.Job, path: str, source_path: str) -> DataFrame:

@@ -26,7 +26,7 @@ from sparknorm.files import located
 from sparknorm.formats import catalog
 from sparknorm.ml import Scaler, ScalerModel
 from sparknorm.nn import ColumnScaler
-from sparknorm.spark.columns import find, is_number
+from sparknorm.spark.columns import find, is_number, type_of
 from sparknorm.spark.folders import Folder
 from sparknorm.spark.paths import anchored
 from sparknorm.spark.remote_errors import sql_error
@@ -85,7 +85,7 @@ def _fitted(spark: SparkSession, job: config.Job, path: str) -> tuple[ScalerMode
         raise ConfigError("--columns names only group columns")
     scaler = Scaler(
         **({"inputCol": names[0]} if len(names) == 1 else {"inputCols": names}),
-        **_outputs(job.output, names, is_number(find(table.df, names[0])[1])),
+        **_outputs(job.output, names, is_number(type_of(table.df, names[0]))),
         method=section.method,
         groupCols=groups,
         impute=section.impute,

@@ -13,7 +13,7 @@ from pyspark.sql import types as st
 from sparknorm.arrays import Array
 from sparknorm.core import checks
 from sparknorm.errors import ConfigError, DataError, SchemaError
-from sparknorm.spark.columns import Source, column_spec, find, is_number
+from sparknorm.spark.columns import Source, column_spec, find, is_number, type_of
 from sparknorm.spark.reader import invalid_message
 from sparknorm.spark.remote_errors import plain_errors
 
@@ -40,7 +40,7 @@ def _as_key(label: object) -> str:
 
 
 def holds_text(df: DataFrame, label: str) -> bool:
-    return isinstance(find(df, label)[1], st.StringType)
+    return isinstance(type_of(df, label), st.StringType)
 
 
 def count_labels(df: DataFrame, label: str, *, strict: bool = False) -> dict[Any, int]:

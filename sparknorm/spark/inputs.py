@@ -20,7 +20,7 @@ from sparknorm.core.signature import FLOAT, INTEGER, TensorType
 from sparknorm.core.type_inference import named_inputs, sized, unsized_layers
 from sparknorm.errors import ConfigError, DataError, SchemaError
 from sparknorm.nn.tables.encoder import encoder_of
-from sparknorm.spark.columns import Source, column_names, element_of, find
+from sparknorm.spark.columns import Source, column_names, element_of, type_of
 from sparknorm.spark.images import ImageOptions
 from sparknorm.spark.reader import ColumnSpec
 from sparknorm.spark.remote_errors import plain_errors
@@ -79,7 +79,7 @@ def source_for(
 
 def _refuse_text(df: DataFrame, names: str | Sequence[str]) -> None:
     for name in checks.checked("input", "columns", column_names, names):
-        if isinstance(element_of(find(df, name)[1])[0], st.StringType):
+        if isinstance(element_of(type_of(df, name))[0], st.StringType):
             raise SchemaError(f"column {name!r} {TEXT_FOR_INTEGERS}")
 
 
@@ -144,5 +144,5 @@ def _for_files(
 ) -> ImageOptions | None:
     """Among several inputs, image options apply to each binary column that must give floats."""
     first = names if isinstance(names, str) else names[0]
-    is_file = wanted.kind == FLOAT and isinstance(find(df, first)[1], st.BinaryType)
+    is_file = wanted.kind == FLOAT and isinstance(type_of(df, first), st.BinaryType)
     return image if is_file else None

@@ -40,15 +40,13 @@ _TIME_SETTINGS = {
 # Parquet's own settings include encryption. The others concern permissions and `_SUCCESS`.
 _HADOOP_SETTINGS = r"^(parquet\.|fs\.permissions\.|mapreduce\.fileoutputcommitter\.marksuccess)"
 _HADOOP_DEFAULTS = {"fs.permissions.umask-mode": "022"}
-_TIME_TYPES: dict[st.DataType, Any] = {
-    st.DateType(): pa.date32(),
-    st.TimestampType(): pa.timestamp("us", "UTC"),
-    st.TimestampNTZType(): pa.timestamp("us"),
-}
+_TIME_TYPES = st.DateType | st.TimestampType | st.TimestampNTZType
 _OTHER_TYPES: dict[st.DataType, Any] = {
     st.StringType(): pa.string(),
     st.BinaryType(): pa.binary(),
-    **_TIME_TYPES,
+    st.DateType(): pa.date32(),
+    st.TimestampType(): pa.timestamp("us", "UTC"),
+    st.TimestampNTZType(): pa.timestamp("us"),
 }
 
 
@@ -70,8 +68,7 @@ def file_format(spark: SparkSession, schema: st.StructType) -> FileFormat | None
         fields = list(_stored_type(schema))
     except _NeedsSparksWriterError:
         return None
-    # In Spark 3.5 a Vector's type, like any user-defined one, has no hash to look it up by.
-    has_times = any(kind in list(_TIME_TYPES) for kind in types_within(schema))
+    has_times = any(isinstance(kind, _TIME_TYPES) for kind in types_within(schema))
     for name, harmless in (_SETTINGS | (_TIME_SETTINGS if has_times else {})).items():
         if internals.setting(spark, name).lower() not in map(str.lower, harmless):
             return None
@@ -119,7 +116,8 @@ def _stored_type(kind: st.DataType) -> Any:
         return pa.map_(_stored_type(kind.keyType), _stored_type(kind.valueType))
     if isinstance(kind, st.DecimalType) and 0 <= kind.scale <= kind.precision:
         return pa.decimal128(kind.precision, kind.scale)
-    found = _OTHER_TYPES.get(kind) if isinstance(kind, st.AtomicType) else None
-    if (found := arrow_type(kind) if found is None else found) is None:
+    if isinstance(kind, st.AtomicType) and kind in _OTHER_TYPES:
+        return _OTHER_TYPES[kind]
+    if (found := arrow_type(kind)) is None:
         raise _NeedsSparksWriterError
     return found

@@ -87,8 +87,8 @@ class Histograms:
         bits, cuts = np.ascontiguousarray(x, np.float64).view(np.int64), earlier.cuts.copy()
         if not for_size(bucket_loops.count, x.size)(bits, cuts, keys, counts):
             return cls.of(x, resolution)
-        columns = np.nonzero(counts)[0]
-        keys, counts = keys[counts > 0] << cuts[columns], counts[counts > 0]
+        columns, slots = np.nonzero(counts)
+        keys, counts = keys[columns, slots] << cuts[columns], counts[columns, slots]
         order, starts = np.lexsort((keys, columns)), np.searchsorted(columns, range(len(cuts) + 1))
         return cls(keys[order], counts[order], starts, cuts)._thinned(resolution)
 
