@@ -25,7 +25,14 @@ from sparknorm.core.signature import object_array
 from sparknorm.errors import ConfigError, SparknormWarning
 from sparknorm.ml import ModuleTransformer, NNClassificationModel
 from sparknorm.spark import fit_statistics, internals, module_udf, parquet_scan
-from tests.spark.support import is_classic, needs_classic, needs_spark, no_jobs, setting
+from tests.spark.support import (
+    is_classic,
+    needs_classic,
+    needs_spark,
+    no_jobs,
+    setting,
+    spark_version,
+)
 
 FAILS = "fails"
 ROWS = [[1.0, 2.0], None, [3.0, 5.0], [4.0, 9.0]]
@@ -528,7 +535,7 @@ def test_the_plan_of_the_sql_route_grows_linearly(spark, invalid):
 @pytest.mark.parametrize("invalid", ["error", "skip", "keep"])
 def test_the_jvm_can_compile_the_code_of_the_sql_route(spark, invalid):
     needs_classic(spark)
-    names = [f"c{i}" for i in range(28)]
+    names = [f"c{i}" for i in range(28 if spark_version(spark) >= (4,) else 24)]
     df = spark.range(9).selectExpr(*(f"nullif(id, {i}D) + 1D AS {n}" for i, n in enumerate(names)))
     net = nn.Sequential(nn.MulConstant(2), nn.BatchNorm(len(names)), nn.Normalize())
     stage = doubling("sql", module=net, inputCols=names, handleInvalid=invalid)
