@@ -150,6 +150,7 @@ def test_a_wrapped_net_that_gives_probabilities_is_not_squashed_again(spark):
     assert (row.probability[1], row.prediction) == (pytest.approx(0.9526, abs=1e-4), 1)
 
 
+@pytest.mark.slow
 def test_each_fit_of_a_cross_validator_has_its_own_checkpoint(spark, tmp_path):
     df = spark.range(24).selectExpr(
         "array(id / 24) AS features", "double(id > 11) AS label", "int(id % 2) AS fold"

@@ -57,6 +57,7 @@ def test_a_raw_csv_file_is_trained_on_evaluated_and_scored(run, spark, tmp_path)
     assert "TableEncoder" in run("inspect m.safetensors")[1]
 
 
+@pytest.mark.slow
 def test_a_saved_stage_keeps_its_threshold(run, spark, tmp_path):
     old, new = written("old.csv", 200, 0), written("new.csv", 60, 1)
     rows = spark.createDataFrame(old[["size", "label"]].dropna())

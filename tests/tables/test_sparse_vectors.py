@@ -28,6 +28,7 @@ def test_entries_give_the_bits_of_dense_rows(share, rng):
     assert taking_rows(sparse.module) == dense.module
 
 
+@pytest.mark.slow
 def test_wide_vectors_train_and_score_without_being_made_dense(spark):
     size = 2**20  # As dense rows these would be 4 GiB.
     rows = [(Vectors.sparse(size, {i % 2: 1.0, 999 * i + 2: 0.5}), i % 2) for i in range(1000)]
