@@ -9,7 +9,7 @@ from sparknorm.kernels import engine
 from sparknorm.kernels.threads import threads
 from sparknorm.loading import load
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "__version__",

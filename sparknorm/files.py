@@ -47,7 +47,8 @@ def located(path: PathLike) -> AnyPath:
             f"give the URI {text} as a string, since pathlib drops one of its slashes"
         )
     # On demand, since nothing else that reads or writes models needs Spark.
-    remote: RemotePath = importlib.import_module("sparknorm.spark.storage").path_in(None, text)
+    hadoop = importlib.import_module("sparknorm.spark.storage.hadoop")
+    remote: RemotePath = hadoop.path_in(None, text)
     return remote
 
 

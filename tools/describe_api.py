@@ -128,8 +128,8 @@ def of_job_file(job: type) -> dict[str, Any]:
 
 
 def describe() -> dict[str, Any]:
-    from sparknorm.cli.commands import app
-    from sparknorm.cli.config import Job
+    from sparknorm.cli.commands.app import app
+    from sparknorm.cli.job.config import Job
 
     found = filter(importlib.util.find_spec, PACKAGES)
     packages = {name: of_package(importlib.import_module(name)) for name in found}

@@ -4,9 +4,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from sparknorm.cli import config, terminal
-from sparknorm.cli.commands import app
-from sparknorm.cli.failures import cause_of
+from sparknorm.cli.commands.app import app
+from sparknorm.cli.job import config, terminal
+from sparknorm.cli.job.failures import cause_of
 
 __all__ = ["main"]
 

@@ -5,7 +5,7 @@ from sparknorm.core.graph import Operation, numbers_in
 from sparknorm.core.tracing import trace
 from sparknorm.errors import ConfigError
 from sparknorm.foreign import OnnxModel, Tokenized
-from sparknorm.nn.parts import part_of
+from sparknorm.nn.containers.parts import part_of
 
 _SQUASHES = (nn.Softmax, nn.LogSoftmax, nn.Sigmoid)
 

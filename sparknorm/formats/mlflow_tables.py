@@ -15,8 +15,8 @@ from sparknorm.core.module import Module
 from sparknorm.core.signature import TABLE, TensorType
 from sparknorm.core.type_inference import output_of_no_rows
 from sparknorm.nn import MSE, Criterion
-from sparknorm.nn.classification import class_names_of, output_meaning
-from sparknorm.nn.predictions import Classes, are_named
+from sparknorm.nn.criteria.classification import class_names_of, output_meaning
+from sparknorm.nn.criteria.predictions import Classes, are_named
 from sparknorm.nn.tables.encoder import encoder_of
 
 _ROWS_AT_ONCE = 8192

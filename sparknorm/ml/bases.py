@@ -10,10 +10,10 @@ from sparknorm.ml.params import TensorParams, param
 from sparknorm.ml.persistence import StoredStage
 from sparknorm.ml.to_parquet import ToParquet
 from sparknorm.nn.tables.encoder import encoder_of
-from sparknorm.spark.inputs import Columns
-from sparknorm.spark.internals import set_uid
-from sparknorm.spark.nets import checked_module
-from sparknorm.spark.session import checked_dataframe
+from sparknorm.spark.columns.inputs import Columns
+from sparknorm.spark.platform.internals import set_uid
+from sparknorm.spark.platform.session import checked_dataframe
+from sparknorm.spark.scoring.nets import checked_module
 
 M = TypeVar("M", bound="ModuleModel")
 

@@ -6,13 +6,13 @@ from pyspark.sql import DataFrame
 from sparknorm.core import checks
 from sparknorm.core.type_inference import unsized_layers
 from sparknorm.errors import ConfigError
+from sparknorm.frames.outputs import OUTPUT_TYPE
 from sparknorm.ml.bases import ModuleEstimator, ModuleModel
 from sparknorm.ml.params import NAME, NAMES, TensorParams, param
 from sparknorm.ml.top_classes import add_top_classes
-from sparknorm.spark.inputs import Columns, source_for
-from sparknorm.spark.statistics import fit_statistics
-from sparknorm.spark.transform import transform
-from sparknorm.spark.writer import OUTPUT_TYPE
+from sparknorm.spark.columns.inputs import Columns, source_for
+from sparknorm.spark.scoring.transform import transform
+from sparknorm.spark.statistics.batch_norm import fit_statistics
 
 
 class _ColumnParams(TensorParams):

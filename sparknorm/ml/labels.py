@@ -13,9 +13,9 @@ from pyspark.sql import types as st
 from sparknorm.arrays import Array
 from sparknorm.core import checks
 from sparknorm.errors import ConfigError, DataError, SchemaError
-from sparknorm.spark.columns import Source, column_spec, find, is_number, type_of
-from sparknorm.spark.reader import invalid_message
-from sparknorm.spark.remote_errors import plain_errors
+from sparknorm.frames.reader import invalid_message
+from sparknorm.spark.columns.sources import Source, column_spec, find, is_number, type_of
+from sparknorm.spark.platform.remote_errors import plain_errors
 
 MOST_CLASSES = 25_000
 BALANCED = "balanced"

@@ -11,11 +11,11 @@ from pyspark.ml.param import Param, Params
 from sparknorm.core import checks
 from sparknorm.core.records import Record, encode
 from sparknorm.errors import ConfigError
-from sparknorm.spark.columns import HANDLE_INVALID, IMAGE
-from sparknorm.spark.inputs import Columns, input_map
-from sparknorm.spark.internals import unowned_params
-from sparknorm.spark.routes import ROUTE
-from sparknorm.spark.scoring import ENGINE
+from sparknorm.frames.scorer import ENGINE
+from sparknorm.spark.columns.inputs import Columns, input_map
+from sparknorm.spark.columns.sources import HANDLE_INVALID, IMAGE
+from sparknorm.spark.platform.internals import unowned_params
+from sparknorm.spark.scoring.routes import ROUTE
 
 C = TypeVar("C", bound=type)
 

@@ -23,9 +23,9 @@ from sparknorm.core.module import Module
 from sparknorm.errors import FormatError
 from sparknorm.loading import STAGE_MODULE_FOLDER, module_of_stage
 from sparknorm.ml.params import KeywordParams
-from sparknorm.spark.folders import Folder
-from sparknorm.spark.internals import escape_glob, set_uid
-from sparknorm.spark.storage import path_in
+from sparknorm.spark.platform.internals import escape_glob, set_uid
+from sparknorm.spark.storage.folders import Folder
+from sparknorm.spark.storage.hadoop import path_in
 
 FORMAT = 1
 _CHUNK_BYTES = 8 << 20

@@ -15,6 +15,8 @@ from sparknorm.core import checks
 from sparknorm.core.context import Value
 from sparknorm.core.module import Module
 from sparknorm.errors import SchemaError, ShapeError
+from sparknorm.frames.outputs import TENSOR_TYPES, VECTOR, Output
+from sparknorm.frames.scorer import Head, Scorer, chosen_engine
 from sparknorm.internal import internal
 from sparknorm.ml.bases import ModuleModel
 from sparknorm.ml.frames import checked_frame, scored_columns, spec_for, warn_of_local_times
@@ -22,21 +24,15 @@ from sparknorm.ml.labels import by_class, frame_label_index, label_index
 from sparknorm.ml.params import NAME, NAMES, TensorParams, param
 from sparknorm.ml.summary import summary_of
 from sparknorm.nn import MSE, Criterion
-from sparknorm.nn.classification import (
-    class_names_of,
-    output_meaning,
-    warn_of_misreading,
-)
-from sparknorm.nn.predictions import Classes, are_named
-from sparknorm.optim.settings import History
-from sparknorm.spark.columns import Source, matching, quoted, scratch_name
-from sparknorm.spark.inputs import float_type_of, source_for
-from sparknorm.spark.scaler_reports import BIN_COLUMNS
-from sparknorm.spark.scoring import Head, Scorer, chosen_engine
-from sparknorm.spark.session import checked_dataframe
-from sparknorm.spark.table_drift import table_drift
-from sparknorm.spark.transform import add_columns
-from sparknorm.spark.writer import TENSOR_TYPES, VECTOR, Output
+from sparknorm.nn.criteria.classification import class_names_of, output_meaning, warn_of_misreading
+from sparknorm.nn.criteria.predictions import Classes, are_named
+from sparknorm.optim.fitting.settings import History
+from sparknorm.spark.columns.inputs import float_type_of, source_for
+from sparknorm.spark.columns.sources import Source, matching, quoted, scratch_name
+from sparknorm.spark.platform.session import checked_dataframe
+from sparknorm.spark.scoring.transform import add_columns
+from sparknorm.spark.statistics.scaler_reports import BIN_COLUMNS
+from sparknorm.spark.statistics.table_drift import table_drift
 
 
 class PredictorParams(TensorParams):

@@ -15,19 +15,20 @@ from pyspark.sql import DataFrame, SparkSession
 from sparknorm.core import checks
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, DataError, SchemaError, SparknormWarning
+from sparknorm.frames.outputs import OUTPUT_TYPE, VECTOR
 from sparknorm.ml.frames import checked_frame
 from sparknorm.ml.params import NAME, NAMES, KeywordParams, param
 from sparknorm.ml.persistence import StoredStage
 from sparknorm.ml.to_parquet import ToParquet
-from sparknorm.nn.column_scaler import UNSEEN, ColumnScaler, frame_column
-from sparknorm.spark import internals, scaler_reports, scaling
-from sparknorm.spark.columns import Source, is_number, type_of
-from sparknorm.spark.groups import key_kind
-from sparknorm.spark.routes import ROUTE
-from sparknorm.spark.scaler_state import ScalerState, fit_scaler
-from sparknorm.spark.session import checked_dataframe
-from sparknorm.spark.summaries import Rows, rows_of, width_of
-from sparknorm.spark.writer import OUTPUT_TYPE, VECTOR
+from sparknorm.nn.norms.column_scaler import UNSEEN, ColumnScaler, frame_column
+from sparknorm.spark.columns.groups import key_kind
+from sparknorm.spark.columns.sources import Source, is_number, type_of
+from sparknorm.spark.platform import internals
+from sparknorm.spark.platform.session import checked_dataframe
+from sparknorm.spark.scoring.routes import ROUTE
+from sparknorm.spark.statistics import scaler_reports, scaling
+from sparknorm.spark.statistics.scaler_state import ScalerState, fit_scaler
+from sparknorm.spark.statistics.summaries import Rows, rows_of, width_of
 from sparknorm.summaries.summary import IMPUTATIONS, METHODS
 
 _GROUPS_FOLDER = "groups"

@@ -6,7 +6,7 @@ from typing import Any
 from sparknorm import nn
 from sparknorm.core.tracing import trace
 from sparknorm.nn.tables.encoder import encoder_of
-from sparknorm.optim.settings import History
+from sparknorm.optim.fitting.settings import History
 
 _MOST_LISTED = 50
 _MOST_CLASSES_LISTED = 10

@@ -12,13 +12,13 @@ from pyspark.sql import types as st
 
 from sparknorm import nn
 from sparknorm.errors import DataError
+from sparknorm.frames.reader import invalid_message
 from sparknorm.ml import labels
-from sparknorm.nn.classification import class_names_of
-from sparknorm.nn.predictions import are_named
-from sparknorm.optim.recipe import TargetScale
-from sparknorm.spark.columns import Source, element_of
-from sparknorm.spark.reader import invalid_message
-from sparknorm.spark.tables import profiles_of
+from sparknorm.nn.criteria.classification import class_names_of
+from sparknorm.nn.criteria.predictions import are_named
+from sparknorm.optim.fitting.recipe import TargetScale
+from sparknorm.spark.columns.sources import Source, element_of
+from sparknorm.spark.training.tables import profiles_of
 
 
 class Target(NamedTuple):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pyspark.sql import DataFrame
 
 from sparknorm.errors import ConfigError
-from sparknorm.spark.parquet_table import write_parquet
+from sparknorm.spark.scoring.parquet_table import write_parquet
 
 
 class ToParquet:

@@ -14,12 +14,12 @@ from sparknorm.core.module import Module
 from sparknorm.core.type_inference import Meaning
 from sparknorm.errors import ConfigError, ShapeError
 from sparknorm.foreign import PoolTokens, Tokenized
+from sparknorm.frames.outputs import Output
 from sparknorm.ml.labels import by_class
-from sparknorm.nn.activations import sigmoid, softmax
-from sparknorm.nn.classification import class_names_of, output_meaning
-from sparknorm.spark.columns import Source, quoted
-from sparknorm.spark.transform import add_columns
-from sparknorm.spark.writer import Output
+from sparknorm.nn.criteria.classification import class_names_of, output_meaning
+from sparknorm.nn.layers.activations import sigmoid, softmax
+from sparknorm.spark.columns.sources import Source, quoted
+from sparknorm.spark.scoring.transform import add_columns
 
 
 @dataclass(frozen=True)

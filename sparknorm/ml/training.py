@@ -22,28 +22,28 @@ from sparknorm.ml.predictors import (
     PredictorParams,
 )
 from sparknorm.ml.targets import Target, class_target, doubles, scaled_target
-from sparknorm.nn.classification import (
+from sparknorm.nn.criteria.classification import (
     check_class_count,
     check_default_is_trainable,
     criterion_for,
     output_meaning,
     warn_of_misreading,
 )
-from sparknorm.nn.sparse_linear import taking_rows
+from sparknorm.nn.layers.sparse_linear import taking_rows
 from sparknorm.nn.tables.encoder import encoder_of, taking_codes
 from sparknorm.optim import Adam, Optimizer
-from sparknorm.optim.checkpoint import or_as_stored
-from sparknorm.optim.inputs import training_dtype, trial_net
-from sparknorm.optim.loop import FitResult, ProgressCallback
-from sparknorm.optim.recipe import recipe_for
-from sparknorm.optim.reporting import reporters
-from sparknorm.optim.settings import FitSettings, Resources, options_of, param_name
-from sparknorm.spark.columns import Source, find, matching
-from sparknorm.spark.nets import checked_module
-from sparknorm.spark.sparse_vectors import kept_sparse, sized_if_wide
-from sparknorm.spark.table_columns import is_assembled, table_source
-from sparknorm.spark.tables import fit_encoder, training_rows, with_codes
+from sparknorm.optim.data.inputs import training_dtype, trial_net
+from sparknorm.optim.fitting.checkpoint import or_as_stored
+from sparknorm.optim.fitting.loop import FitResult, ProgressCallback
+from sparknorm.optim.fitting.recipe import recipe_for
+from sparknorm.optim.fitting.reporting import reporters
+from sparknorm.optim.fitting.settings import FitSettings, Resources, options_of, param_name
+from sparknorm.spark.columns.sources import Source, find, matching
+from sparknorm.spark.columns.sparse_vectors import kept_sparse, sized_if_wide
+from sparknorm.spark.columns.tables import is_assembled, table_source
+from sparknorm.spark.scoring.nets import checked_module
 from sparknorm.spark.training.driver import FitColumns, train, validation_marks
+from sparknorm.spark.training.tables import fit_encoder, training_rows, with_codes
 from sparknorm.spark.training.trunk import through_trunk
 from sparknorm.spark.training.worker import FitTask
 

@@ -15,7 +15,21 @@ from sparknorm.core.module import Module
 from sparknorm.core.signature import Signature, TensorType
 from sparknorm.core.type_inference import Meaning
 from sparknorm.nn import init
-from sparknorm.nn.activations import (
+from sparknorm.nn.containers.graph import Graph
+from sparknorm.nn.containers.sequential import Sequential
+from sparknorm.nn.criteria.losses import (
+    MSE,
+    BinaryCrossEntropy,
+    Criterion,
+    CrossEntropy,
+    MultiCriterion,
+    NegativeLogLikelihood,
+    ProbabilityCrossEntropy,
+    SmoothL1,
+)
+from sparknorm.nn.detection.detection_output import DetectionOutput
+from sparknorm.nn.detection.prior_box import PriorBox
+from sparknorm.nn.layers.activations import (
     GELU,
     Clip,
     Dropout,
@@ -30,34 +44,20 @@ from sparknorm.nn.activations import (
     Softmax,
     Tanh,
 )
-from sparknorm.nn.batch_norm import BatchNorm
-from sparknorm.nn.clamped_normalize import ClampedNormalize
-from sparknorm.nn.column_scaler import ColumnScaler
-from sparknorm.nn.convolution import Convolution, Deconvolution
-from sparknorm.nn.criteria import (
-    MSE,
-    BinaryCrossEntropy,
-    Criterion,
-    CrossEntropy,
-    MultiCriterion,
-    NegativeLogLikelihood,
-    ProbabilityCrossEntropy,
-    SmoothL1,
-)
-from sparknorm.nn.cuts import Crop, Slice
-from sparknorm.nn.detection_output import DetectionOutput
-from sparknorm.nn.embedding import Embedding
-from sparknorm.nn.graph import Graph
-from sparknorm.nn.joins import Add, Concat, Maximum, Multiply
-from sparknorm.nn.linear import Linear
-from sparknorm.nn.lrn import LRN
-from sparknorm.nn.normalize import Normalize
-from sparknorm.nn.pooling import AvgPool, GlobalAvgPool, GlobalMaxPool, MaxPool
-from sparknorm.nn.prior_box import PriorBox
-from sparknorm.nn.row_norms import GroupNorm, LayerNorm, RMSNorm
-from sparknorm.nn.scaling import MulConstant, Power, Scale
-from sparknorm.nn.sequential import Sequential
-from sparknorm.nn.shapes import Flatten, Identity, Permute, Reshape
+from sparknorm.nn.layers.convolution import Convolution, Deconvolution
+from sparknorm.nn.layers.cuts import Crop, Slice
+from sparknorm.nn.layers.embedding import Embedding
+from sparknorm.nn.layers.joins import Add, Concat, Maximum, Multiply
+from sparknorm.nn.layers.linear import Linear
+from sparknorm.nn.layers.pooling import AvgPool, GlobalAvgPool, GlobalMaxPool, MaxPool
+from sparknorm.nn.layers.scaling import MulConstant, Power, Scale
+from sparknorm.nn.layers.shapes import Flatten, Identity, Permute, Reshape
+from sparknorm.nn.norms.batch_norm import BatchNorm
+from sparknorm.nn.norms.clamped_normalize import ClampedNormalize
+from sparknorm.nn.norms.column_scaler import ColumnScaler
+from sparknorm.nn.norms.lrn import LRN
+from sparknorm.nn.norms.normalize import Normalize
+from sparknorm.nn.norms.row_norms import GroupNorm, LayerNorm, RMSNorm
 from sparknorm.nn.tables.encoder import TableEncoder
 
 __all__ = [

@@ -1,9 +1,9 @@
 """Optimizers, schedules and the training loop. None of it needs Spark."""
 
-from sparknorm.optim.local import fit
-from sparknorm.optim.loop import FitResult
-from sparknorm.optim.optimizers import SGD, Adam, AdamW, Optimizer, Update
-from sparknorm.optim.schedules import (
+from sparknorm.optim.fitting.local import fit
+from sparknorm.optim.fitting.loop import FitResult
+from sparknorm.optim.rules.optimizers import SGD, Adam, AdamW, Optimizer, Update
+from sparknorm.optim.rules.schedules import (
     Constant,
     Cosine,
     Inverse,
@@ -12,7 +12,7 @@ from sparknorm.optim.schedules import (
     Schedule,
     Step,
 )
-from sparknorm.optim.trainer import Trainer
+from sparknorm.optim.step.trainer import Trainer
 
 __all__ = [
     "SGD",

@@ -1,8 +1,8 @@
 import pytest
 
-from sparknorm.cli import config
-from sparknorm.cli.csv_layout import CsvLayout
-from sparknorm.cli.csv_numbers import Notation
+from sparknorm.cli.csv.layout import CsvLayout
+from sparknorm.cli.csv.numbers import Notation
+from sparknorm.cli.job import config
 from sparknorm.errors import ConfigError, DataError
 
 NAMES = ["id", "a b", "c.d"]

@@ -230,9 +230,9 @@ def test_a_small_csv_is_fitted_on_the_driver_as_on_the_executors(run, tmp_path, 
         return sparknorm.load(name).fingerprint()
 
     with monkeypatch.context() as patch:
-        patch.delattr("sparknorm.cli.fit.fit_statistics")
+        patch.delattr("sparknorm.cli.commands.fit.fit_statistics")
         on_driver = fingerprint("driver.safetensors")
-    monkeypatch.setattr("sparknorm.cli.fit.is_small", lambda features: False)
+    monkeypatch.setattr("sparknorm.cli.commands.fit.is_small", lambda features: False)
     assert on_driver == fingerprint("executors.safetensors")
 
 

@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 from sparknorm import nn
-from sparknorm.cli import config
-from sparknorm.cli.failures import cause_of
-from sparknorm.cli.reading import read_table
+from sparknorm.cli.io.reading import read_table
+from sparknorm.cli.job import config
+from sparknorm.cli.job.failures import cause_of
 
 
 @pytest.fixture

@@ -15,10 +15,10 @@ from numpy.testing import assert_allclose
 
 import sparknorm
 from sparknorm import nn
-from sparknorm.cli import config, flags, session
-from sparknorm.cli.inputs import Features
-from sparknorm.cli.nets import build_net
-from sparknorm.cli.reading import Table
+from sparknorm.cli.io.inputs import Features
+from sparknorm.cli.io.reading import Table
+from sparknorm.cli.job import config, flags, session
+from sparknorm.cli.job.nets import build_net
 from sparknorm.core.model_file import to_bytes
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.formats.catalog import Model, open_model, save_model

@@ -10,7 +10,8 @@ from sparknorm.core.inference import plan_of
 from sparknorm.core.tracing import trace
 from sparknorm.errors import ConfigError, SparknormWarning
 from sparknorm.formats import caffe, onnx
-from sparknorm.nn import Meaning, classification
+from sparknorm.nn import Meaning
+from sparknorm.nn.criteria import classification
 from tests.formats.onnx.models import run
 
 

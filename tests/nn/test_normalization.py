@@ -16,7 +16,7 @@ from sparknorm.core.inference import plan_of
 from sparknorm.core.tracing import trace
 from sparknorm.errors import ConfigError, ShapeError, SparknormWarning
 from sparknorm.moments import Moments
-from sparknorm.nn import statistics
+from sparknorm.nn.norms import statistics
 from sparknorm.testing import run_on_threads
 
 

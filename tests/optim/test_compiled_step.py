@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import sparknorm
 from sparknorm import errors, nn, optim
 from sparknorm.kernels.jit import native_calls, program
-from sparknorm.optim import step
+from sparknorm.optim.step import graph_step as step
 
 LAYERS = {
     "linear": lambda: nn.Linear(None, 21),

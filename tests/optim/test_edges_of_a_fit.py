@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 import sparknorm
 from sparknorm import nn, optim
 from sparknorm.errors import ConfigError, FormatError, ShapeError, SparknormWarning
-from sparknorm.nn import statistics
-from sparknorm.optim.shard import Rows, RowTypes, Shard
+from sparknorm.nn.norms import statistics
+from sparknorm.optim.data.shard import Rows, RowTypes, Shard
 from tests.optim.support import blobs, mlp
 from tests.optim.test_fit import X, Y, fit
 

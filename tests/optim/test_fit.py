@@ -12,8 +12,8 @@ import sparknorm
 from sparknorm import nn, optim
 from sparknorm.collective import ALONE, run_on_threads
 from sparknorm.errors import ConfigError, DataError, FormatError, TrainingError
-from sparknorm.optim.order import RowOrder, permuted
-from sparknorm.optim.shard import Rows, RowTypes, Shard
+from sparknorm.optim.data.order import RowOrder, permuted
+from sparknorm.optim.data.shard import Rows, RowTypes, Shard
 from tests.optim.support import assert_same_weights, blobs, mlp
 
 X, Y = blobs(200)

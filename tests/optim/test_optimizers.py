@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 
 from sparknorm import nn, optim
 from sparknorm.errors import ConfigError
-from sparknorm.optim import portable
+from sparknorm.optim.rules import portable
 from tests.optim.support import blobs
 
 X, Y = blobs(32)

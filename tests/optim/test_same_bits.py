@@ -12,7 +12,7 @@ from sparknorm import nn, optim
 from sparknorm.arrays import FLOAT_TYPES
 from sparknorm.collective import run_on_threads
 from sparknorm.core.context import arrays_in
-from sparknorm.optim.virtual_shards import owners, shard_count
+from sparknorm.optim.data.virtual_shards import owners, shard_count
 from sparknorm.testing.same_bits import trained_fingerprint
 from tests.nn.layer_table import TABLE, ids_beside_floats
 from tests.optim.whole_fits import FITS, GOLDEN_DEFAULT_FIT, TRAINABLE, default_fit, outcome

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sparknorm import nn, optim
-from sparknorm.optim.trunk import split_trunk
+from sparknorm.optim.fitting.trunk import split_trunk
 
 SEEN = []
 OPTIONS = {"optimizer": optim.SGD(0.1), "criterion": nn.MSE(), "max_epochs": 3}

@@ -18,7 +18,7 @@ from sparknorm.ml import (
     NNRegressor,
 )
 from sparknorm.spark import fit_statistics
-from sparknorm.spark.remote_errors import plain_errors, sql_error
+from sparknorm.spark.platform.remote_errors import plain_errors, sql_error
 from sparknorm.spark.training import cluster, slots
 from sparknorm.spark.training.failures import explained
 from tests.deployment.support import wait_for

@@ -15,7 +15,8 @@ from pyspark.sql import functions as sf
 import sparknorm
 from sparknorm import nn
 from sparknorm.ml import ModuleTransformer
-from sparknorm.spark import fit_statistics, module_udf, python_worker, shipping
+from sparknorm.spark import fit_statistics, module_udf
+from sparknorm.spark.platform import python_worker, shipping
 from tests.spark.support import column, needs_classic, needs_spark, table
 
 

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, PngImagePlugin
 
 from sparknorm.errors import DataError, SparknormWarning
+from sparknorm.frames.reader import ColumnSpec, Reader
 from sparknorm.spark import ImageOptions, read_images
-from sparknorm.spark.reader import ColumnSpec, Reader
 
 RAMP = np.linspace(0, 1, 16).reshape(4, 4)
 LEVELS = (RAMP * 255).round().astype(np.uint8)

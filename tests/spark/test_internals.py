@@ -11,8 +11,8 @@ from pyspark.ml.param import Param, Params
 import sparknorm
 from sparknorm import nn
 from sparknorm.ml import ModuleTransformer
-from sparknorm.spark import internals
-from sparknorm.spark.folders import Folder
+from sparknorm.spark.platform import internals
+from sparknorm.spark.storage.folders import Folder
 from tests.spark.support import needs_classic, setting
 
 PACKAGE = Path(sparknorm.__file__).parent

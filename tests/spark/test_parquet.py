@@ -14,9 +14,11 @@ from pyspark.sql import functions as sf
 from sparknorm import nn
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.ml import ModuleTransformer
-from sparknorm.spark import fit_statistics, parquet, parquet_files
-from sparknorm.spark.parquet_checksums import checksum_path, matches_checksums
-from sparknorm.spark.parquet_files import StoredColumn
+from sparknorm.spark import fit_statistics
+from sparknorm.spark.parquet import fetching as parquet
+from sparknorm.spark.parquet import files as parquet_files
+from sparknorm.spark.parquet.checksums import checksum_path, matches_checksums
+from sparknorm.spark.parquet.files import StoredColumn
 from tests.spark.support import needs_classic, no_jobs, setting
 
 X = StoredColumn("x", pa.list_(pa.float32()))

@@ -24,7 +24,9 @@ from sparknorm import nn
 from sparknorm.core.signature import object_array
 from sparknorm.errors import ConfigError, SparknormWarning
 from sparknorm.ml import ModuleTransformer, NNClassificationModel
-from sparknorm.spark import fit_statistics, internals, module_udf, parquet_scan
+from sparknorm.spark import fit_statistics, module_udf
+from sparknorm.spark.parquet import scan as parquet_scan
+from sparknorm.spark.platform import internals
 from tests.spark.support import (
     is_classic,
     needs_classic,

@@ -14,8 +14,8 @@ from pyspark.sql import functions as sf
 import sparknorm
 from sparknorm.errors import ConfigError, DataError, SchemaError, SparknormWarning
 from sparknorm.ml import Scaler, ScalerModel
-from sparknorm.spark import scaler_state
-from sparknorm.spark.remote_errors import plain_errors
+from sparknorm.spark.platform.remote_errors import plain_errors
+from sparknorm.spark.statistics import scaler_state
 from tests.spark.support import column, needs_classic, no_jobs, setting, table
 from tests.summaries.test_histograms import SCIKIT_LEARN
 

@@ -13,8 +13,9 @@ from sklearn import preprocessing
 from sparknorm import nn
 from sparknorm.errors import ConfigError, DataError, SchemaError
 from sparknorm.ml import BatchNormEstimator
-from sparknorm.nn.statistics import fit_by_depth, observe
-from sparknorm.spark import fit_statistics, statistics
+from sparknorm.nn.norms.statistics import fit_by_depth, observe
+from sparknorm.spark import fit_statistics
+from sparknorm.spark.statistics import batch_norm as statistics
 from tests.spark.support import ROUTES, column, no_jobs, table, with_empty_partitions
 
 LAYOUTS = {

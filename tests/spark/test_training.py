@@ -22,7 +22,7 @@ from sparknorm.errors import (
     TrainingError,
 )
 from sparknorm.ml import NNClassificationModel, NNClassifier, NNRegressor
-from sparknorm.optim.row_hash import row_hashes
+from sparknorm.optim.data.row_hash import row_hashes
 from tests.optim.support import assert_same_weights, blobs, mlp
 from tests.spark.support import ROUTES, column, no_jobs, table, with_empty_partitions
 

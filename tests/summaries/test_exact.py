@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 from sparknorm import nn, optim
 from sparknorm.errors import DataError, SparknormWarning
-from sparknorm.nn import statistics
+from sparknorm.nn.norms import statistics
 from sparknorm.summaries import exact
 from sparknorm.summaries.exact import ExactMoments
 

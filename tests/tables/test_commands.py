@@ -8,7 +8,7 @@ from sklearn import metrics
 import sparknorm
 from sparknorm import nn
 from sparknorm.cli import main
-from sparknorm.cli.metrics import class_metrics
+from sparknorm.cli.reports.metrics import class_metrics
 from sparknorm.ml import NNClassifier, Scaler
 from tests.tables.support import mixed
 

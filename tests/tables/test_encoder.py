@@ -18,7 +18,7 @@ from sparknorm.nn.tables import profile
 from sparknorm.nn.tables.encoder import taking_codes
 from sparknorm.nn.tables.raw import columns_of
 from sparknorm.nn.tables.tally import Tally
-from sparknorm.optim.hold_out import HoldOut
+from sparknorm.optim.data.hold_out import HoldOut
 from tests.tables.support import fitted, mixed, small_net
 
 

@@ -12,8 +12,8 @@ import sparknorm
 from sparknorm import ml, nn, optim
 from sparknorm.errors import ConfigError, DataError, SchemaError
 from sparknorm.ml import NNClassificationModel, NNClassifier, labels, targets, training
-from sparknorm.nn.classification import class_names_of
-from sparknorm.optim import reporting
+from sparknorm.nn.criteria.classification import class_names_of
+from sparknorm.optim.fitting import reporting
 
 
 @pytest.fixture(scope="module")

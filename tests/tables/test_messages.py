@@ -1,6 +1,6 @@
 import pytest
 
-from sparknorm.cli.choosing import chosen_label
+from sparknorm.cli.job.choosing import chosen_label
 from sparknorm.errors import ConfigError, SchemaError
 from sparknorm.ml.frames import checked_frame
 

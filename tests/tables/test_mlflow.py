@@ -6,7 +6,7 @@ import pytest
 
 from sparknorm import nn, optim
 from sparknorm.ml import NNClassificationModel
-from sparknorm.optim.reporting import reporters
+from sparknorm.optim.fitting.reporting import reporters
 from tests.spark.support import needs_classic
 from tests.tables.support import mixed, small_net
 

@@ -6,8 +6,8 @@ from sparknorm import nn, optim
 from sparknorm.core.signature import object_array
 from sparknorm.errors import DataError
 from sparknorm.ml import NNClassifier
-from sparknorm.nn.sparse_linear import taking_entries, taking_rows
-from sparknorm.spark.remote_errors import plain_errors
+from sparknorm.nn.layers.sparse_linear import taking_entries, taking_rows
+from sparknorm.spark.platform.remote_errors import plain_errors
 
 
 def entries(x):

@@ -14,7 +14,7 @@ from sparknorm.formats.caffe.draft import LayerWriter
 from sparknorm.formats.caffe.message import Word
 from sparknorm.formats.caffe.shapes import output_shapes
 from sparknorm.formats.caffe.site import UnsupportedError
-from sparknorm.nn.sliding import Sliding
+from sparknorm.nn.layers.sliding import Sliding
 
 
 def _sizes(name: str, stem: str, pair: Sequence[float] | None, default: int = 0) -> dict[str, Any]:

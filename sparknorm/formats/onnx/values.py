@@ -26,7 +26,7 @@ from sparknorm.core.type_inference import in_form_for, output_types
 from sparknorm.errors import FormatError
 from sparknorm.formats.guards import Budget
 from sparknorm.internal import internal
-from sparknorm.nn.sliding import Sliding
+from sparknorm.nn.layers.sliding import Sliding
 
 PROBES = (0, 1)
 MAX_ROW_VALUES = 2**31

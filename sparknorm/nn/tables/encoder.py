@@ -28,7 +28,7 @@ from sparknorm.core.signature import FLOAT, TABLE, TensorType
 from sparknorm.core.tracing import trace
 from sparknorm.errors import ConfigError, ShapeError, SparknormWarning
 from sparknorm.internal import internal
-from sparknorm.nn.embedding import row_gradients
+from sparknorm.nn.layers.embedding import row_gradients
 from sparknorm.nn.tables.coder import Codes, Layout, TableCoder, codes_of
 from sparknorm.nn.tables.codings import Coding
 

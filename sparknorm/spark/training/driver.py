@@ -25,16 +25,16 @@ from sparknorm.errors import (
     TrainingError,
 )
 from sparknorm.files import is_remote, located
+from sparknorm.frames.reader import ColumnSpec
 from sparknorm.nn import Criterion
-from sparknorm.optim.checkpoint import FILE_NAME, CheckpointFolder
-from sparknorm.optim.inputs import trial_net
-from sparknorm.optim.loop import FitResult, ProgressCallback
-from sparknorm.optim.settings import FitSettings, Resources
-from sparknorm.optim.virtual_shards import shard_count
-from sparknorm.spark.columns import Source, find, warn_of_large_batches
-from sparknorm.spark.reader import ColumnSpec
-from sparknorm.spark.shipping import ship
-from sparknorm.spark.storage import path_in
+from sparknorm.optim.data.inputs import trial_net
+from sparknorm.optim.data.virtual_shards import shard_count
+from sparknorm.optim.fitting.checkpoint import FILE_NAME, CheckpointFolder
+from sparknorm.optim.fitting.loop import FitResult, ProgressCallback
+from sparknorm.optim.fitting.settings import FitSettings, Resources
+from sparknorm.spark.columns.sources import Source, find, warn_of_large_batches
+from sparknorm.spark.platform.shipping import ship
+from sparknorm.spark.storage.hadoop import path_in
 from sparknorm.spark.training import cluster, placement
 from sparknorm.spark.training.driver_link import Listener
 from sparknorm.spark.training.failures import BarrierRefusedError

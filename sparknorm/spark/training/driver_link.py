@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import zmq
 
 from sparknorm.errors import CommunicationError
-from sparknorm.optim.checkpoint import CheckpointFiles
-from sparknorm.optim.loop import ProgressCallback
-from sparknorm.optim.settings import History
+from sparknorm.optim.fitting.checkpoint import CheckpointFiles
+from sparknorm.optim.fitting.loop import ProgressCallback
+from sparknorm.optim.fitting.settings import History
 from sparknorm.spark.training.addresses import LOOPBACK
 from sparknorm.spark.training.channel import PORTS_SETTING, Channel
 from sparknorm.spark.training.meeting import Network

@@ -3,8 +3,8 @@
 import re
 
 from sparknorm.errors import CommunicationError, SparknormError, TrainingError
-from sparknorm.spark.internals import full_text
-from sparknorm.spark.remote_errors import remote_cause
+from sparknorm.spark.platform.internals import full_text
+from sparknorm.spark.platform.remote_errors import remote_cause
 
 _LOSS = re.compile(
     r"(?:Python worker exited unexpectedly|ExecutorLostFailure|FetchFailed)[^\n]{0,200}"

@@ -13,7 +13,7 @@ import zmq
 from sparknorm.arrays import Array
 from sparknorm.collective import Collective
 from sparknorm.errors import CommunicationError, SparknormError
-from sparknorm.spark.remote_errors import error_named
+from sparknorm.spark.platform.remote_errors import error_named
 from sparknorm.spark.training import shared_memory
 from sparknorm.spark.training.addresses import SETTING
 from sparknorm.spark.training.channel import PORTS_SETTING, Channel

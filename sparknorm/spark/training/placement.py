@@ -9,9 +9,9 @@ from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
 from sparknorm.core.signature import BYTES, INTEGER, TEXT
-from sparknorm.optim.row_hash import DIGEST_DIGITS
-from sparknorm.optim.virtual_shards import hash_shift, owners
-from sparknorm.spark.columns import Source, element_of
+from sparknorm.optim.data.row_hash import DIGEST_DIGITS
+from sparknorm.optim.data.virtual_shards import hash_shift, owners
+from sparknorm.spark.columns.sources import Source, element_of
 
 _WORD = 2**32
 

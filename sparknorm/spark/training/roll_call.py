@@ -17,7 +17,7 @@ from typing import Any
 import zmq
 
 from sparknorm.errors import CommunicationError, SparknormError, TrainingError
-from sparknorm.spark.remote_errors import error_named
+from sparknorm.spark.platform.remote_errors import error_named
 from sparknorm.spark.training.channel import PORTS_SETTING, Channel
 
 _HERE, _DONE, _FAILED, _GOODBYE = b"here", b"done", b"failed", b"goodbye"

@@ -4,12 +4,12 @@ from pyspark.sql import DataFrame
 
 from sparknorm.core.context import arrays_in
 from sparknorm.core.module import Module
-from sparknorm.optim.trunk import Split, may_have_trunk, split_trunk
-from sparknorm.spark.columns import Source, scratch_name
-from sparknorm.spark.inputs import types_of_first_row
-from sparknorm.spark.scoring import column_per_tensor
-from sparknorm.spark.transform import add_columns
-from sparknorm.spark.writer import Output, column_type
+from sparknorm.frames.outputs import Output, column_type
+from sparknorm.frames.scorer import column_per_tensor
+from sparknorm.optim.fitting.trunk import Split, may_have_trunk, split_trunk
+from sparknorm.spark.columns.inputs import types_of_first_row
+from sparknorm.spark.columns.sources import Source, scratch_name
+from sparknorm.spark.scoring.transform import add_columns
 
 
 def through_trunk(

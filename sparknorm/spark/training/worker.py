@@ -19,20 +19,20 @@ from sparknorm.core.module import Module
 from sparknorm.core.signature import TensorType
 from sparknorm.core.type_inference import in_form_for
 from sparknorm.errors import DataError
+from sparknorm.frames.reader import ColumnSpec, Reader
+from sparknorm.frames.scorer import column_in_shape_errors
+from sparknorm.frames.typed_readers import reader_for
 from sparknorm.nn import Criterion
-from sparknorm.nn.classification import criterion_for, output_meaning
-from sparknorm.optim.hold_out import HoldOut
-from sparknorm.optim.inputs import empty_output, training_dtype, training_inputs, trial_net
-from sparknorm.optim.loop import Fit, FitResult, TargetError
-from sparknorm.optim.scales import scale_warnings
-from sparknorm.optim.settings import FitSettings
-from sparknorm.optim.shard import Rows, RowTypes, Shard
-from sparknorm.optim.virtual_shards import shard_count
-from sparknorm.spark.reader import ColumnSpec, Reader
-from sparknorm.spark.scoring import column_in_shape_errors
+from sparknorm.nn.criteria.classification import criterion_for, output_meaning
+from sparknorm.optim.data.hold_out import HoldOut
+from sparknorm.optim.data.inputs import empty_output, training_dtype, training_inputs, trial_net
+from sparknorm.optim.data.shard import Rows, RowTypes, Shard
+from sparknorm.optim.data.virtual_shards import shard_count
+from sparknorm.optim.fitting.loop import Fit, FitResult, TargetError
+from sparknorm.optim.fitting.scales import scale_warnings
+from sparknorm.optim.fitting.settings import FitSettings
 from sparknorm.spark.training.driver_link import DriverAddress, DriverLink, driver_link
 from sparknorm.spark.training.meeting import Network, meeting, reportable
-from sparknorm.spark.typed_readers import reader_for
 
 RESULT_SCHEMA = "part int, content binary"
 _CHUNK_BYTES = 16 << 20

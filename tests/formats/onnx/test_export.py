@@ -15,7 +15,7 @@ from sparknorm.errors import ConfigError, FormatError, ShapeError
 from sparknorm.formats import onnx
 from sparknorm.formats.caffe.exporters import EXPORTERS
 from sparknorm.formats.onnx.rules import rule_of
-from sparknorm.nn.clamped_normalize import ClampedNormalize
+from sparknorm.nn.norms.clamped_normalize import ClampedNormalize
 from tests.formats.onnx.models import assert_same, listed, run
 from tests.nn.layer_table import TABLE
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from sparknorm import nn
 from sparknorm.formats import onnx
-from sparknorm.nn.clamped_normalize import ClampedNormalize
+from sparknorm.nn.norms.clamped_normalize import ClampedNormalize
 from sparknorm.testing import check_module
 from tests.formats.onnx.models import assert_same
 

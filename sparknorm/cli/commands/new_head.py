@@ -1,0 +1,56 @@
+"""Giving a trained model a new head, for `sparknorm train`."""
+
+import dataclasses
+import math
+from typing import Any
+
+from sparknorm import nn
+from sparknorm.cli.io.inputs import Features
+from sparknorm.cli.job import config, terminal
+from sparknorm.core.context import arrays_in
+from sparknorm.errors import ConfigError, DataError
+from sparknorm.formats import catalog
+from sparknorm.formats.heads import trunk_of
+from sparknorm.ml import labels
+
+_BATCH_SIZE = 64
+# Epochs over stored features cost little, and a small table needs many of them.
+_STEPS, _FEWEST_EPOCHS = 500, 10
+
+
+def is_wanted(train: config.Train, given: catalog.Model) -> bool:
+    """By default a model from the hub gets one, and so does a wrapped one."""
+    if train.new_head is not None:
+        return train.new_head
+    is_wrapped = any(layer.never_learns for layer in given.module.modules().values())
+    return given.is_pretrained or (is_wrapped and not given.module.parameters())
+
+
+def added(
+    train: config.Train, model: catalog.Model, features: Features
+) -> tuple[config.Train, catalog.Model]:
+    """The options that suit such a fit, and the model, frozen, with a new head for its own."""
+    df, classes = features.table.df, None
+    if train.task == "classification":
+        counts = labels.count_labels(df, train.label)
+        if len(counts) < 2:
+            raise DataError(f"all rows have the label {min(counts)!r}; a classifier needs two")
+        rows, classes = sum(counts.values()), labels.classes_among(list(counts))
+    else:
+        rows = df.count()
+    trunk = trunk_of(model.module)
+    trunk = model.module.clone() if trunk is None else trunk
+    if len(trunk.signature(arrays_in(features.input_type())).outputs) > 1:
+        raise ConfigError("the model has several outputs and no head, so a new one has no place")
+    net = nn.Sequential(
+        trunk.freeze(),
+        nn.Flatten(),
+        nn.LayerNorm(None, affine=False),  # With it, one learning rate suits any model's features.
+        nn.Linear(None, len(classes) if classes else 1, weight_init=0, bias_init=0),
+    )
+    net.class_names = classes
+    size = train.batch_size or _BATCH_SIZE
+    epochs = max(math.ceil(_STEPS / math.ceil(max(rows, 1) / size)), _FEWEST_EPOCHS)
+    terminal.say(f"Training a new head on {rows:,} rows")
+    options: dict[str, Any] = {"batch_size": size, "max_epochs": train.max_epochs or epochs}
+    return dataclasses.replace(train, **options), dataclasses.replace(model, module=net)

@@ -1,0 +1,228 @@
+"""`sparknorm fit` and `sparknorm predict` for a scaler."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as sf
+
+from sparknorm.cli.io.reading import Table, read_table
+from sparknorm.cli.io.streaming import write_stream
+from sparknorm.cli.io.writing import (
+    TableTarget,
+    free_model_path,
+    optional_table,
+    output_format,
+    ready_for,
+    write_output,
+)
+from sparknorm.cli.job import config, terminal
+from sparknorm.cli.job.choosing import chosen
+from sparknorm.cli.job.session import open_session
+from sparknorm.errors import ConfigError, SchemaError
+from sparknorm.files import located
+from sparknorm.formats import catalog
+from sparknorm.ml import Scaler, ScalerModel
+from sparknorm.nn import ColumnScaler
+from sparknorm.spark.columns.sources import find, is_number, type_of
+from sparknorm.spark.platform.remote_errors import sql_error
+from sparknorm.spark.storage.folders import Folder
+from sparknorm.spark.storage.paths import anchored
+
+_FILE_ENDING = ".safetensors"
+
+
+def is_wanted(section: config.Fit) -> bool:
+    """Whether a fit is to make a scaler, and not to fit a net's batch norm."""
+    return any([section.method, section.groups, section.impute, section.unseen, section.update])
+
+
+def fit(job: config.Job) -> None:
+    source_path = config.required(job.input.path, "[input] path", "--input")
+    if job.model.path or job.model.layers:
+        raise ConfigError("a scaler takes no net; to add rows to a saved one, give --update MODEL")
+    output = job.output
+    if job.fit.update and Path(output.model or job.fit.update) == Path(job.fit.update):
+        output = dataclasses.replace(output, model=job.fit.update, overwrite=True)
+    path = config.required(output.model, "[output] model", "--save")
+    if _is_file(path):
+        free_model_path(output)
+    spark = open_session(job.spark, input_path=source_path)
+    if not _is_file(path):
+        _check_folder(Folder(spark, anchored(path)), output.overwrite)
+    target = optional_table(spark, job)
+    with terminal.working("fitting the statistics"):
+        model, df = (_updated if job.fit.update else _fitted)(spark, job, source_path)
+    scaled = _scaled(job, model, df) if target else None
+    _save(model, path, output.overwrite)
+    terminal.say(f"{model.module!r}\nModel: {path}")
+    if target and scaled is not None:
+        write_output(job, scaled, target)
+
+
+def _is_file(path: str) -> bool:
+    """A scaler is one file, or a saved stage, which is a folder."""
+    ending = Path(path).suffix.lower()
+    if ending in (".onnx", ".prototxt", ".caffemodel"):
+        raise ConfigError(f"{path}: a scaler is a {_FILE_ENDING} file or a folder")
+    return ending == _FILE_ENDING
+
+
+def _check_folder(folder: Folder, overwrite: bool) -> None:
+    if folder.exists() and not overwrite:
+        raise ConfigError(f"{folder.path} exists; give --overwrite to replace it")
+    if folder.exists() and not (folder.exists("metadata") and folder.exists("module")):
+        raise ConfigError(f"{folder.path} is not a saved scaler; it stays as it is")
+
+
+def _fitted(spark: SparkSession, job: config.Job, path: str) -> tuple[ScalerModel, DataFrame]:
+    table, section = read_table(spark, job.input, path, to_learn_from=True), job.fit
+    groups = chosen(section.groups, table.df.columns) if section.groups else None
+    names = [name for name in table.features if name not in (groups or ())]
+    if not names:
+        raise ConfigError("--columns names only group columns")
+    scaler = Scaler(
+        **({"inputCol": names[0]} if len(names) == 1 else {"inputCols": names}),
+        **_outputs(job.output, names, is_number(type_of(table.df, names[0]))),
+        method=section.method,
+        groupCols=groups,
+        impute=section.impute,
+        ddof=section.ddof,
+        handleUnseen=section.unseen,
+    )
+    if job.output.path:
+        ready_for(output_format(job.output), table.df)
+    model = scaler.fit(table.df)
+    if section.batch_id is not None:
+        model = model.withLastBatchId(section.batch_id)
+    return model, table.df
+
+
+def _updated(spark: SparkSession, job: config.Job, path: str) -> tuple[ScalerModel, DataFrame]:
+    section = job.fit
+    model = opened(job, section.update or "")
+    fitted = {
+        "--method": (section.method, model.getOrDefault("method")),
+        "--impute": (section.impute, model.module.impute),
+        "--ddof": (section.ddof if "fit.ddof" in job.flagged else None, model.module.ddof),
+        "--groups": (section.groups, model.module.group_columns),
+    }
+    for flag, (given, own) in fitted.items():
+        if given is not None and str(given).lower() != str(own).lower():
+            raise ConfigError(f"{flag} is {given}, but the scaler was fitted with {own or 'none'}")
+    df = rows_for(spark, job.input, path, model.module, to_update=True, to_learn_from=True)
+    updated = model.update(df, section.batch_id)
+    if section.batch_id is not None and section.batch_id == model.lastBatchId:
+        terminal.say(f"Batch {section.batch_id} is already counted.")
+    return (updated.setParams(handleUnseen=section.unseen) if section.unseen else updated), df
+
+
+def opened(job: config.Job, path: str) -> ScalerModel:
+    """The scaler in a file or a folder. Spark must be running."""
+    if not _is_file(path):
+        stage: ScalerModel = ScalerModel.load(anchored(path))
+        return stage.setParams(**_named_outputs(job.output))
+    given = catalog.open_model(located(path))
+    if not isinstance(module := given.module, ColumnScaler):
+        raise ConfigError(
+            f"{path} keeps no counts of its data; fit it with --method standard to update it "
+            "or to measure drift"
+        )
+    outputs = given.job.get("outputs") or _outputs(job.output, module.columns, module.takes_scalars)
+    model = ScalerModel.fromModule(module, **outputs).withLastBatchId(given.job.get("last_batch"))
+    return model.setParams(**_named_outputs(job.output))
+
+
+def _outputs(output: config.Output, names: Sequence[str], are_scalars: bool) -> dict[str, Any]:
+    by_default = {"outputCols": [f"{name}_scaled" for name in names]} if are_scalars else {}
+    return by_default | _named_outputs(output)
+
+
+def _named_outputs(output: config.Output) -> dict[str, Any]:
+    """The params for the output columns that the job names, if it does."""
+    if output.columns:
+        return {"outputCol": None, "outputCols": output.columns}
+    if output.type or output.column != config.Output().column:
+        return {"outputCols": None, "outputCol": output.column, "outputType": output.type}
+    return {}
+
+
+def _own_outputs(model: ScalerModel) -> dict[str, Any]:
+    names = ("outputCol", "outputCols", "outputType")
+    return {name: model.getOrDefault(name) for name in names if model.isSet(name)}
+
+
+def _save(model: ScalerModel, path: str, overwrite: bool) -> None:
+    if not _is_file(path):
+        (model.write().overwrite() if overwrite else model.write()).save(anchored(path))
+        return
+    module = model.toModule()
+    notes = {"outputs": _own_outputs(model), "last_batch": model.lastBatchId}
+    saved = catalog.Model(module, (module.width,), {"columns": module.columns, **notes})
+    catalog.save_model(saved, located(path), overwrite=overwrite)
+
+
+def rows_for(
+    spark: SparkSession,
+    source: config.Input,
+    path: str,
+    module: ColumnScaler,
+    *,
+    to_update: bool = False,
+    **how: Any,
+) -> DataFrame:
+    """The table with the scaler's input columns, which --columns may only repeat."""
+    table = read_table(
+        spark, dataclasses.replace(source, columns=source.columns or module.columns), path, **how
+    )
+    given = {name.lower() for name in table.features} - set(map(str.lower, module.group_columns))
+    for name in sorted(given ^ set(map(str.lower, module.columns))):
+        side = "has no" if name in given else "also needs the"
+        raise SchemaError(f"the scaler {side} column {name!r}; it has {', '.join(module.columns)}")
+    return _in_fitted_types(table, module, [*module.group_columns, *module.columns * to_update])
+
+
+def _in_fitted_types(table: Table, module: ColumnScaler, names: Sequence[str]) -> DataFrame:
+    """A CSV file has no types, so its columns take those of the fit."""
+    casts = {}
+    for name in names if table.format == "csv" else ():
+        (column, found), kind = find(table.df, name), module.types[name]
+        if kind != found.simpleString():
+            cast = column.cast(kind)
+            is_lost = column.isNotNull() & (
+                cast.isNull() if kind == "float" else ~cast.eqNullSafe(column)
+            )
+            error = sql_error(
+                f"column {name!r} was fitted as {kind}, but holds ", column.cast("string")
+            )
+            casts[name] = sf.when(is_lost, error).otherwise(cast)
+    return table.df.withColumns(casts) if casts else table.df
+
+
+def predict(
+    job: config.Job, path: str, source_path: str, target_path: str, *, inverse: bool
+) -> None:
+    spark = open_session(job.spark, input_path=source_path)
+    model, target = opened(job, path), TableTarget(spark, target_path, job.output.overwrite)
+    if not (streaming := job.stream.checkpoint_dir is not None):
+        target.check([source_path, path])
+    if inverse:
+        outputs = _own_outputs(model)
+        names = outputs.get("outputCols") or [model.getOrDefault("outputCol")]
+        source = dataclasses.replace(job.input, columns=tuple(names))
+        table = read_table(spark, source, source_path, stream=streaming)
+        df = model.inverse(_in_fitted_types(table, model.module, model.module.group_columns))
+        df = ready_for(output_format(job.output), df)
+    else:
+        rows = rows_for(spark, job.input, source_path, model.module, stream=streaming)
+        df = _scaled(job, model, rows)
+    if streaming:
+        write_stream(df, job, target.folder)
+    else:
+        write_output(job, df, target)
+
+
+def _scaled(job: config.Job, model: ScalerModel, df: DataFrame) -> DataFrame:
+    return ready_for(output_format(job.output), model.transform(df))

@@ -1,0 +1,1 @@
+"""Reading a job's input, and writing its output."""

@@ -1,0 +1,103 @@
+"""Writing a job's results without losing what is already there."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pyspark.ml.functions import vector_to_array
+from pyspark.ml.linalg import VectorUDT
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as sf
+from pyspark.sql import types as st
+
+from sparknorm.cli.job import config, terminal
+from sparknorm.cli.job.sources import format_by_name
+from sparknorm.errors import ConfigError, SchemaError
+from sparknorm.files import AnyPath, located
+from sparknorm.formats import catalog
+from sparknorm.spark.columns.sources import quoted
+from sparknorm.spark.scoring.parquet_table import write_parquet
+from sparknorm.spark.storage.folders import Folder
+from sparknorm.spark.storage.paths import anchored
+
+CSV_OPTIONS: dict[str, Any] = {
+    "header": True,
+    "escape": '"',
+    "ignoreLeadingWhiteSpace": False,
+    "ignoreTrailingWhiteSpace": False,
+}
+
+
+def output_format(output: config.Output) -> str:
+    return output.format or ("csv" if format_by_name(output.path or "") == "csv" else "parquet")
+
+
+def ready_for(kind: str, df: DataFrame) -> DataFrame:
+    """Refuse columns that the format cannot hold, before any work is done."""
+    nested = (VectorUDT, st.ArrayType, st.MapType, st.StructType, st.BinaryType)
+    for field in df.schema.fields if kind == "csv" else ():
+        if isinstance(field.dataType, nested):
+            raise SchemaError(
+                f"CSV cannot hold the column {field.name!r} "
+                f"of {field.dataType.simpleString()}; write Parquet"
+            )
+    return df
+
+
+def spread_vector(df: DataFrame, name: str, width: int) -> DataFrame:
+    values = vector_to_array(quoted(name))
+    present = quoted(name).isNotNull()
+    return df.withColumns({f"{name}_{i}": sf.when(present, values[i]) for i in range(width)}).drop(
+        name
+    )
+
+
+def free_model_path(output: config.Output, *beside: str) -> AnyPath:
+    """Where the model goes, once its files and those with the endings `beside` may be written."""
+    path = located(config.required(output.model, "[output] model", "--save"))
+    others = [path.with_suffix(ending) for ending in beside]
+    catalog.check_free([*catalog.files_of(path), *others], output.overwrite)
+    return path
+
+
+def optional_table(spark: SparkSession, job: config.Job) -> "TableTarget | None":
+    """The checked place of the table that a fit or a training writes, if it was asked for one."""
+    if not job.output.path:
+        return None
+    target = TableTarget(spark, job.output.path, job.output.overwrite)
+    models = [job.output.model, job.model.path, job.fit.update]
+    target.check([job.input.path, job.train.test_path, *models])
+    return target
+
+
+class TableTarget:
+    """A folder of part files."""
+
+    def __init__(self, spark: SparkSession, path: str, overwrite: bool) -> None:
+        self.folder = Folder(spark, anchored(path))
+        self._overwrite = overwrite
+
+    def check(self, needed: Iterable[str | None]) -> None:
+        """Refuse to replace anything unasked, anything `needed`, or a folder that is no table."""
+        folder = self.folder
+        for other in filter(folder.covers, map(anchored, filter(None, needed))):
+            raise ConfigError(f"the output {folder.path} would replace {other}")
+        if not folder.exists():
+            return
+        if not self._overwrite:
+            raise ConfigError(f"{folder.path} exists; give --overwrite to replace it")
+        if folder.has_members() and not folder.exists("_SUCCESS"):
+            raise ConfigError(
+                f"{folder.path} is a folder that Spark did not write; it stays as it is"
+            )
+
+    def write(self, df: DataFrame, kind: str) -> None:
+        if kind == "parquet":
+            write_parquet(df, self.folder.path, overwrite=self._overwrite)
+        else:
+            self.folder.write(df.write.options(**CSV_OPTIONS).csv, overwrite=self._overwrite)
+
+
+def write_output(job: config.Job, df: DataFrame, target: TableTarget) -> None:
+    with terminal.working("writing the output"):
+        target.write(df, output_format(job.output))
+    terminal.say(f"Output: {job.output.path}")

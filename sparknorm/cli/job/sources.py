@@ -1,0 +1,107 @@
+"""The files of a job's input, opened alike as a batch and as a stream."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import types as st
+
+from sparknorm.cli.job import config
+from sparknorm.errors import ConfigError, DataError
+from sparknorm.spark.columns.images import IMAGE_ENDINGS
+from sparknorm.spark.platform.internals import UNCHECKED_LOCAL_FILES, escape_glob
+from sparknorm.spark.storage.folders import Folder
+from sparknorm.spark.storage.paths import InputFiles, files_of
+
+_SUFFIXES = {
+    "csv": (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz"),
+    "parquet": (".parquet", ".pq"),
+    "images": IMAGE_ENDINGS,
+}
+# By default a stream passes over files that are a week older than the newest that it has seen.
+_ANY_AGE = "1000000d"
+
+
+def format_by_name(path: str) -> str | None:
+    """The format that the ending of a name stands for, if it is one that we know."""
+    name = path.lower().rstrip("/")
+    return next((kind for kind, endings in _SUFFIXES.items() if name.endswith(endings)), None)
+
+
+@dataclass(frozen=True)
+class FileSource:
+    """`recursive` is None where the job does not say what to do with folders below `path`."""
+
+    spark: SparkSession
+    path: str
+    found: InputFiles
+    format: str
+    recursive: bool | None
+
+    @classmethod
+    def of(cls, spark: SparkSession, source: config.Input, path: str) -> "FileSource":
+        found = InputFiles.at(spark, path)
+        if not found.files:
+            raise DataError(
+                f"{path} has no file to read; Spark passes over empty files, and names that "
+                "start with '_' or '.'"
+            )
+        kind = source.format or format_by_name(path) or _commonest_format(found.files, path)
+        found.warn_of_passed_over(_SUFFIXES[kind])
+        recursive = True if kind == "images" and source.recursive is None else source.recursive
+        return cls(spark, path, found, kind, recursive)
+
+    def batch(self, schema: st.StructType | None = None, **options: Any) -> DataFrame:
+        """Refuses to leave out files unasked, as Spark does with those in plain subfolders."""
+        reader = self._configured(self.spark.read, bool(self.recursive), options)
+        df: DataFrame = (reader.schema(schema) if schema else reader).load(self.found.path)
+        if self.recursive is None:
+            for name in sorted(set(self.found.files) - set(files_of(df))):
+                raise ConfigError(
+                    f"{name} would be left out; give --recursive to read all folders in "
+                    f"{self.path}, or --no-recursive to pass over it"
+                )
+        return df
+
+    def stream(self, schema: st.StructType, **options: Any) -> DataFrame:
+        """The rows of `batch`, and those of the files that come later."""
+        folder = self.found.literal
+        if folder is not None and self._is_one_file(folder):
+            raise ConfigError(f"a stream watches a folder, but {self.path} is a file")
+        if folder == self.found.path != escape_glob(self.found.path):
+            raise ConfigError(
+                f"Spark cannot watch {self.path}, which has both a colon and one of * ? [ ] {{ }}; "
+                "rename the folder"
+            )
+        options["maxFileAge"] = _ANY_AGE
+        if self.format != "parquet":  # The name of a later file may hold a colon.
+            options |= UNCHECKED_LOCAL_FILES
+        if folder is not None and not self._watches_subfolders:
+            options["basePath"] = folder
+        reader = self._configured(self.spark.readStream, self._watches_subfolders, options)
+        df: DataFrame = reader.schema(schema).load(self.found.path)
+        return df
+
+    @property
+    def _watches_subfolders(self) -> bool:
+        """A stream cannot ask about a folder that comes later, so it reads it."""
+        if self.recursive is not None:
+            return self.recursive
+        return not any("=" in name.rsplit("/", 2)[1] for name in self.found.files)
+
+    def _is_one_file(self, path: str) -> bool:
+        return len(self.found.files) == 1 and not Folder(self.spark, path).has_members()
+
+    def _configured(self, reader: Any, recursive: bool, options: dict[str, Any]) -> Any:
+        reader = reader.format("binaryFile" if self.format == "images" else self.format)
+        return reader.options(**self.found.options | options, recursiveFileLookup=recursive)
+
+
+def _commonest_format(files: list[str], path: str) -> str:
+    kinds = Counter(filter(None, map(format_by_name, files)))
+    if not kinds:
+        raise ConfigError(
+            f"{path} has no Parquet, CSV or image files by their names; give --format"
+        )
+    return kinds.most_common(1)[0][0]

@@ -1,0 +1,1 @@
+"""The tables and pictures that commands show."""

@@ -1,0 +1,1 @@
+"""Arrow columns into a net's batches, and its outputs into columns. None of it needs Spark."""

@@ -1,0 +1,124 @@
+"""Running a module over Arrow columns on an executor: the core that every route shares."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sparknorm import kernels
+from sparknorm.arrays import Array
+from sparknorm.core import checks
+from sparknorm.core.context import Value, arrays_in, map_arrays
+from sparknorm.core.inference import Predictor
+from sparknorm.core.module import Module
+from sparknorm.core.signature import TensorType
+from sparknorm.errors import DataError, InvalidRowsError, ShapeError
+from sparknorm.frames.outputs import Output
+from sparknorm.frames.reader import ColumnSpec, Tile, invalid_message
+from sparknorm.frames.typed_readers import reader_for
+
+ONNXRUNTIME = "onnxruntime"
+ENGINE = checks.optional(checks.one_of(*kernels.ENGINES, ONNXRUNTIME))
+
+# From a module's output to one array for each output column.
+Head = Callable[[Value], Sequence[Array]]
+
+
+def chosen_engine(engine: str | None) -> str:
+    """The engine that the user named, or else the default that holds on the driver now."""
+    return str(checks.checked("transform", "engine", ENGINE, engine) or kernels.requested_engine())
+
+
+@contextmanager
+def column_in_shape_errors(spec: ColumnSpec) -> Iterator[None]:
+    """Within this block, a layer's complaint about a shape also names the input column."""
+    try:
+        yield
+    except ShapeError as error:
+        raise ShapeError(f"{spec.label}: {error}") from None
+
+
+def column_per_tensor(output: Value) -> Sequence[Array]:
+    """A head that gives each of the module's outputs its own column."""
+    return arrays_in(output)
+
+
+@dataclass(frozen=True)
+class ColumnPerValue:
+    """A head that gives each value of a row its own column."""
+
+    count: int
+
+    def __call__(self, output: Array) -> Sequence[Array]:
+        if (width := math.prod(output.shape[1:])) != self.count:
+            raise ShapeError(
+                f"the module gives {width} values a row, for {self.count} output columns"
+            )
+        return list(output.reshape(len(output), width).T)
+
+
+@dataclass
+class Scorer:
+    """All that a worker needs to turn an input column into the output columns."""
+
+    module: Module
+    spec: ColumnSpec
+    outputs: Sequence[Output]
+    head: Head
+    engine: str
+    _plans: dict[object, Callable[[Value], Value]] = field(default_factory=dict)
+
+    def stream(self, columns: Iterable[Any], *, from_pandas: bool = False) -> Iterator[list[Any]]:
+        """The outputs for all the columns that Spark sends to a task, a tile at a time."""
+        return map(self.encoded, reader_for(self.spec, from_pandas=from_pandas).stream(columns))
+
+    def encoded(self, tile: Tile) -> list[Any]:
+        """Score one tile, and give an Arrow array for each output."""
+        by_cell = self.spec.keeps_invalid_cells and isinstance(self.head, ColumnPerValue)
+        if by_cell and not (cells := np.isfinite(tile.x)).all():
+            return self._encoded_by_cell(tile, cells)
+        try:
+            arrays = self._score(tile.x) if tile.valid.any() else [np.empty(0)] * len(self.outputs)
+        except InvalidRowsError as error:
+            return self.encoded(self._without_invalid(tile, error))
+        return [out.encode(a, tile.valid) for out, a in zip(self.outputs, arrays, strict=True)]
+
+    def _without_invalid(self, tile: Tile, error: InvalidRowsError) -> Tile:
+        if self.spec.strict:
+            raise DataError(invalid_message(self.spec.names[0], error.cause)) from None
+        valid = tile.valid.copy()
+        valid[np.flatnonzero(valid)[error.rows]] = False
+        return Tile(map_arrays(lambda x: np.delete(x, error.rows, axis=0), tile.x), valid)
+
+    def _encoded_by_cell(self, tile: Tile, cells: Array) -> list[Any]:
+        # No other output depends on an invalid cell, so any number can stand in for it.
+        arrays = self._score(np.where(cells, tile.x, 1))
+        encoded = []
+        usable_by_column = cells.reshape(len(cells), -1).T
+        for out, values, usable in zip(self.outputs, arrays, usable_by_column, strict=True):
+            valid = tile.valid.copy()
+            valid[tile.valid] = usable
+            encoded.append(out.encode(values[usable], valid))
+        return encoded
+
+    def _score(self, x: Value) -> Sequence[Array]:
+        engine = "auto" if self.engine == ONNXRUNTIME else self.engine
+        with kernels.engine(engine), column_in_shape_errors(self.spec):
+            arrays = self.head(self._plan(x)(x))
+            if any(len(array) != len(arrays_in(x)[0]) for array in arrays):
+                raise ShapeError(f"{self.module.label} must give one row of output for each row")
+            return arrays
+
+    def _plan(self, x: Value) -> Callable[[Value], Value]:
+        key = map_arrays(TensorType.of, x) if self.engine == ONNXRUNTIME else None
+        if key not in self._plans:
+            if key is None:
+                self._plans[key] = Predictor(self.module)
+            else:
+                from sparknorm.formats.runtime import compile_with_onnxruntime
+
+                self._plans[key] = compile_with_onnxruntime(self.module, key)
+        return self._plans[key]

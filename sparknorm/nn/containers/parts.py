@@ -1,0 +1,31 @@
+"""A part of a net's graph, as a net of its own."""
+
+from collections.abc import Sequence
+
+from sparknorm.core.context import arrays_in
+from sparknorm.core.graph import Operation, OperationGraph, Refs, numbers_in
+from sparknorm.nn.containers.graph import Graph
+
+
+def part_of(
+    graph: OperationGraph, inputs: Sequence[int], outputs: Refs, names: Sequence[str] | None = None
+) -> Graph:
+    """The layers, not copied, that lead from `inputs`, which get these `names`, to `outputs`."""
+    needed, steps = set(numbers_in(outputs)), list[Operation]()
+    for op in reversed(graph.operations):
+        if not needed.isdisjoint(set(numbers_in(op.outputs)).difference(inputs)):
+            steps.append(op)
+            needed.update(numbers_in(op.inputs))
+    named = dict(zip(inputs, names or (), strict=False))
+    if isinstance(outputs, dict):
+        named = {value: name for name, value in outputs.items()} | named
+
+    def names_of(refs: Refs) -> list[str]:
+        return [named.get(value, f"value_{value}") for value in arrays_in(refs)]
+
+    given = dict(zip(inputs, names_of(tuple(inputs)), strict=True))
+    types = {given[value]: kind for value, kind in graph.declared.items() if value in given}
+    part = Graph(list(given.values()), names_of(outputs), input_types=types or None)
+    return part.extend(
+        (op.module, names_of(op.inputs), names_of(op.outputs)) for op in reversed(steps)
+    )

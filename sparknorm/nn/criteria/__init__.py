@@ -1,0 +1,1 @@
+"""Loss functions, and how a classifier's output is read."""

@@ -1,0 +1,1 @@
+"""The layers of an SSD object detector."""

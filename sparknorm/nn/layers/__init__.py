@@ -1,0 +1,1 @@
+"""Products, activations, pooling, and layers that move values."""

@@ -1,0 +1,1 @@
+"""A worker's rows: their hashes, their storage and their order."""

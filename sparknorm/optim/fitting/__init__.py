@@ -1,0 +1,1 @@
+"""A whole fit: its settings, its loop, its checkpoints and its reports."""

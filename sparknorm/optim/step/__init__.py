@@ -1,0 +1,1 @@
+"""One synchronized training step."""

@@ -1,0 +1,1 @@
+"""Reading and writing Parquet files in Python workers, where that equals Spark's own."""

@@ -1,0 +1,61 @@
+"""Reading whole row groups of Parquet files, for a pass that takes every row in any order.
+
+Spark still plans the scan and its splits, but sends a locator only for one row in a thousand. The
+task that gets the first of those within a row group, or after its start, reads all of that group.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame
+
+from sparknorm.spark.parquet.fetching import runs_by_file
+from sparknorm.spark.parquet.files import StoredColumn, VettedFile
+from sparknorm.spark.parquet.scan import locate_all
+from sparknorm.spark.platform import internals
+
+_STRIDE = 1024
+
+
+class LocatedGroups(NamedTuple):
+    columns: list[StoredColumn]
+    # Its one column is what `read_groups` takes.
+    locators: DataFrame
+
+
+def locate_groups(
+    df: DataFrame, columns: Sequence[Column], *, at_any_cost: bool
+) -> LocatedGroups | str:
+    """How workers can read `columns` for all rows of `df`, or the reason why they cannot."""
+    if (scan := internals.parquet_scan(df.select(*columns))) is not None and scan.is_filtered:
+        return "the rows are filtered"
+    if isinstance(found := locate_all(df, columns, at_any_cost=at_any_cost), str):
+        return found
+    stored, locator = found
+    sparse = df.where(f"_metadata.row_index % {_STRIDE} = 0")
+    return LocatedGroups(stored, sparse.select(locator.alias("locator")))
+
+
+def read_groups(columns: Sequence[StoredColumn], locators: Iterable[Any]) -> Iterator[list[Any]]:
+    """An array for each column, a few megabytes at a time. A column that a file lacks is null."""
+    for batch in locators:
+        for listed, rows in runs_by_file(batch):
+            with VettedFile(listed.uri, columns) as file:
+                file.check_unchanged(listed.size, listed.time)
+                ends = np.cumsum(file.group_rows)
+                owners = np.minimum(ends - file.group_rows + _STRIDE - 1, ends[-1] - 1)
+                for group in np.flatnonzero(np.isin(owners // _STRIDE, rows // _STRIDE)).tolist():
+                    yield from _arrays(file, group, columns)
+
+
+def _arrays(file: VettedFile, group: int, columns: Sequence[StoredColumn]) -> Iterator[list[Any]]:
+    if not file.names:
+        yield [pa.nulls(file.group_rows[group], column.kind) for column in columns]
+        return
+    for batch in file.batches(group):
+        yield [
+            batch.column(name) if name in file.names else pa.nulls(len(batch), kind)
+            for name, kind in columns
+        ]

@@ -1,0 +1,57 @@
+"""Getting an executor's error back to the driver, where Spark delivers it only as text."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pyspark.sql import Column
+from pyspark.sql import functions as sf
+
+from sparknorm import errors
+from sparknorm.spark.platform.internals import END_OF_MESSAGE, full_text
+
+# The second form is the complaint of `shipping.ship`, from an executor that may lack our classes.
+_OUR_ERROR = re.compile(
+    rf"^[ \t]*(?:sparknorm\.errors\.(\w+)|RuntimeError: sparknorm): (.*?)(?={END_OF_MESSAGE})",
+    re.MULTILINE | re.DOTALL,
+)
+
+
+def remote_cause(error: BaseException) -> errors.SparknormError | None:
+    """The error of ours that a task raised, out of the stack traces that Spark wraps it in."""
+    found = _OUR_ERROR.findall(full_text(error))
+    if not found:
+        return None
+    name, message = found[-1]
+    return error_named(name, message.rstrip())
+
+
+def sql_error(*parts: str | Column) -> Column:
+    """An expression that fails the job with a DataError that `remote_cause` finds."""
+    columns = [
+        sf.lit(part) if isinstance(part, str) else sf.substring(part, 1, 200) for part in parts
+    ]
+    return sf.raise_error(
+        sf.concat(sf.lit("\nsparknorm.errors.DataError: "), *columns, sf.lit("\n"))
+    )
+
+
+def error_named(name: str, message: str) -> errors.SparknormError:
+    """An error of our class `name`, or a plain SparknormError if there is no such class."""
+    kind: type[Exception] = getattr(errors, name) if name in errors.__all__ else Exception
+    return (
+        kind(message) if issubclass(kind, errors.SparknormError) else errors.SparknormError(message)
+    )
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Raise a task's error on the driver as the type that it was."""
+    try:
+        yield
+    except errors.SparknormError:
+        raise
+    except Exception as error:
+        if (cause := remote_cause(error)) is None:
+            raise
+        raise cause from None

@@ -1,0 +1,178 @@
+"""Saving a DataFrame as a Parquet table, which replaces an older one only once it is whole.
+
+Spark's writer takes most of the time of a transform from file to file. So where the DataFrame is
+the result of a transform, and it is known to be safe, the workers that score the rows also write
+them, with pyarrow.
+"""
+
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from urllib.parse import unquote
+
+from pyspark import StorageLevel
+from pyspark.ml.linalg import VectorUDT
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import types as st
+
+from sparknorm.core.signature import BYTES, FLOAT, INTEGER, TEXT
+from sparknorm.errors import ConfigError, DataError
+from sparknorm.spark.columns.sources import matching, quoted, vector_parts
+from sparknorm.spark.parquet.checksums import checksum_path
+from sparknorm.spark.parquet.files import StoredColumn
+from sparknorm.spark.parquet.scan import arrow_type, locate_columns
+from sparknorm.spark.parquet.write_options import FileFormat, file_format, types_within
+from sparknorm.spark.platform import internals
+from sparknorm.spark.platform.remote_errors import plain_errors
+from sparknorm.spark.platform.shipping import ship
+from sparknorm.spark.scoring.origins import ORIGINS, Origin
+from sparknorm.spark.scoring.parquet_parts import LOCATOR, PartWriter, write_part
+from sparknorm.spark.scoring.routes import Request
+from sparknorm.spark.storage.folders import Folder
+from sparknorm.spark.storage.paths import anchored
+
+# A worker holds one row group in memory.
+ROW_GROUP_BYTES = 32 << 20
+
+
+def write_parquet(df: DataFrame, path: str, *, overwrite: bool = False) -> None:
+    """Save the table that `df.write.parquet(path)` would save. A failed job changes nothing."""
+    if df.isStreaming:
+        raise DataError("a stream has no end, so it cannot be saved as one table; use writeStream")
+    if not path:
+        raise ConfigError("the path of the table is empty; name a folder")
+    spark = df.sparkSession
+    folder = Folder(spark, anchored(path))
+    replaces = folder.exists()
+    if replaces and not overwrite:
+        raise ConfigError(f"{path} exists; pass overwrite=True to replace it")
+    place = internals.HadoopPath.of(spark, folder.path)
+    by_workers = None if place is None or place.local_path() is None else _by_workers(df)
+    with plain_errors():
+        if place is None and replaces:
+            _replace_in_place(df, folder)
+        else:
+            folder.write(by_workers or partial(_by_spark, df), overwrite=overwrite)
+    if place is not None:
+        # Otherwise a cached DataFrame of the old table would stand in for the new one.
+        spark.catalog.refreshByPath(folder.path)
+
+
+def _by_spark(df: DataFrame, path: str, mode: str) -> None:
+    df.write.option("partitionOverwriteMode", "static").parquet(path, mode=mode)
+
+
+def _replace_in_place(df: DataFrame, folder: Folder) -> None:
+    """Where files cannot be moved, Spark deletes the old table, so the rows are computed first."""
+    within = f"/{folder.path.rpartition(':/')[2].removeprefix('./').lstrip('/')}/"
+    if any(within in f"{unquote(uri)}/" for uri in df.inputFiles()):
+        raise ConfigError(f"{folder.path} holds the input, which would be lost; write elsewhere")
+    rows = df.select("*").persist(StorageLevel.DISK_ONLY)
+    try:
+        rows.count()
+        _by_spark(rows, folder.path, "overwrite")
+    finally:
+        rows.unpersist()
+
+
+def _by_workers(df: DataFrame) -> Callable[[str, str], None] | None:
+    """A function with which workers save `df`, or None if it takes Spark's writer."""
+    origin = ORIGINS.get(df)
+    # On the SQL route no worker runs, and to ask for pandas is to avoid Arrow's buffers.
+    if origin is None or origin.route == "sql" or origin.request.route == "pandas":
+        return None
+    request = origin.request
+    added = [origin.struct] if origin.struct else [out.name for out in request.scorer.outputs]
+    kept = [field for field in df.schema.fields if field.name not in added]
+    if df.is_cached or not all(_crosses_arrow(field.dataType, request) for field in kept):
+        return None
+    form = file_format(df.sparkSession, df.schema)
+    return None if form is None else lambda path, mode: _run(origin, kept, form, path)
+
+
+def _crosses_arrow(kind: st.DataType, request: Request) -> bool:
+    """Whether Spark can be relied on to send a column of this type to Python."""
+    inner = list(types_within(kind))
+    # Where only the rows of a batch are limited, whole files in a column may not fit into one.
+    too_large = st.BinaryType() in [kind, *inner] and not internals.limits_batch_bytes(
+        request.df.sparkSession
+    )
+    return not too_large and VectorUDT() not in inner
+
+
+def _run(origin: Origin, kept: list[st.StructField], form: FileFormat, path: str) -> None:
+    """Have the workers write the table into the new folder `path`.
+
+    Every attempt of a task writes a file of its own into a hidden folder. Spark gives one result
+    for each task, however often it ran, and only the files that those name join the table.
+    """
+    place = internals.HadoopPath.of(origin.request.df.sparkSession, path)
+    table = None if place is None else place.local_path()
+    assert table is not None
+    attempts = table / "_attempts"
+    attempts.mkdir(parents=True)
+    rows, writer = _plan(origin, kept, form, attempts)
+    receive = ship(writer, rows.sparkSession)
+    results = rows.mapInArrow(lambda batches: receive()(batches), "name string").collect()
+    # A table without rows still needs a file, to hold its schema.
+    for name in [row.name for row in results] or [write_part(attempts, 0, form, [])]:
+        (attempts / name).rename(table / name)
+        checksum_path(attempts / name).rename(checksum_path(table / name))
+    # A speculative attempt may still be writing here. Spark's reader ignores what it leaves.
+    shutil.rmtree(attempts, ignore_errors=True)
+    (table / "_SUCCESS").touch()
+
+
+def _plan(
+    origin: Origin, kept: list[st.StructField], form: FileFormat, folder: Path
+) -> tuple[DataFrame, PartWriter]:
+    """The columns that Spark sends to the tasks, and what each task does with them."""
+    request, df = origin.request, origin.request.df
+    fields = {field.name: field for field in kept}
+    if (own := _readable_input(request)) is not None:
+        fields.setdefault(own.name, own)
+    keys = {name: f"c{i}" for i, name in enumerate(fields)}
+    sent: dict[str, Column] = {} if own else {"input": request.source.column()}
+
+    tensors = [name for name, field in fields.items() if _is_tensor(field.dataType)]
+    fetched: dict[str, StoredColumn] = {}
+    if request.route != "arrow":
+        columns = {keys[name]: quoted(name) for name in tensors}
+        if located := locate_columns(df, columns, at_any_cost=request.route == "parquet"):
+            fetched, sent[LOCATOR] = located
+    vectors = []
+    for name, key in keys.items():
+        if key in fetched:
+            continue
+        sent[key] = quoted(name)
+        if isinstance(fields[name].dataType, VectorUDT):
+            sent[key] = vector_parts(sent[key])
+            vectors.append(key)
+    writer = PartWriter(
+        scorer=request.scorer,
+        skip=request.skip,
+        struct=origin.struct,
+        input_key=keys[own.name] if own else "input",
+        kept={field.name: keys[field.name] for field in kept},
+        fetched=fetched,
+        sent_vectors=vectors,
+        format=form,
+        row_group_bytes=ROW_GROUP_BYTES,
+        folder=folder,
+    )
+    return df.select(*(column.alias(key) for key, column in sent.items())), writer
+
+
+def _readable_input(request: Request) -> st.StructField | None:
+    """The input column, if the reader takes it as it is. It then comes in only once."""
+    spec = request.source.spec
+    if spec.parts or len(spec.names) > 1 or not (fields := matching(request.df, spec.names[0])):
+        return None
+    if spec.kind == FLOAT:
+        return fields[0] if spec.image is not None or _is_tensor(fields[0].dataType) else None
+    return fields[0] if spec.kind in (INTEGER, TEXT, BYTES) else None
+
+
+def _is_tensor(kind: st.DataType) -> bool:
+    return isinstance(kind, st.ArrayType | VectorUDT) and arrow_type(kind) is not None

@@ -1,0 +1,143 @@
+"""The table of routes: the ways from a DataFrame into a net and back, and the choice among them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from pyspark.sql import Column, DataFrame
+
+from sparknorm.core import checks
+from sparknorm.errors import ConfigError
+from sparknorm.frames.scorer import Scorer
+from sparknorm.spark.columns.sources import Source, warn_of_large_batches
+from sparknorm.spark.parquet.scan import LocatedColumn
+from sparknorm.spark.platform import internals
+from sparknorm.spark.scoring import expressions
+from sparknorm.spark.scoring.map_in_arrow import survives_arrow, through_map_in_arrow
+from sparknorm.spark.scoring.udfs import through_udf
+
+# A DataFrame with scratch columns, and the output columns in terms of them.
+Scored = tuple[DataFrame, list[Column]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A transform that needs a route. What is costly to find out is found once, on demand."""
+
+    df: DataFrame
+    source: Source
+    scorer: Scorer
+    route: str
+    # Whether invalid rows are dropped from the result.
+    skip: bool
+
+    @cached_property
+    def has_arrow_udf(self) -> bool:
+        return internals.has_arrow_udf(self.df.sparkSession)
+
+    @cached_property
+    def formula(self) -> expressions.Formula | str:
+        return expressions.formula_of(self.scorer, self.source)
+
+    @cached_property
+    def located(self) -> LocatedColumn | str:
+        if self.route == "auto" and not self.has_arrow_udf:
+            return "through a pandas UDF it is no faster"
+        return self.source.locate_in_files(self.df, at_any_cost=self.route == "parquet")
+
+
+class Route(NamedTuple):
+    """One row of the table."""
+
+    name: str
+    # What the route takes, in words that follow "the ... route takes".
+    takes: str
+    # The reason why a request cannot go this way, or None if it can.
+    why_not: Callable[[Request], str | None]
+    run: Callable[[Request], Scored]
+
+
+def _reason(finding: object) -> str | None:
+    return finding if isinstance(finding, str) else None
+
+
+def _run_sql(request: Request) -> Scored:
+    assert not isinstance(request.formula, str)
+    return expressions.through_sql(
+        request.df, request.source, request.formula, request.scorer.outputs
+    )
+
+
+def _run_parquet(request: Request) -> Scored:
+    assert not isinstance(request.located, str)
+    source = request.source.read_from_files(request.located)
+    scorer = replace(request.scorer, spec=source.spec)
+    return through_udf(
+        request.df, source, scorer, pandas=not request.has_arrow_udf, skip=request.skip
+    )
+
+
+def _why_not_arrow(request: Request) -> str | None:
+    if request.has_arrow_udf or survives_arrow(request.df):
+        return None
+    return "this Spark is older, and the DataFrame is not such a batch"
+
+
+def _run_arrow(request: Request) -> Scored:
+    warn_of_large_batches(request.df, request.source)
+    if request.has_arrow_udf:
+        return through_udf(
+            request.df, request.source, request.scorer, pandas=False, skip=request.skip
+        )
+    return through_map_in_arrow(request.df, request.source, request.scorer)
+
+
+def _run_pandas(request: Request) -> Scored:
+    warn_of_large_batches(request.df, request.source)
+    return through_udf(request.df, request.source, request.scorer, pandas=True, skip=request.skip)
+
+
+# From the fastest to the most general.
+ROUTES = (
+    Route(
+        "sql",
+        f"up to {expressions.MAX_COLUMNS} scalar columns through MulConstant, Scale, BatchNorm, "
+        "ReLU and a last Normalize with p = 1, 2 or infinity",
+        lambda request: _reason(request.formula),
+        _run_sql,
+    ),
+    Route(
+        "parquet",
+        "an array or Vector column that comes unchanged and uncached from plain Parquet files on "
+        "a mounted file system, without Spark Connect",
+        lambda request: _reason(request.located),
+        _run_parquet,
+    ),
+    Route(
+        "arrow",
+        "any DataFrame from Spark 4.1, and before that a batch of only numeric columns",
+        _why_not_arrow,
+        _run_arrow,
+    ),
+    Route("pandas", "any DataFrame", lambda request: None, _run_pandas),
+)
+ROUTE = checks.one_of("auto", *(route.name for route in ROUTES))
+_BY_NAME = {route.name: route for route in ROUTES}
+
+
+def choose(request: Request) -> Route:
+    """The route that the request names, or for "auto" the first that can take it."""
+    if request.route == "auto":
+        return next(route for route in ROUTES if route.why_not(request) is None)
+    route = _BY_NAME[request.route]
+    if (reason := route.why_not(request)) is not None:
+        raise refusal(route.name, reason)
+    return route
+
+
+def refusal(name: str, reason: str) -> ConfigError:
+    """The error for a route that was asked for by name, and does not apply."""
+    return ConfigError(
+        f'the {name} route takes {_BY_NAME[name].takes}, but {reason}; set route="auto"'
+    )

@@ -1,0 +1,1 @@
+"""Files and folders on any of Spark's file systems."""
