@@ -18,7 +18,7 @@ from sparknorm.nn.criteria.classification import class_names_of
 from sparknorm.nn.criteria.predictions import are_named
 from sparknorm.optim.fitting.recipe import TargetScale
 from sparknorm.spark.columns.sources import Source, element_of
-from sparknorm.spark.training.tables import profiles_of
+from sparknorm.spark.statistics.profiles import profiles_of
 
 
 class Target(NamedTuple):
