@@ -13,6 +13,7 @@ from sparknorm.core import checks
 from sparknorm.core.module import Module
 from sparknorm.core.signature import FLOAT, TABLE
 from sparknorm.errors import ConfigError, SchemaError, SparknormWarning
+from sparknorm.frames.from_pandas import to_arrow
 from sparknorm.frames.reader import ColumnSpec, Tile
 from sparknorm.frames.scorer import Scorer
 from sparknorm.frames.typed_readers import as_sent
@@ -20,7 +21,6 @@ from sparknorm.nn.tables.encoder import encoder_of
 from sparknorm.spark.columns.inputs import Columns, float_type_of, wanted_inputs
 from sparknorm.spark.columns.sources import column_names, column_spec, joint_spec
 from sparknorm.spark.platform.internals import active_session, is_dataframe, setting
-from sparknorm.spark.scoring.pandas_bridge import to_arrow
 
 _TABLE_ROWS_AT_ONCE = 8192
 

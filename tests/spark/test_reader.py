@@ -13,10 +13,10 @@ from PIL import Image
 from pyspark.ml.linalg import Vectors
 
 from sparknorm.errors import ConfigError, DataError, SchemaError
+from sparknorm.frames.from_pandas import to_arrow
 from sparknorm.frames.outputs import Output
 from sparknorm.frames.reader import TILE_BYTES, ColumnSpec, Reader
 from sparknorm.spark import ImageOptions
-from sparknorm.spark.scoring.pandas_bridge import to_arrow
 
 FLOATS = pa.list_(pa.float32())
 

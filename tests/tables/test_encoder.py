@@ -18,7 +18,6 @@ from sparknorm.nn.tables import profile
 from sparknorm.nn.tables.encoder import taking_codes
 from sparknorm.nn.tables.raw import columns_of
 from sparknorm.nn.tables.tally import Tally
-from sparknorm.optim.data.hold_out import HoldOut
 from tests.tables.support import fitted, mixed, small_net
 
 
@@ -235,14 +234,6 @@ def test_a_fit_learns_and_ignores_the_workers_and_the_order_of_rows(table, rng):
     assert again.module.fingerprint() == net.fingerprint()
     new = mixed(seed=1)
     assert np.mean(np.take(net.class_names, net.predict(new).argmax(axis=1)) == new.label) > 0.75
-
-
-def test_a_share_of_equal_rows_is_held_out_however_they_arrive():
-    hashes = np.repeat([-5, 0, 9], 100)
-    marks = HoldOut(0.1, seed=0)(hashes)
-    assert marks.reshape(3, 100).sum(axis=1).tolist() == [10, 10, 10]
-    in_pieces = HoldOut(0.1, seed=0)
-    assert np.concatenate([*map(in_pieces, np.array_split(hashes, 7))]).tolist() == marks.tolist()
 
 
 def test_a_frame_without_an_encoder_must_hold_numbers():

@@ -21,7 +21,16 @@ class HoldOut:
         self._seed = seed
         self._last_hash, self._copies = 0, 0
 
-    def __call__(self, hashes: Array) -> Array:
+    def __call__(self, hashes: Array, marked: Array) -> Array:
+        """The mask of validation rows: those that the user `marked`, and a fraction of the rest.
+
+        Marked copies of a row are not counted, as they may lie anywhere among the others.
+        """
+        held_out = marked.copy()
+        held_out[~marked] = self._drawn(hashes[~marked])
+        return held_out
+
+    def _drawn(self, hashes: Array) -> Array:
         if not self._step or not len(hashes):
             return np.zeros(len(hashes), bool)
         copies = np.arange(len(hashes)) - np.searchsorted(hashes, hashes)

@@ -110,7 +110,8 @@ def _train(
     hashes = row_hashes(*arrays_in(x), rows.target)
     ordered = np.lexsort((rows.weights, hashes))
     held_out = held_out.copy()
-    held_out[ordered] |= HoldOut(settings.validation_fraction, settings.seed)(hashes[ordered])
+    hold_out = HoldOut(settings.validation_fraction, settings.seed)
+    held_out[ordered] = hold_out(hashes[ordered], held_out[ordered])
     ranks = np.take(owners(num_workers, shards), shards_of(hashes[ordered], shards))
     types = RowTypes(dtype, input_types, rows.target.shape[1:])
 

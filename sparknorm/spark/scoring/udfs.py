@@ -12,12 +12,12 @@ from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 from pyspark.sql.pandas import functions as udfs
 
+from sparknorm.frames.from_pandas import to_arrow
 from sparknorm.frames.outputs import TENSOR_TYPES, Output
 from sparknorm.frames.scorer import Scorer
 from sparknorm.spark.columns.outputs import from_array, from_travel_type, travel_type
 from sparknorm.spark.columns.sources import Source, scratch_name
 from sparknorm.spark.platform.shipping import ship
-from sparknorm.spark.scoring.pandas_bridge import to_arrow, to_series
 
 
 def through_udf(
@@ -88,7 +88,7 @@ class _PandasScorer:
 
     def __call__(self, columns: Iterator[Any]) -> Iterator[Any]:
         for arrays in self.scorer.stream(map(to_arrow, columns), from_pandas=True):
-            series = {f"c{i}": to_series(array) for i, array in enumerate(arrays)}
+            series = {f"c{i}": _to_series(array) for i, array in enumerate(arrays)}
             yield series["c0"] if len(series) == 1 else pd.DataFrame(series)
 
 
@@ -100,3 +100,13 @@ def _pandas_udf(scorer: Scorer, spark: SparkSession | None) -> Any:
         yield from receive()(columns)
 
     return udfs.pandas_udf(sparknorm_pandas, _result_type(scorer.outputs, pandas=True))  # type: ignore[call-overload]
+
+
+def _to_series(array: pa.Array) -> pd.Series:
+    """An Arrow column as a series. A column of numbers keeps NaN apart from null."""
+    nulls = array.is_null().to_numpy(zero_copy_only=False)
+    if pa.types.is_integer(array.type):
+        return pd.Series(pd.arrays.IntegerArray(array.fill_null(0).to_numpy(), nulls))
+    if not pa.types.is_floating(array.type):
+        return array.to_pandas()
+    return pd.Series(pd.arrays.FloatingArray(array.to_numpy(zero_copy_only=False), nulls))

@@ -17,6 +17,7 @@ from sparknorm import kernels
 from sparknorm.core import checks
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, DataError
+from sparknorm.frames.from_pandas import to_arrow
 from sparknorm.frames.reader import ColumnSpec, Reader
 from sparknorm.frames.scorer import column_in_shape_errors
 from sparknorm.frames.typed_readers import reader_for
@@ -29,7 +30,6 @@ from sparknorm.spark.platform.remote_errors import plain_errors
 from sparknorm.spark.platform.session import checked_dataframe
 from sparknorm.spark.platform.shipping import ship
 from sparknorm.spark.scoring.nets import checked_module
-from sparknorm.spark.scoring.pandas_bridge import to_arrow
 from sparknorm.spark.scoring.routes import ROUTE, refusal
 from sparknorm.summaries.exact import ExactMoments
 

@@ -88,9 +88,9 @@ class TrainingJob:
         """The parts of the task's result, which only rank 0 has."""
         with ExitStack() as stack:
             shards: list[Shard] = []
-            by_hash = HoldOut(self.task.settings.validation_fraction, self.task.settings.seed)
+            hold_out = HoldOut(self.task.settings.validation_fraction, self.task.settings.seed)
             for rows, types, marked, hashes in self._read(batches):
-                held_out = marked | by_hash(hashes)
+                held_out = hold_out(hashes, marked)
                 shards = shards or self._shards(types, stack)
                 for shard, chosen in zip(shards, (~held_out, held_out), strict=True):
                     shard.append(rows.select(chosen), hashes[chosen])

@@ -1,4 +1,4 @@
-"""Between the series of a pandas UDF and the Arrow columns that the scorer takes and gives."""
+"""A pandas column as the Arrow column that Spark would send for it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyspark.ml.linalg import Vector, VectorUDT
 
 from sparknorm.frames.reader import VECTOR_FIELDS
 
 
-def to_arrow(column: Any) -> Any:
+def to_arrow(column: pd.Series | pd.DataFrame) -> pa.Array:
     """A series as an Arrow column. A Vector or a struct may come as a frame, or as objects."""
     if isinstance(column, pd.DataFrame):
         names = [str(name) for name in column.columns]
@@ -20,35 +19,34 @@ def to_arrow(column: Any) -> Any:
         return pa.StructArray.from_arrays([to_arrow(column[name]) for name in names], names)
     if isinstance(column.dtype, pd.StringDtype):
         return pa.array(column.to_numpy(object, na_value=None), pa.large_string())
+    if isinstance(column.array, pd.arrays.IntegerArray | pd.arrays.BooleanArray):
+        return pa.array(column)  # With a null, NumPy would round integers to floats.
     if column.dtype != object:
         return pa.array(column.to_numpy())
     items = column.tolist()
     first = next((item for item in items if item is not None), None)
-    if isinstance(first, Vector):
-        rows = [(None,) * 4 if item is None else VectorUDT().serialize(item) for item in items]
-        return _vectors(pd.DataFrame(rows, columns=VECTOR_FIELDS))
+    if hasattr(first, "toArray"):  # Spark's Vectors, recognized without importing pyspark.
+        return _vectors(pd.DataFrame(map(_vector_fields, items), columns=VECTOR_FIELDS))
     if isinstance(first, dict):
         return to_arrow(pd.DataFrame([item or dict.fromkeys(first) for item in items]))
     return _nested(items)
 
 
-def to_series(array: Any) -> Any:
-    """An Arrow column as a series. A column of numbers keeps NaN apart from null."""
-    nulls = array.is_null().to_numpy(zero_copy_only=False)
-    if pa.types.is_integer(array.type):
-        return pd.Series(pd.arrays.IntegerArray(array.fill_null(0).to_numpy(), nulls))
-    if not pa.types.is_floating(array.type):
-        return array.to_pandas()
-    return pd.Series(pd.arrays.FloatingArray(array.to_numpy(zero_copy_only=False), nulls))
+def _vector_fields(vector: Any) -> tuple[object, ...]:
+    if vector is None:
+        return None, None, None, None
+    if hasattr(vector, "indices"):
+        return 0, vector.size, vector.indices, vector.values
+    return 1, None, None, vector.toArray()
 
 
-def _vectors(frame: Any) -> Any:
+def _vectors(frame: pd.DataFrame) -> pa.StructArray:
     kinds = pa.int8(), pa.int32(), pa.list_(pa.int32()), pa.list_(pa.float64())
     parts = [pa.array(frame[name], kind) for name, kind in zip(VECTOR_FIELDS, kinds, strict=True)]
     return pa.StructArray.from_arrays(parts, VECTOR_FIELDS, mask=parts[0].is_null())
 
 
-def _nested(items: Sequence[Any]) -> Any:
+def _nested(items: Sequence[Any]) -> pa.Array:
     present = [item for item in items if item is not None]
     if not present or not isinstance(present[0], np.ndarray | list):
         return pa.array(items)
