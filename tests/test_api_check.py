@@ -13,7 +13,7 @@ from tools import check_api, describe_api
 
 
 def api(**members):
-    return describe_api.of_package(SimpleNamespace(__all__=list(members), **members))
+    return describe_api.of_package(SimpleNamespace(__name__="p", __all__=[*members], **members))
 
 
 def generated(like):
@@ -38,12 +38,12 @@ def generated(like):
 def test_a_generated_constructor(now, expected):
     old = api(Layer=generated(lambda size, eps=1e-5, *, name=None: None))
     found = check_api.breakages(old, api(Layer=generated(now), more=len))
-    assert found == [f"Layer.<constructor>: {line}" for line in expected]
+    assert found == [f"p.Layer: {line}" for line in expected]
 
 
 def test_a_removed_name():
     assert check_api.breakages(api(load=len, save=len), api(load=len)) == [
-        "save: public object was removed"
+        "p.save: public object was removed"
     ]
 
 
@@ -55,9 +55,9 @@ def test_a_stages_params():
         return api(Stage=type("Stage", (KeywordParams,), declared))
 
     assert set(check_api.breakages(stage(seed=0, patience=5), stage(seed=1))) >= {
-        "Stage.<params>: parameter was removed: patience",
-        "Stage.<params>: parameter default was changed: seed, from 0 to 1",
-        "Stage.setPatience: public object was removed",
+        "p.Stage: parameter was removed: patience",
+        "p.Stage: parameter default was changed: seed, from 0 to 1",
+        "p.Stage.setPatience: public object was removed",
     }
 
 
@@ -71,8 +71,20 @@ def test_a_removed_flag():
         return describe_api.of_commands(app)
 
     assert check_api.breakages(commands("--epochs"), commands("--passes")) == [
-        "fit: parameter was removed: --epochs VALUE"
+        "sparknorm fit: parameter was removed: --epochs VALUE"
     ]
+
+
+def test_only_names_that_the_docs_show_are_promised():
+    class Net:
+        def predict(self): ...
+        def helper(self): ...
+        def __len__(self): ...
+
+    docs = "A helper can save a `Net`:\n```python\nload(path).predict()\n```"
+    promised = check_api.documented(api(Net=Net, load=len, save=len), docs)
+    assert set(promised) == {"p.Net", "p.Net.predict", "p.Net.__len__", "p.load"}
+    assert check_api.breakages(promised, api(load=len)) == ["p.Net: public object was removed"]
 
 
 def test_a_missing_commit_is_explained(tmp_path):

@@ -1,21 +1,17 @@
-"""python describe_api.py: print the public API of the sparknorm in the working folder, as JSON.
+"""python describe_api.py: print the API of the sparknorm in the working folder, as JSON.
 
-The package is imported and inspected, because constructors, getters, setters and commands are
-generated at run time. This file also runs against the released commit, so it may use only what
-that has.
-
-A description is a tree. A dict holds members by name, a list holds the arguments of something that
-can be called, each as [name, kind, default], and None is a plain attribute.
+The package is imported and inspected, because constructors, setters and commands are generated at
+run time. This file also runs against the released commit, so it may use only what that has.
 """
 
 import dataclasses
-import importlib.util
+import importlib
 import inspect
 import json
 import re
 import sys
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,72 +19,50 @@ from typing import Any
 import typer
 from pyspark.ml.param import Params
 
-PACKAGES = (
-    "sparknorm",
-    "sparknorm.cli",
-    "sparknorm.errors",
-    "sparknorm.formats.bigdl",
-    "sparknorm.formats.caffe",
-    "sparknorm.formats.mlflow",
-    "sparknorm.formats.onnx",
-    "sparknorm.formats.pytorch",
-    "sparknorm.ml",
-    "sparknorm.nn",
-    "sparknorm.nn.init",
-    "sparknorm.optim",
-    "sparknorm.spark",
-    "sparknorm.testing",
-    "sparknorm.testing.fixtures",
-)
-# The special methods through which users call an object, index it or loop over it.
-_PROTOCOLS = ("__call__", "__getitem__", "__setitem__", "__iter__", "__len__", "__enter__")
+# For each path, the (position, default) of each argument. Either is None where there is none.
+Arguments = dict[str, tuple[int | None, str | None]]
+Description = dict[str, Arguments]
+
+FORMATS = [f"formats.{name}" for name in ("bigdl", "caffe", "mlflow", "onnx", "pytorch")]
+PACKAGES = ["errors", *FORMATS, "ml", "nn", "nn.init", "optim", "spark", "testing"]
+# Modules of which the docs show one name.
+SINGLE_NAMES = {"spark.local": "start_spark", "testing.fixtures": "spark"}
 
 
-def of_package(package: ModuleType) -> dict[str, Any]:
-    return {name: _of_value(getattr(package, name)) for name in package.__all__}
+def of_package(package: ModuleType, *names: str) -> Description:
+    found = {}
+    for name in names or package.__all__:
+        value, path = getattr(package, name), f"{package.__name__}.{name}"
+        found[path] = _arguments(value)
+        for member in _members(value) if inspect.isclass(value) else ():
+            found[f"{path}.{member}"] = _arguments(getattr(value, member, None))
+    return found
 
 
-def _of_value(value: Any) -> Any:
-    if inspect.isclass(value):
-        return _of_class(value)
-    return _arguments(value) if inspect.isroutine(value) else None
-
-
-def _of_class(kind: type) -> dict[str, Any]:
+def _members(kind: type) -> list[str]:
     # A field with no default is only an annotation, and a stage gains attributes as it is built.
-    stage = kind() if issubclass(kind, Params) else None
-    names = {*dir(kind), *dir(stage)}.union(*map(inspect.get_annotations, kind.__mro__))
-    members: dict[str, Any] = {}
-    for name in sorted(names):
-        is_internal = any(hasattr(getattr(b, name, None), "is_internal") for b in kind.__mro__)
-        if name in _PROTOCOLS or not (name.startswith("_") or is_internal):
-            member = getattr(kind, name, None)
-            members[name] = _arguments(member) if inspect.isroutine(member) else None
-    members["<constructor>"] = _arguments(kind)
-    if stage is not None:
-        # A stage's `**params` takes exactly its params, which are compared by name.
-        members["<constructor>"] = [a for a in _arguments(kind) if a[1] != "VAR_KEYWORD"]
-        members["<params>"] = _keywords(
-            {p.name: stage.getOrDefault(p) if stage.hasDefault(p) else None for p in stage.params}
-        )
-    if issubclass(kind, BaseException):
-        members["<caught as>"] = dict.fromkeys(base.__name__ for base in kind.__mro__)
-    return members
-
-
-def _arguments(function: Callable[..., Any]) -> list[list[str | None]]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # Python's own exceptions and some of their methods have no signature.
-        return []
+    names = set(dir(kind() if issubclass(kind, Params) else kind))
+    names.update(*map(inspect.get_annotations, kind.__mro__))
     return [
-        [p.name, p.kind.name, None if p.default is p.empty else _text(p.default)]
-        for p in parameters
+        name
+        for name in sorted(names)
+        if not any(hasattr(getattr(base, name, None), "is_internal") for base in kind.__mro__)
     ]
 
 
-def _keywords(defaults: Mapping[str, Any]) -> list[list[str | None]]:
-    return [[name, "KEYWORD_ONLY", _text(default)] for name, default in defaults.items()]
+def _arguments(function: Callable[..., Any] | None) -> Arguments:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # It cannot be called, or it is built into Python.
+        return {}
+    found: Arguments = {}
+    for index, p in enumerate(parameters):
+        if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
+            found["*" if p.kind is p.VAR_POSITIONAL else "**"] = None, "..."
+        else:
+            default = None if p.default is p.empty else _text(p.default)
+            found[p.name] = None if p.kind is p.KEYWORD_ONLY else index, default
+    return found
 
 
 def _text(default: object) -> str:
@@ -97,43 +71,42 @@ def _text(default: object) -> str:
     return re.sub(r"<(?:\w+\.)*(.*?) at 0x[0-9a-f]+>", r"<\1>", repr(default))
 
 
-def of_commands(app: typer.Typer) -> dict[str, Any]:
+def of_commands(app: typer.Typer) -> Description:
     """Each command as a function, whose keywords are the spellings of its flags."""
     root: Any = typer.main.get_command(app)
-    commands = {"<before the command>": root, **root.commands}
-    return {name: _command_arguments(command) for name, command in commands.items()}
+    found: Description = {}
+    for name, command in {"": root, **root.commands}.items():
+        arguments = found[f"sparknorm {name}".strip()] = {}
+        places = [p for p in command.params if p.param_type_name == "argument"]
+        for p in command.params:
+            default = None if p.required else _text(p.default)
+            if p in places:
+                arguments[f"argument {places.index(p) + 1}"] = None, default
+            else:
+                for flag in (*p.opts, *p.secondary_opts):
+                    arguments[flag if p.is_flag else f"{flag} VALUE"] = None, default
+    return found
 
 
-def _command_arguments(command: Any) -> list[list[str | None]]:
-    places: list[list[str | None]] = []
-    flags: list[list[str | None]] = []
-    for parameter in command.params:
-        default = None if parameter.required else _text(parameter.default)
-        if parameter.param_type_name == "argument":
-            places.append([f"argument {len(places) + 1}", "POSITIONAL_ONLY", default])
-        else:
-            value = "" if parameter.is_flag else " VALUE"
-            spellings = [*parameter.opts, *parameter.secondary_opts]
-            flags += [[flag + value, "KEYWORD_ONLY", default] for flag in spellings]
-    return places + flags
-
-
-def of_job_file(job: type) -> dict[str, Any]:
+def of_job_file(job: type) -> Description:
     """Each section of a job file as a function, whose keywords are its keys."""
     return {
-        name: _keywords({key.name: key.default for key in dataclasses.fields(section)})
+        f"job file [{name}]": {
+            f.name: (None, _text(f.default)) for f in dataclasses.fields(section)
+        }
         for name, section in typing.get_type_hints(job).items()
         if dataclasses.is_dataclass(section)
     }
 
 
-def describe() -> dict[str, Any]:
-    from sparknorm.cli.commands.app import app
-    from sparknorm.cli.job.config import Job
-
-    found = filter(importlib.util.find_spec, PACKAGES)
-    packages = {name: of_package(importlib.import_module(name)) for name in found}
-    return packages | {"command line": of_commands(app), "job file": of_job_file(Job)}
+def describe() -> Description:
+    found: Description = {}
+    for name in ("sparknorm", *(f"sparknorm.{name}" for name in PACKAGES)):
+        found |= of_package(importlib.import_module(name))
+    for module, name in SINGLE_NAMES.items():
+        found |= of_package(importlib.import_module(f"sparknorm.{module}"), name)
+    cli = importlib.import_module("sparknorm.cli")
+    return found | of_commands(cli.app) | of_job_file(cli.config.Job)
 
 
 if __name__ == "__main__":
