@@ -54,10 +54,6 @@ class Optimizer(Record):
     clip_norm: float | None = setting(_LIMIT, None)
     clip_value: float | None = setting(_LIMIT, None)
 
-    def __init_subclass__(cls) -> None:
-        if "_update" in vars(cls):  # The name that release 0.1.0 gave this method.
-            cls.update = vars(cls)["_update"]  # type: ignore[method-assign]
-
     def update(self, weight: Array, gradient: Array, state: Sequence[Array], at: Update) -> None:
         """Change `weight` and `state` in place. All are vectors, and the state starts as zeros."""
         raise NotImplementedError(f"{type(self).__name__} must implement update")

@@ -20,10 +20,6 @@ class Schedule(Record):
     warmup: float = setting(checks.number(0), 0.0)
     unit: str = setting(checks.one_of("step", "epoch"), "step")
 
-    def __init_subclass__(cls) -> None:
-        if "_decay" in vars(cls):  # The name that release 0.1.0 gave this method.
-            cls.decay = vars(cls)["_decay"]  # type: ignore[method-assign]
-
     @property
     def spans_the_fit(self) -> bool:
         """Whether the factor depends on how long the fit is."""
