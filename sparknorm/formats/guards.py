@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from sparknorm.core.tree import MAX_DEPTH
 from sparknorm.errors import FormatError, SparknormError
 from sparknorm.files import PathLike, located
-from sparknorm.formats.protobuf import varint
+from sparknorm.formats.protobuf import field_at
 
 MAX_FILE_BYTES = 2**31 - 1  # also protobuf's own limit
 MAX_FIELDS = 1_000_000
@@ -97,30 +97,13 @@ def parse(kind: type[M], content: bytes) -> M:
         if depth > MAX_DEPTH:
             raise FatalError(f"its messages are nested more than {MAX_DEPTH} deep")
         while position < end:
-            if (count := count + 1) > MAX_FIELDS:
+            count += 1
+            if count > MAX_FIELDS:
                 raise FatalError(f"it has more than {MAX_FIELDS:,} protobuf fields")
-            number, start, position = _field(content, position, end)
-            field = descriptor.fields_by_number.get(number)
+            number, start, position = field_at(content, position)
+            if position > end:
+                raise DecodeError(f"the field at byte {start} is cut short")
+            field = descriptor.fields_by_number.get(number) if number else None
             if field is not None and field.message_type is not None:
                 pending.append((field.message_type, start, position, depth + 1))
     return kind.FromString(content)
-
-
-def _field(content: bytes, position: int, end: int) -> tuple[int, int, int]:
-    """The number of the field at `position`, and where its content starts and ends."""
-    tag, start = varint(content, position)
-    match tag & 7:
-        case 0:
-            stop = varint(content, start)[1]
-        case 1:
-            stop = start + 8
-        case 2:
-            length, start = varint(content, start)
-            stop = start + length
-        case 5:
-            stop = start + 4
-        case _:
-            raise DecodeError(f"there is no protobuf field at byte {position}")
-    if stop > end:
-        raise DecodeError(f"the field at byte {position} is cut short")
-    return tag >> 3, start, stop

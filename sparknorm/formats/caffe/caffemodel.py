@@ -13,9 +13,9 @@ from sparknorm.arrays import Array
 from sparknorm.errors import FormatError
 from sparknorm.files import PathLike, located
 from sparknorm.formats.caffe.shapes import MAX_AXES
-from sparknorm.formats.protobuf import message_classes, varint
+from sparknorm.formats.guards import MAX_FILE_BYTES
+from sparknorm.formats.protobuf import field_at, message_classes
 
-MAX_BYTES = 2**31 - 1
 MAX_LAYERS = 100_000
 MAX_LAYER_FIELDS = 1_000
 
@@ -50,14 +50,14 @@ _OTHER_FORMATS = {
 
 @dataclass
 class Weights:
-    """`fork` is "MyCaffe" or "NVCaffe" where the file's encoding shows it."""
+    """The blobs of a caffemodel by layer, and the fork of Caffe if the encoding shows it."""
 
     path: str
     layers: dict[str, list[Array]] = field(default_factory=dict)
     fork: str | None = None
 
 
-class _Record(NamedTuple):
+class _Field(NamedTuple):
     number: int
     payload: memoryview
     size: int  # as declared: more than the payload's where the file is cut short
@@ -69,8 +69,9 @@ def _classes() -> dict[str, Any]:
 
 
 def read(path: PathLike) -> Weights:
-    if (file := located(path)).stat().st_size > MAX_BYTES:
-        raise FormatError(f"{path}: a caffemodel may have at most {MAX_BYTES:,} bytes")
+    file = located(path)
+    if file.stat().st_size > MAX_FILE_BYTES:
+        raise FormatError(f"{path}: a caffemodel may have at most {MAX_FILE_BYTES:,} bytes")
     content = file.read_bytes()
     for magic, what in _OTHER_FORMATS.items():
         if content.startswith(magic):
@@ -78,7 +79,7 @@ def read(path: PathLike) -> Weights:
     weights = Weights(str(path), fork="MyCaffe" if content.endswith(_MYCAFFE_MARK) else None)
     layers = 0
     try:
-        for record in _records(memoryview(content), MAX_LAYERS, weights.fork == "MyCaffe"):
+        for record in _fields(memoryview(content), MAX_LAYERS, weights.fork == "MyCaffe"):
             if record.number in _LAYER_KINDS:
                 _read_layer(record, weights)
                 layers += 1
@@ -90,34 +91,26 @@ def read(path: PathLike) -> Weights:
     return weights
 
 
-def _records(data: memoryview, limit: int, has_trailer: bool = False) -> Iterator[_Record]:
+def _fields(data: memoryview, limit: int, has_trailer: bool = False) -> Iterator[_Field]:
     """Split a message into its fields.
 
     The runtime refuses a cut file whole, and would allocate for any number of empty layers.
     Framing it here lets errors name the layer, and limits apply first.
     """
-    at = 0
+    end = 0
     for _ in range(limit + 1):
-        if at >= len(data) or (has_trailer and data[at] == 0):
+        if end >= len(data) or (has_trailer and data[end] == 0):
             return
-        tag, at = varint(data, at)
-        number, wire_type = divmod(tag, 8)
-        if number == 0 or wire_type not in (0, 1, 2, 5):
-            raise DecodeError("invalid field tag")
-        if wire_type in (1, 5):
-            at += 8 if wire_type == 1 else 4
-            continue
-        size, at = varint(data, at)
-        if wire_type == 2:
-            yield _Record(number, data[at : at + size], size)
-            at += size
+        number, start, end = field_at(data, end)
+        if number is not None:
+            yield _Field(number, data[start:end], end - start)
     raise DecodeError(f"a message has more than {limit:,} fields")
 
 
-def _read_layer(record: _Record, weights: Weights) -> None:
+def _read_layer(record: _Field, weights: Weights) -> None:
     kind = _LAYER_KINDS[record.number]
     name = ""
-    for part in _records(record.payload, MAX_LAYER_FIELDS):
+    for part in _fields(record.payload, MAX_LAYER_FIELDS):
         if part.number == _SCHEMA[kind]["name"][0]:
             name = bytes(part.payload).decode(errors="replace")
             if len(record.payload) < record.size:
@@ -165,8 +158,9 @@ def _array(content: bytes, weights: Weights, where: str) -> Array:
 def to_bytes(layers: Sequence[tuple[str, str, Sequence[Array]]]) -> bytes:
     """A caffemodel of float32 blobs, from each layer's name, type and arrays."""
     classes = _classes()
-    if (size := sum(4 * array.size for *_, arrays in layers for array in arrays)) > MAX_BYTES:
-        raise FormatError(f"a caffemodel may have at most {MAX_BYTES:,} bytes, not {size:,}")
+    size = sum(4 * array.size for *_, arrays in layers for array in arrays)
+    if size > MAX_FILE_BYTES:
+        raise FormatError(f"a caffemodel may have at most {MAX_FILE_BYTES:,} bytes, not {size:,}")
     net = classes["Net"]()
     for name, kind, arrays in layers:
         layer = net.layer.add(name=name.encode(), type=kind.encode())
