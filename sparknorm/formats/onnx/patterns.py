@@ -1,13 +1,12 @@
 """Finds the layers that exporters spell out in several nodes, by looking back from the last."""
 
-import math
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from sparknorm import nn
+from sparknorm import kernels, nn
 from sparknorm.arrays import Array, Shape
+from sparknorm.core.context import Context
 from sparknorm.formats.onnx.values import Tensor
 
 ERF = "Erf"
@@ -15,11 +14,6 @@ ERF = "Erf"
 _LONGEST_GELU = 16
 # The two forms of GELU differ by 5e-4. Far points rule out a small extra term of a high power.
 _POINTS = np.concatenate([np.linspace(-6, 6, 49), [-1e4, -100, -15, 15, 100, 1e4]])
-_erf = np.vectorize(math.erf)
-_GELUS = {
-    "none": _POINTS * (1 + _erf(_POINTS / math.sqrt(2))) / 2,
-    "tanh": _POINTS * (1 + np.tanh(math.sqrt(2 / math.pi) * (_POINTS + 0.044715 * _POINTS**3))) / 2,
-}
 
 
 def as_gelu(y: Tensor) -> tuple[nn.GELU, Tensor] | None:
@@ -35,9 +29,11 @@ def as_gelu(y: Tensor) -> tuple[nn.GELU, Tensor] | None:
         return None
     for x in ancestors[1:]:
         values = _evaluated(y, {x: _POINTS}, ancestors)
-        for form, wanted in _GELUS.items():
-            if values is not None and np.allclose(values, wanted, rtol=1e-6, atol=1e-6):
-                return nn.GELU(form), x
+        if values is None:
+            continue
+        for gelu in (nn.GELU("none"), nn.GELU("tanh")):
+            if np.allclose(values, _applied(gelu, [_POINTS]), rtol=1e-6, atol=1e-6):
+                return gelu, x
     return None
 
 
@@ -51,23 +47,20 @@ def _evaluated(y: Tensor, known: dict[Tensor, Array | None], within: list[Tensor
     if y not in known:
         known[y] = None
         if y in within and _is_smooth(y):
-            given = [_evaluated(x, known, within) for x in y.sources]
-            if len(found := [part for part in given if part is not None]) == len(given):
+            inputs = [_evaluated(x, known, within) for x in y.sources]
+            found = [part for part in inputs if part is not None]
+            if len(found) == len(inputs):
                 known[y] = _applied(y.layer, found)
     return known[y]
 
 
-def _applied(layer: nn.Module | None, given: list[Array]) -> Array:
-    match layer:
-        case nn.MulConstant():
-            return given[0] * layer.constant
-        case nn.Power():
-            return np.asarray((given[0] * layer.scale + layer.shift) ** layer.power)
-        case nn.Add():
-            return np.asarray(np.dot(layer.coefficients or np.ones(len(given)), given))
-        case nn.Multiply():
-            return reduce(np.multiply, given)
-    return np.asarray(_erf(given[0]) if layer is None else np.tanh(given[0]))
+def _applied(layer: nn.Module | None, inputs: list[Array]) -> Array:
+    """The layer's output. None stands for Erf, which has no layer."""
+    with kernels.engine("numpy"):  # A few points are not worth loading compiled kernels.
+        if layer is None:
+            return kernels.active().erf(inputs[0])
+        x = tuple(inputs) if layer.takes_several else inputs[0]
+        return np.asarray(layer.apply(x, Context())[0])
 
 
 class RowNorm(NamedTuple):
@@ -80,8 +73,9 @@ class RowNorm(NamedTuple):
 def as_row_norm(x: Tensor, factor: Tensor) -> RowNorm | None:
     """What x * factor is, where the factor is 1 / sqrt(mean(x²) + eps)."""
     exponent, eps = 1.0, 0.0
-    while isinstance(layer := factor.layer, nn.Power) and layer.scale == 1 and not eps:
-        exponent, eps, factor = exponent * layer.power, layer.shift, factor.sources[0]
+    while isinstance(factor.layer, nn.Power) and factor.layer.scale == 1 and not eps:
+        exponent, eps = exponent * factor.layer.power, factor.layer.shift
+        factor = factor.sources[0]
     if exponent != -0.5 or eps < 0 or factor.mean_of is None:
         return None
     squares, axes = factor.mean_of
