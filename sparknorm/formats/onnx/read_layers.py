@@ -1,17 +1,19 @@
 """Operators that are one layer each."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from sparknorm import nn
+from sparknorm.arrays import Array
 from sparknorm.errors import FormatError
 from sparknorm.formats.guards import check_window
 from sparknorm.formats.onnx.patterns import ERF
 from sparknorm.formats.onnx.read_shapes import reshaped
 from sparknorm.formats.onnx.rules import reads
-from sparknorm.formats.onnx.values import Tensor, Trace, Value, constant, scalar, tensor
+from sparknorm.formats.onnx.values import Trace, Value, constant, scalar, tensor
 
 Pair = Sequence[int]
 
@@ -26,17 +28,17 @@ class _Pairs:
 _PLANAR = _Pairs()
 
 
-def _plain(build: Callable[[], nn.Module]) -> Callable[[Trace, Value], Value]:
-    return lambda trace, x: trace.add(build(), x)
+def _plain(kind: type[nn.Module], trace: Trace, x: Value) -> Value:
+    return trace.add(kind(), x)
 
 
-reads("Relu")(_plain(nn.ReLU))
-reads("Sigmoid")(_plain(nn.Sigmoid))
-reads("Log")(_plain(nn.Log))
-reads("Tanh")(_plain(nn.Tanh))
-reads("HardSwish")(_plain(nn.HardSwish))
-reads("GlobalAveragePool")(_plain(nn.GlobalAvgPool))
-reads("GlobalMaxPool")(_plain(nn.GlobalMaxPool))
+reads("Relu")(partial(_plain, nn.ReLU))
+reads("Sigmoid")(partial(_plain, nn.Sigmoid))
+reads("Log")(partial(_plain, nn.Log))
+reads("Tanh")(partial(_plain, nn.Tanh))
+reads("HardSwish")(partial(_plain, nn.HardSwish))
+reads("GlobalAveragePool")(partial(_plain, nn.GlobalAvgPool))
+reads("GlobalMaxPool")(partial(_plain, nn.GlobalMaxPool))
 
 
 @reads("Gelu")
@@ -75,25 +77,20 @@ def prelu(trace: Trace, x: Value, slope: Value) -> Value:
     return trace.add(nn.PReLU(slope.size, weight_init=slope.ravel()), x)
 
 
-@reads("Softmax")
-def softmax(trace: Trace, x: Value, *, axis: int | None = None) -> Value:
-    return _along_axis(trace, nn.Softmax, tensor(x), axis)
-
-
-@reads("LogSoftmax")
-def log_softmax(trace: Trace, x: Value, *, axis: int | None = None) -> Value:
-    return _along_axis(trace, nn.LogSoftmax, tensor(x), axis)
-
-
-def _along_axis(
-    trace: Trace, kind: Callable[[int], nn.Module], x: Tensor, axis: int | None
+def _softmax(
+    kind: Callable[[int], nn.Module], trace: Trace, x: Value, *, axis: int | None = None
 ) -> Value:
+    x = tensor(x)
     flattens = trace.opset < 13  # these opsets merge `axis` with all the axes after it
     axis = x.axis((1 if flattens else -1) if axis is None else axis)
     if not flattens or axis == x.rank - 1:
         return trace.add(kind(axis), x)
     y = trace.add(kind(axis), trace.add(nn.Flatten(axis), x))
     return reshaped(trace, y, lambda _, probe: x.shapes[probe])
+
+
+reads("Softmax")(partial(_softmax, nn.Softmax))
+reads("LogSoftmax")(partial(_softmax, nn.LogSoftmax))
 
 
 @reads("Dropout")
@@ -133,17 +130,13 @@ def batch_normalization(
     return trace.add(layer, x)
 
 
-def _vector(value: Value) -> Any:
+def _vector(value: Value) -> Array:
     if constant(value).ndim != 1:
         raise FormatError(f"expected one value per channel, got shape {constant(value).shape}")
-    return value
+    return constant(value)
 
 
 @reads("MatMul")
-def matmul(trace: Trace, x: Value, weight: Value) -> Value:
-    return gemm(trace, x, weight)
-
-
 @reads("Gemm", transa=(0,))
 def gemm(
     trace: Trace,
@@ -254,25 +247,8 @@ def deconvolution(
     return trace.add(layer, x)
 
 
-@reads("MaxPool", kernel_shape=_PLANAR, storage_order=(0, 1))
-def max_pool(
-    trace: Trace,
-    x: Value,
-    *,
-    kernel_shape: Pair,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Pair = (1, 1),
-    pads: Pair = (0, 0, 0, 0),
-    strides: Pair = (1, 1),
-) -> Value:
-    padding = _padding(x, auto_pad, pads, kernel_shape, strides, dilations)
-    rounding = "ceil" if ceil_mode else "floor"
-    return trace.add(nn.MaxPool(kernel_shape, strides, padding, dilations, rounding=rounding), x)
-
-
-@reads("AveragePool", kernel_shape=_PLANAR)
-def average_pool(
+def _pool(
+    kind: Callable[..., nn.Module],
     trace: Trace,
     x: Value,
     *,
@@ -284,12 +260,14 @@ def average_pool(
     pads: Pair = (0, 0, 0, 0),
     strides: Pair = (1, 1),
 ) -> Value:
-    layer = nn.AvgPool(
-        kernel_shape,
-        strides,
-        _padding(x, auto_pad, pads, kernel_shape, strides, dilations),
-        dilations,
-        rounding="ceil" if ceil_mode else "floor",
-        count_include_pad=bool(count_include_pad),
+    padding = _padding(x, auto_pad, pads, kernel_shape, strides, dilations)
+    layer = kind(
+        kernel_shape, strides, padding, dilations, rounding="ceil" if ceil_mode else "floor"
     )
+    if isinstance(layer, nn.AvgPool):
+        layer.count_include_pad = bool(count_include_pad)
     return trace.add(layer, x)
+
+
+reads("MaxPool", kernel_shape=_PLANAR, storage_order=(0, 1))(partial(_pool, nn.MaxPool))
+reads("AveragePool", kernel_shape=_PLANAR)(partial(_pool, nn.AvgPool))
