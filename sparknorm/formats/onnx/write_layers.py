@@ -17,18 +17,19 @@ from sparknorm.errors import FormatError
 from sparknorm.formats.onnx.builder import Builder, Wire
 from sparknorm.formats.onnx.rules import writes
 from sparknorm.kernels.norms import channel_axis
+from sparknorm.nn.layers.sliding import Sliding
 
 # Runtimes fold batch norm into x * a + b, which cancels badly for a mean of this many deviations.
 _FAR_MEAN = 100
 
 
 def _one_node(kind: type[nn.Module], operator: str, **fields: str) -> None:
-    """`fields` names the layer's field for each attribute."""
+    """Export `kind` as a single node. `fields` names the layer's field for each attribute."""
 
     @writes(kind)
     def write(out: Builder, layer: nn.Module, *inputs: Wire) -> str:
         attributes = {key: getattr(layer, field) for key, field in fields.items()}
-        return out.node(operator, *(x.name for x in inputs), **attributes)
+        return out.node(operator, *inputs, **attributes)
 
 
 _one_node(nn.Identity, "Identity")
@@ -47,7 +48,7 @@ _one_node(nn.Concat, "Concat", axis="axis")
 
 
 def _along(values: Array, axis: int, x: Wire) -> Array:
-    """Shaped to broadcast along one axis of x."""
+    """`values`, reshaped to broadcast along one axis of x."""
     return values.reshape(-1, *[1] * (x.rank - 1 - axis % x.rank))
 
 
@@ -70,7 +71,7 @@ def _power(out: Builder, layer: nn.Power, x: Wire) -> str:
 
 @writes(nn.Scale)
 def _scale(out: Builder, layer: nn.Scale, x: Wire) -> str:
-    y = out.node("Mul", x.name, out.constant("weight", _along(layer.weight, layer.axis, x)))
+    y = out.node("Mul", x, out.constant("weight", _along(layer.weight, layer.axis, x)))
     if layer.bias is None:
         return y
     return out.node("Add", y, out.constant("bias", _along(layer.bias, layer.axis, x)))
@@ -79,19 +80,17 @@ def _scale(out: Builder, layer: nn.Scale, x: Wire) -> str:
 @writes(nn.PReLU)
 def _prelu(out: Builder, layer: nn.PReLU, x: Wire) -> str:
     slope = _along(layer.weight, channel_axis(x.rank), x)
-    return out.node("PRelu", x.name, out.constant("weight", slope))
+    return out.node("PRelu", x, out.constant("weight", slope))
 
 
 @writes(nn.Clip)
 def _clip(out: Builder, layer: nn.Clip, x: Wire) -> str:
-    return out.node(
-        "Clip", x.name, out.constant("low", layer.low), out.constant("high", layer.high)
-    )
+    return out.node("Clip", x, out.constant("low", layer.low), out.constant("high", layer.high))
 
 
 @writes(nn.Dropout)
 def _dropout(out: Builder, layer: nn.Dropout, x: Wire) -> str:
-    return out.node("Dropout", x.name, out.constant("ratio", layer.p))
+    return out.node("Dropout", x, out.constant("ratio", layer.p))
 
 
 @writes(nn.Flatten, nn.Reshape)
@@ -108,7 +107,7 @@ def _reshaped(out: Builder, x: str) -> str:
 @writes(nn.Permute)
 def _permute(out: Builder, layer: nn.Permute, x: Wire) -> str:
     rest = [axis for axis in range(x.rank) if axis not in layer.order]
-    return out.node("Transpose", x.name, perm=[*layer.order, *rest])
+    return out.node("Transpose", x, perm=[*layer.order, *rest])
 
 
 def _cut(out: Builder, x: str, axes: Iterable[int], starts: Array, sizes: Array) -> str:
@@ -159,8 +158,8 @@ def _bias(out: Builder, bias: Array | None) -> list[str]:
 def _linear(out: Builder, layer: nn.Linear, x: Wire) -> str:
     if x.rank == 2:
         weight = out.constant("weight", layer.weight)
-        return out.node("Gemm", x.name, weight, *_bias(out, layer.bias), transB=1)
-    y = out.node("MatMul", x.name, out.constant("weight", layer.weight.T))
+        return out.node("Gemm", x, weight, *_bias(out, layer.bias), transB=1)
+    y = out.node("MatMul", x, out.constant("weight", layer.weight.T))
     return reduce(partial(out.node, "Add"), _bias(out, layer.bias), y)
 
 
@@ -192,44 +191,31 @@ def _batch_norm(out: Builder, layer: nn.BatchNorm, x: Wire) -> str:
     return out.node("Relu", y) if layer.fuse_relu else y
 
 
-def _weight_and_bias(out: Builder, layer: nn.LayerNorm | nn.GroupNorm) -> list[str]:
+@writes(nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
+def _row_norm(out: Builder, layer: nn.LayerNorm | nn.RMSNorm | nn.GroupNorm, x: Wire) -> str:
     ones = np.ones(layer.num_features)
-    return [
-        out.constant("weight", ones if layer.weight is None else layer.weight),
-        out.constant("bias", 0 * ones if layer.bias is None else layer.bias),
-    ]
-
-
-@writes(nn.LayerNorm)
-def _layer_norm(out: Builder, layer: nn.LayerNorm, x: Wire) -> str:
-    return out.node("LayerNormalization", x.name, *_weight_and_bias(out, layer), epsilon=layer.eps)
-
-
-@writes(nn.GroupNorm)
-def _group_norm(out: Builder, layer: nn.GroupNorm, x: Wire) -> str:
+    weight = out.constant("weight", ones if layer.weight is None else layer.weight)
+    if isinstance(layer, nn.RMSNorm):
+        out.require_opset(23)
+        return out.node("RMSNormalization", x, weight, epsilon=layer.eps)
+    bias = out.constant("bias", 0 * ones if layer.bias is None else layer.bias)
+    if isinstance(layer, nn.LayerNorm):
+        return out.node("LayerNormalization", x, weight, bias, epsilon=layer.eps)
     out.require_opset(21)
-    arrays = _weight_and_bias(out, layer)
     return out.node(
-        "GroupNormalization", x.name, *arrays, num_groups=layer.groups, epsilon=layer.eps
+        "GroupNormalization", x, weight, bias, num_groups=layer.groups, epsilon=layer.eps
     )
-
-
-@writes(nn.RMSNorm)
-def _rms_norm(out: Builder, layer: nn.RMSNorm, x: Wire) -> str:
-    out.require_opset(23)
-    weight = np.ones(layer.num_features) if layer.weight is None else layer.weight
-    return out.node("RMSNormalization", x.name, out.constant("weight", weight), epsilon=layer.eps)
 
 
 @writes(nn.GELU)
 def _gelu(out: Builder, layer: nn.GELU, x: Wire) -> str:
     out.require_opset(20)
-    return out.node("Gelu", x.name, approximate=layer.approximate)
+    return out.node("Gelu", x, approximate=layer.approximate)
 
 
 @writes(nn.Embedding)
 def _embedding(out: Builder, layer: nn.Embedding, x: Wire) -> str:
-    ids = x.name if x.type.kind == INTEGER else out.node("Cast", x.name, to=TensorProto.INT64)
+    ids = x.name if x.type.kind == INTEGER else out.node("Cast", x, to=TensorProto.INT64)
     y = out.node("Gather", out.constant("weight", layer.weight), ids)
     if layer.pooling is None or x.rank == 1:
         return y
@@ -281,11 +267,11 @@ def _lrn(out: Builder, layer: nn.LRN, x: Wire) -> str:
         raise FormatError(f"{layer.label}: ONNX needs images, and alpha and beta above 0")
     if not layer.within_channel:
         constants = {"alpha": layer.alpha, "beta": layer.beta, "bias": layer.k}
-        return out.node("LRN", x.name, size=layer.size, **constants)
+        return out.node("LRN", x, size=layer.size, **constants)
     window = {"kernel_shape": [layer.size] * 2, "pads": [layer.size // 2] * 4}
-    mean = out.node("AveragePool", out.node("Mul", x.name, x.name), count_include_pad=1, **window)
+    mean = out.node("AveragePool", out.node("Mul", x, x), count_include_pad=1, **window)
     base = out.node("Add", _times(out, mean, layer.alpha), out.constant("k", layer.k))
-    return out.node("Mul", x.name, out.node("Pow", base, out.constant("power", -layer.beta)))
+    return out.node("Mul", x, out.node("Pow", base, out.constant("power", -layer.beta)))
 
 
 @writes(nn.GlobalAvgPool, nn.GlobalMaxPool)
@@ -295,12 +281,12 @@ def _global_pool(out: Builder, layer: nn.GlobalAvgPool | nn.GlobalMaxPool, x: Wi
     return y if layer.keepdims else _reshaped(out, y)
 
 
-def _window(layer: Any) -> dict[str, Any]:
+def _window(layer: Sliding) -> dict[str, Any]:
     return {"kernel_shape": layer.kernel_size, "strides": layer.stride, "dilations": layer.dilation}
 
 
-def _pads(layer: Any, x: Wire) -> Array:
-    """[[top, left], [bottom, right]]."""
+def _pads(layer: Sliding, x: Wire) -> Array:
+    """The padding as [[top, left], [bottom, right]]."""
     return np.array([layer.pads(axis, size) for axis, size in enumerate(x.shape[2:])]).T
 
 
