@@ -34,6 +34,8 @@ class DetectionOutput(Module):
         clip: Cut the boxes to the image before the suppression.
     """
 
+    takes_several = True
+
     num_classes: int = config(checks.integer(1))
     keep_top_k: int = config(checks.integer(1), default=200)
     confidence_threshold: float | None = config(
@@ -51,10 +53,6 @@ class DetectionOutput(Module):
     )
     variance_encoded_in_target: bool = config(checks.flag, default=False, kw_only=True)
     clip: bool = config(checks.flag, default=False, kw_only=True)
-
-    @property
-    def takes_several(self) -> bool:
-        return True
 
     def output_type(self, x: tuple[TensorType, ...]) -> TensorType:
         self._counts([part.batch_shape for part in arrays_in(x)])

@@ -33,6 +33,8 @@ class PriorBox(Module):
         image_size: (height, width) to use instead of the second input's.
     """
 
+    takes_several = True
+
     min_sizes: Converted[Shape, Sequence[int]] = config(checks.sequence(checks.integer(1)))
     max_sizes: Converted[Shape, Sequence[int]] = config(
         checks.sequence(checks.integer(1)), default=()
@@ -52,10 +54,6 @@ class PriorBox(Module):
     image_size: Converted[Shape | None, int | Sequence[int] | None] = config(
         checks.optional(checks.pair(checks.integer(1))), default=None, kw_only=True
     )
-
-    @property
-    def takes_several(self) -> bool:
-        return True
 
     def validate(self) -> None:
         if not self.min_sizes or len(self.max_sizes) not in (0, len(self.min_sizes)):

@@ -82,14 +82,10 @@ class Crop(Module):
     `offset` is where the cut starts: one number for all those axes, or one for each.
     """
 
-    moves_values = True
+    moves_values = takes_several = True
 
     axis: int = config(checks.integer(), default=2)
     offset: Converted[Shape, int | Sequence[int]] = config(_offsets, default=0)
-
-    @property
-    def takes_several(self) -> bool:
-        return True
 
     def apply(self, x: tuple[Array, Array], ctx: Context) -> tuple[Array, Pullback]:
         kept = self._kept([part.shape for part in arrays_in(x)])

@@ -22,9 +22,7 @@ Tensors = tuple[Array, ...]
 
 
 class _Join(Module):
-    @property
-    def takes_several(self) -> bool:
-        return True
+    takes_several = True
 
     def _tensors(self, x: Tensors) -> Tensors:
         """The inputs in their common float type."""
