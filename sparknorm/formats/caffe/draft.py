@@ -17,20 +17,13 @@ class Blob:
 
 
 @dataclass
-class Written:
-    name: str
-    type: str
-    bottoms: list[str]
-    tops: list[str]
-    fields: dict[str, Any]
-    arrays: Sequence[Array]
-
-
-@dataclass
 class Draft:
+    """The layers so far as prototxt blocks, their weights by layer, and the names in use."""
+
     blob_names: Names
-    layer_names: Names = field(default_factory=Names)
-    layers: list[Written] = field(default_factory=list)
+    layer_names: Names
+    layers: list[dict[str, Any]] = field(default_factory=list)
+    arrays: dict[str, Sequence[Array]] = field(default_factory=dict)
 
 
 class LayerWriter:
@@ -81,8 +74,9 @@ class LayerWriter:
         specs = [self._spec(key) for key in [*learned, *[None] * (len(arrays) - len(learned))]]
         for index, spec in enumerate(specs if self._shared else ()):
             spec["name"] = f"{self._shared}_{kind}_{index}"
-        fields = {"param": specs if any(specs) else None, **fields}
-        self._draft.layers.append(Written(name, kind, reads, self.tops, fields, arrays))
+        block = {"name": name, "type": kind, "bottom": reads, "top": self.tops}
+        self._draft.layers.append({**block, "param": specs if any(specs) else None, **fields})
+        self._draft.arrays[name] = arrays
         return self.tops[0]
 
     def learn(self, kind: str, part: str = "", **fields: Any) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 
 from sparknorm import nn
 from sparknorm.core.context import Value, arrays_in
-from sparknorm.core.graph import Operation, OperationGraph, numbers_in
+from sparknorm.core.graph import Operation
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import in_form_for
 from sparknorm.errors import ConfigError
-from sparknorm.files import AnyPath, PathLike, check_writable, located, write_atomically
+from sparknorm.files import PathLike, check_writable, located, write_atomically
 from sparknorm.formats.caffe import caffemodel as binary
 from sparknorm.formats.caffe.draft import Blob, Draft, LayerWriter
 from sparknorm.formats.caffe.exporters import EXPORTERS
@@ -32,34 +32,34 @@ def save(
     outputs = list(net.output_names) if isinstance(net, nn.Graph) else []
     rows = given_shapes(input_shape, inputs)
     sources = [Blob(name, (1, *rows[name]) if name in rows else None) for name in inputs]
-    graph = trace(net, x := in_form_for(net, sources))
-    writer = _Writer(net, graph, Draft(Names(inputs + outputs), Names(inputs)))
-    results = arrays_in(graph.walk(x, writer.write))
-    if writer.unsupported:
-        raise listing("Caffe cannot express these layers:", writer.unsupported)
-    layers = list(_layers(writer.draft, sources, results, outputs))
+    draft = Draft(Names(inputs + outputs), Names(inputs))
+    results = _write_layers(net, sources, draft)
+    layers = list(_layers(draft, sources, results, outputs))
     text = to_text({"name": net.name, "layer": layers})
-    arrays = {layer.name: layer.arrays for layer in writer.draft.layers}
-    weights = binary.to_bytes([(x["name"], x["type"], arrays.get(x["name"], ())) for x in layers])
-    _check_targets(located(prototxt), located(caffemodel))
+    weights = binary.to_bytes(
+        [(x["name"], x["type"], draft.arrays.get(x["name"], ())) for x in layers]
+    )
+    # Whatever would fail the second write must show before the first has replaced anything.
+    if located(prototxt).resolve() == located(caffemodel).resolve():
+        raise ConfigError(f"the prototxt and the caffemodel need two paths, got {prototxt} twice")
+    check_writable(located(prototxt))
+    check_writable(located(caffemodel))
     write_atomically(caffemodel, weights)
     write_atomically(prototxt, text.encode())
 
 
-class _Writer:
-    """Writes each operation of a graph, and gathers all that Caffe cannot express."""
+def _write_layers(net: nn.Module, sources: Sequence[Blob], draft: Draft) -> list[Blob]:
+    """Add each operation to the draft and return the outputs, or list all that Caffe lacks."""
+    inputs = in_form_for(net, sources)
+    graph = trace(net, inputs)
+    paths = {id(module): path for path, module in net.modules().items()}
+    uses, unsupported = graph.uses(), []
 
-    def __init__(self, net: nn.Module, graph: OperationGraph, draft: Draft) -> None:
-        self.draft = draft
-        self.unsupported: list[str] = []
-        self._paths = {id(module): path for path, module in net.modules().items()}
-        self._uses = graph.uses()
-
-    def write(self, op: Operation, x: Value) -> Value:
+    def write(op: Operation, x: Value) -> Value:
         module, blobs = op.module, arrays_in(x)
-        path = self._paths.get(id(module), "")
-        shared = f"shared_{path}" if self._uses[id(module)] > 1 else None
-        out, shapes = LayerWriter(self.draft, module, blobs, shared), None
+        path = paths.get(id(module), "")
+        shared = f"shared_{path}" if uses[id(module)] > 1 else None
+        out, shapes = LayerWriter(draft, module, blobs, shared), None
         try:
             # By exact class: a subclass may compute anything.
             if type(module) not in EXPORTERS:
@@ -67,10 +67,15 @@ class _Writer:
             shapes = output_shapes(module, [blob.shape for blob in blobs])
             EXPORTERS[type(module)](module, out)
         except UnsupportedError as reason:
-            self.unsupported.append(f"{module.label}{f' at {path}' if path else ''}: {reason}")
-            out.tops = [""] * len(numbers_in(op.outputs))
+            unsupported.append(f"{module.label}{f' at {path}' if path else ''}: {reason}")
+            out.tops = [""] * len(arrays_in(op.outputs))
         results = tuple(Blob(top, shapes[i] if shapes else None) for i, top in enumerate(out.tops))
         return results[0] if isinstance(op.outputs, int) else results
+
+    outputs = arrays_in(graph.walk(inputs, write))
+    if unsupported:
+        raise listing("Caffe cannot express these layers:", unsupported)
+    return outputs
 
 
 def _layers(
@@ -80,7 +85,7 @@ def _layers(
     for source in sources:
         declared = source.shape and {"shape": {"dim": source.shape}}
         yield {"name": source.name, "type": "Input", "top": source.name, "input_param": declared}
-    taken = {source.name for source in sources}.union(*(layer.bottoms for layer in draft.layers))
+    taken = {source.name for source in sources}.union(*(layer["bottom"] for layer in draft.layers))
     renamed: dict[str, str] = {}
     copies = []
     for index, blob in enumerate(result.name for result in results):
@@ -93,19 +98,5 @@ def _layers(
             renamed[blob] = name
             taken.add(blob)
     for layer in draft.layers:
-        tops = [renamed.get(top, top) for top in layer.tops]
-        yield {
-            "name": layer.name,
-            "type": layer.type,
-            "bottom": layer.bottoms,
-            "top": tops,
-        } | layer.fields
+        yield layer | {"top": [renamed.get(top, top) for top in layer["top"]]}
     yield from copies
-
-
-def _check_targets(*paths: AnyPath) -> None:
-    """Find what would fail the second write before the first has replaced anything."""
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise ConfigError(f"the prototxt and the caffemodel need two paths, got {paths[0]} twice")
-    for path in paths:
-        check_writable(path)
