@@ -28,11 +28,6 @@ def slices(site: Site) -> Modules:
     )
 
 
-def split(site: Site) -> Modules:
-    """The loader gives every top this one result."""
-    return nn.Identity(name=site.name)
-
-
 def crop(site: Site) -> Modules:
     block = site.param("crop_param")
     axis = site.axis(block.get("axis", integer, 2))

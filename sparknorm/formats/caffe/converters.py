@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from sparknorm import nn
@@ -109,12 +110,10 @@ def _prelu(site: Site) -> Modules:
     return site.learning(nn.PReLU(size, weight_init=slopes, name=site.name))
 
 
-def _plain(module: type[nn.Module], block: str) -> Callable[[Site], Modules]:
-    def convert(site: Site) -> Modules:
-        site.param(block)
-        return module(name=site.name)
-
-    return convert
+def _plain(kind: type[nn.Module], site: Site) -> Modules:
+    """A layer without settings. Its block may still name an engine."""
+    site.param(f"{site.layer.type.lower()}_param")
+    return kind(name=site.name)
 
 
 def _softmax(site: Site) -> Modules:
@@ -182,11 +181,11 @@ CONVERTERS = {
     "ReLU": Converter(_relu),
     "Reshape": Converter(convert_shapes.reshape),
     "Scale": Converter(_scale, (1, 2)),
-    "Sigmoid": Converter(_plain(nn.Sigmoid, "sigmoid_param")),
+    "Sigmoid": Converter(partial(_plain, nn.Sigmoid)),
     "Slice": Converter(convert_shapes.slices, most_tops=math.inf),
     "Softmax": Converter(_softmax),
-    "Split": Converter(convert_shapes.split, most_tops=math.inf),
-    "TanH": Converter(_plain(nn.Tanh, "tanh_param")),
+    "Split": Converter(partial(_plain, nn.Identity), most_tops=math.inf),
+    "TanH": Converter(partial(_plain, nn.Tanh)),
 }
 
 
