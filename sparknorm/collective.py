@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 # Up to here the number of messages costs more than their bytes.
 _SHORT_BYTES = 64 << 10
+_TIMEOUT_SECONDS = 120.0
 
 
 def halves(ranks: range) -> tuple[range, range]:
@@ -126,20 +127,18 @@ class _InProcess(Collective):
         self,
         rank: int = 0,
         mailboxes: Sequence[Sequence[queue.SimpleQueue[bytes | None]]] = ((),),
-        timeout: float = 120.0,
     ) -> None:
         super().__init__(rank, len(mailboxes))
         self._mailboxes = mailboxes
-        self._timeout = timeout
 
     def _send(self, peer: int, values: Array) -> None:
         self._mailboxes[peer][self.rank].put(values.tobytes())
 
     def _receive(self, peer: int) -> bytes:
         try:
-            message = self._mailboxes[self.rank][peer].get(timeout=self._timeout)
+            message = self._mailboxes[self.rank][peer].get(timeout=_TIMEOUT_SECONDS)
         except queue.Empty:
-            raise CommunicationError(f"rank {peer} was silent for {self._timeout} s") from None
+            raise CommunicationError(f"rank {peer} was silent for {_TIMEOUT_SECONDS} s") from None
         if message is None:
             raise CommunicationError(f"rank {peer} has stopped")
         return message
