@@ -8,6 +8,7 @@ import numpy as np
 
 from sparknorm.arrays import Array
 from sparknorm.core.context import Context, Pullback, Value, arrays_in, unread_gradient
+from sparknorm.core.fields import Kind, arrays_of, mode
 from sparknorm.core.module import Module
 from sparknorm.core.signature import FLOAT, INTEGER, TensorType, object_array
 from sparknorm.errors import ConfigError, StateError
@@ -40,6 +41,22 @@ class InferenceOnly(Module):
             return unread_gradient(x)
 
         return self.infer(x, ctx), pullback
+
+
+class Wrapped(InferenceOnly):
+    """A layer that holds a model's file, and weights that no fit can change.
+
+    It notes a call of `unfreeze`, so that a fit can refuse it. `frozen` cannot tell, because it is
+    also false for a layer that was never frozen.
+    """
+
+    was_unfrozen: bool = mode(False)
+
+    def __setattr__(self, attribute: str, value: Any) -> None:
+        super().__setattr__(attribute, value)
+        # Loading sets `frozen` too, but before the layer has its file.
+        if attribute == "frozen" and arrays_of(self, Kind.CONTENT):
+            self.was_unfrozen = not value
 
 
 def chunks(count: int, most: int) -> Iterator[slice]:

@@ -15,7 +15,7 @@ from sparknorm.core.records import Record, setting
 from sparknorm.core.signature import FLOAT, INTEGER, TEXT, TensorType
 from sparknorm.core.type_inference import Meaning
 from sparknorm.errors import ConfigError, DataError, ShapeError
-from sparknorm.foreign.base import InferenceOnly, chunks, joined
+from sparknorm.foreign.base import Wrapped, chunks, joined
 from sparknorm.foreign.sessions import Session, one_line, session_for
 from sparknorm.kernels.threads import thread_count
 
@@ -88,7 +88,7 @@ class Port(Record):
 _PORTS = checks.sequence(Port.parse)
 
 
-class OnnxModel(InferenceOnly):
+class OnnxModel(Wrapped):
     """Runs an ONNX model in onnxruntime. `onnx.wrap` makes one from a file.
 
     Args:

@@ -15,7 +15,7 @@ from sparknorm.core.signature import FLOAT, INTEGER, TEXT, TensorType
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import Meaning, in_form_for, meanings, output_types
 from sparknorm.errors import ConfigError, DataError, FormatError, InvalidRowsError, ShapeError
-from sparknorm.foreign.base import InferenceOnly, chunks, imported, joined
+from sparknorm.foreign.base import InferenceOnly, Wrapped, chunks, imported, joined
 
 # The field of a tokenizer's encoding that feeds each input of a net.
 TOKEN_INPUTS = {
@@ -30,7 +30,7 @@ _WINDOW = 4096
 _TOKENS_PER_RUN = 512
 
 
-class Tokenized(InferenceOnly):
+class Tokenized(Wrapped):
     """Takes a text in each row, or a pair of texts, and runs `net` on its tokens.
 
     Texts with equally many tokens run together, so nothing is padded and no text affects another.

@@ -1,12 +1,17 @@
-"""Cutting a net before its head."""
+"""Cutting a net before its head, and telling features from class scores."""
 
 from sparknorm import nn
 from sparknorm.core.graph import Operation, numbers_in
 from sparknorm.core.tracing import trace
 from sparknorm.errors import ConfigError
-from sparknorm.foreign import OnnxModel, Tokenized
+from sparknorm.foreign import OnnxModel, PoolTokens, Tokenized
 from sparknorm.nn.containers.parts import part_of
 
+# The name of a net that gives features, where its layers do not show that. A pooling does not,
+# since some classifiers end in one.
+FEATURES = "features"
+
+_RECTIFIERS = (nn.ReLU, nn.LeakyReLU, nn.PReLU, nn.GELU)
 _SQUASHES = (nn.Softmax, nn.LogSoftmax, nn.Sigmoid)
 
 
@@ -26,9 +31,28 @@ def without_head(net: nn.Module) -> nn.Module:
 def trunk_of(net: nn.Module) -> nn.Module | None:
     """As `without_head`, or None."""
     trunk = _cut(net.clone())
-    for layer in trunk.modules().values() if trunk is not None else ():
+    if trunk is None:
+        return None
+    for layer in trunk.modules().values():
         layer.class_names = None
+    if not gives_features(trunk):
+        trunk.name = FEATURES
     return trunk
+
+
+def gives_features(net: nn.Module) -> bool:
+    """Whether the net ends in an embedder, a bare image model, or a layer that precedes a head."""
+    if net.name == FEATURES or isinstance(net, _RECTIFIERS):
+        return True
+    if isinstance(net, Tokenized):
+        return any(isinstance(layer, PoolTokens) for layer in net.modules().values())
+    if isinstance(net, nn.Sequential):
+        for layer in reversed(net.layers):
+            if gives_features(layer):
+                return True
+            if isinstance(layer, _SQUASHES) or not (layer.keeps_shape or layer.moves_values):
+                break
+    return False
 
 
 def _cut(net: nn.Module) -> nn.Module | None:

@@ -13,7 +13,7 @@ from sparknorm.core.context import Value, arrays_in
 from sparknorm.core.module import Module
 from sparknorm.core.type_inference import Meaning
 from sparknorm.errors import ConfigError, ShapeError
-from sparknorm.foreign import PoolTokens, Tokenized
+from sparknorm.formats.heads import gives_features
 from sparknorm.frames.outputs import Output
 from sparknorm.ml.labels import by_class
 from sparknorm.nn.criteria.classification import class_names_of, output_meaning
@@ -46,13 +46,6 @@ class _Likeliest:
         return best, np.take_along_axis(values, best, axis=1)
 
 
-def _gives_embeddings(net: Module) -> bool:
-    """Whether the net ends within a model of text that pools its tokens."""
-    *_, last = layers = net.modules().values()
-    within = (list(text.modules().values()) for text in layers if isinstance(text, Tokenized))
-    return any(own[-1] is last and PoolTokens in map(type, own) for own in within)
-
-
 def add_top_classes(
     df: DataFrame,
     module: Module,
@@ -68,8 +61,11 @@ def add_top_classes(
     meaning, names = output_meaning(module, source.input_types), class_names_of(module)
     if meaning is Meaning.UNCLEAR:
         raise ConfigError(f"topK cannot rank the {meaning.value} that {module.label} gives")
-    if names is None and _gives_embeddings(module):
-        raise ConfigError(f"topK needs a classifier, but {module.label} gives embeddings")
+    if names is None and gives_features(module):
+        raise ConfigError(
+            f"topK needs a classifier, but {module.label} gives embeddings or features; "
+            "if they are class scores after all, set its class_names"
+        )
     head = _Likeliest(count, meaning, None if names is None else max(len(names), 2))
     outputs = [Output("index", "array<bigint>"), Output("probability", "array<double>")]
     scored = add_columns(

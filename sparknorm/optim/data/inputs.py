@@ -14,10 +14,19 @@ from sparknorm.core.signature import FLOAT, INTEGER, TensorType, object_array
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import output_types, sized, unsized_layers, wanted_types
 from sparknorm.errors import ConfigError, DataError, ShapeError
+from sparknorm.foreign.base import Wrapped
 
 
 def training_dtype(module: Module) -> np.dtype[np.floating]:
-    if all(owner.frozen for _, owner, _ in module.parameter_slots()):
+    """The type of the net's parameters. Raises ConfigError if a fit could not do what is asked."""
+    wrapped = [layer for layer in module.modules().values() if isinstance(layer, Wrapped)]
+    if unfrozen := [layer for layer in wrapped if layer.was_unfrozen]:
+        raise ConfigError(
+            f"{unfrozen[0].label} was unfrozen, but a wrapped model passes no gradient back, so it "
+            "cannot be trained; freeze it, and train the layers after it"
+        )
+    fixed = {id(member) for layer in wrapped for member in layer.modules().values()}
+    if all(owner.frozen or id(owner) in fixed for _, owner, _ in module.parameter_slots()):
         raise ConfigError(
             f"{module.label} has nothing to train: no parameters, or only frozen ones"
         )

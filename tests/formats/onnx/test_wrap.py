@@ -15,8 +15,15 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import sparknorm
-from sparknorm import nn
-from sparknorm.errors import DataError, FormatError, ShapeError, SparknormWarning, StateError
+from sparknorm import nn, optim
+from sparknorm.errors import (
+    ConfigError,
+    DataError,
+    FormatError,
+    ShapeError,
+    SparknormWarning,
+    StateError,
+)
 from sparknorm.formats import onnx
 from tests.formats.onnx.models import assert_same, model_of, node, run, written
 
@@ -54,6 +61,19 @@ def test_it_saves_compares_and_composes_like_any_module(tmp_path, rng):
         both.backward(x, both.forward(x))
     with pytest.raises(ShapeError, match=r"rows of shape \(4,\), not \(3,\)"):
         net.predict(x[:, :3])
+
+
+def test_a_fit_refuses_a_wrapped_model_that_was_unfrozen(rng):
+    stored = sparknorm.load(Path(__file__).parents[2] / "data" / "wrapped.safetensors")
+    net, x, y = nn.Sequential(stored, nn.Linear(3, 1)), rng.normal(size=(8, 4)), np.ones(8)
+    options = {"criterion": nn.MSE(), "optimizer": optim.SGD(0.1), "max_epochs": 1}
+    trained = optim.fit(net, x, y, **options).module
+    assert trained[1] != net[1]
+    for copy in (net.unfreeze(), net.clone(), pickle.loads(pickle.dumps(net))):
+        with pytest.raises(ConfigError, match="OnnxModel was unfrozen, but a wrapped model"):
+            optim.fit(copy, x, y, **options)
+    stored.freeze()
+    assert optim.fit(net, x, y, **options).module == trained
 
 
 def test_a_stored_model_still_opens():
