@@ -25,7 +25,11 @@ __all__ = ["convert"]
 
 Batch = tuple[Array, ...]
 
-_TOLERANCE = 1e-4
+# The length up to which a free axis is checked. Several axes share it, as height and width do.
+LONGEST_CHECKED = 2048
+_MOST_CHECKED_VALUES = 1 << 21
+# As shares of the largest value. Rounding adds up along a long sequence.
+_TOLERANCE, _LONG_TOLERANCE = 1e-4, 1e-3
 _MOST_CUTS = 32
 
 
@@ -34,7 +38,8 @@ def convert(module: Any, example_input: Value, *, free_axes: Sequence[int] = ())
 
     It has trainable layers, with batch norm kept, if sparknorm has them all. Otherwise it is a
     Sequential of a wrapped part and the trainable layers at the end, or it is all wrapped. It has
-    been compared with PyTorch on batches of two sizes. `module` stays as it was.
+    been compared with PyTorch on batches of two sizes, and on lengths from 2 to 2,048 of a free
+    axis. `module` stays as it was.
 
     Args:
         example_input: A batch: a tensor or an array, a tuple of them, or a dict of arguments.
@@ -46,8 +51,20 @@ def convert(module: Any, example_input: Value, *, free_axes: Sequence[int] = ())
     return converted(module, example_input, free_axes, splits=True)
 
 
-def converted(module: Any, example: Value, free_axes: Sequence[int], *, splits: bool) -> nn.Module:
-    """Without `splits`, what cannot be imported whole is taken for a transformer, and wrapped."""
+def converted(
+    module: Any,
+    example: Value,
+    free_axes: Sequence[int],
+    *,
+    splits: bool,
+    longest: int = LONGEST_CHECKED,
+) -> nn.Module:
+    """As `convert`.
+
+    Args:
+        splits: If False, what cannot be imported whole is taken for a transformer, and wrapped.
+        longest: The length up to which a free axis is checked.
+    """
     torch = imported("torch", "torch", "converting a PyTorch module")
     imported("onnx", "torch", "converting a PyTorch module")
     if not isinstance(module, torch.nn.Module):
@@ -59,24 +76,34 @@ def converted(module: Any, example: Value, free_axes: Sequence[int], *, splits: 
     batches = [_resized(given, 2, (), 0), _resized(given, 3, free_axes, 1)]
     with _evaluating(module), torch.no_grad():
         call = _Call(torch, module, list(example) if isinstance(example, dict) else None)
+        others = list(_other_lengths(call, given, free_axes, longest))
         expected = [call.results(batch) for batch in batches]
-        failures = []
-        # Tracing takes a second. The newer exporter takes many, but follows more code.
-        for dynamo in (False, True):
+        # An export keeps only the branches that its example takes, and a short one may skip the
+        # mask of a sliding window. Dynamo follows more code than tracing, but takes far longer.
+        examples = [batches[0]]
+        if others:
+            examples.append(tuple(part.repeat(2, axis=0) for part in others[0][0]))
+        failures = {}
+        for traced, dynamo in [*((each, False) for each in examples), (examples[-1], True)]:
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "model.onnx")
                 try:
-                    call.export(batches[0], list(expected[0]), free_axes, path, dynamo)
+                    call.export(traced, list(expected[0]), free_axes, path, dynamo)
                     net, notes = _read_with_warnings(path, batches, splits)
-                    _compare(net, batches, expected)
+                    for batch, wanted in zip(batches, expected, strict=True):
+                        _compare(net, batch, wanted, _TOLERANCE)
+                    for batch, wanted in reversed(others):
+                        _compare(net, batch, wanted, _LONG_TOLERANCE)
                 except Exception as error:  # An exporter fails with any type.
-                    failures.append(error)
+                    failures[dynamo] = error
                     continue
             for note in notes:
                 warnings.warn(note.message, stacklevel=3)
             return net
-    reasons = "; and with dynamo: ".join(map(one_line, failures))
-    raise FormatError(f"{type(module).__name__} cannot be converted: {reasons}") from failures[0]
+    reasons = "; and with dynamo: ".join(map(one_line, failures.values()))
+    raise FormatError(f"{type(module).__name__} cannot be converted: {reasons}") from failures[
+        False
+    ]
 
 
 def _resized(batch: Batch, rows: int, free_axes: Sequence[int], start: int) -> Batch:
@@ -93,6 +120,36 @@ def _resized(batch: Batch, rows: int, free_axes: Sequence[int], start: int) -> B
             chosen = np.concatenate([chosen, chosen], axis) if 0 < axis < part.ndim else chosen
         resized.append(chosen)
     return tuple(resized)
+
+
+def _other_lengths(
+    call: "_Call", example: Batch, free_axes: Sequence[int], longest: int
+) -> Iterator[tuple[Batch, dict[str, Array]]]:
+    """A row stretched to each of several lengths that the module takes, and its results.
+
+    The longest comes first, because BigBird gives up sparse attention for good after a short one.
+    """
+    axes = {axis for axis in free_axes if any(0 < axis < part.ndim for part in example)}
+    if not axes:
+        return
+    longest //= 8 ** (len(axes) - 1)
+    if not call.is_on_cpu:  # A position out of range would leave a GPU unusable for this process.
+        longest = min(part.shape[axis] for part in example for axis in axes if axis < part.ndim)
+    halves = ((longest >> shift) - 1 for shift in range(1, longest.bit_length()))
+    row = _resized(example, 2, (), 0)
+    for length in [longest, *(half for half in halves if half > 2), 2]:
+        batch = tuple(_stretched(part[:1], axes, length) for part in row)
+        if max(part.size for part in batch) <= _MOST_CHECKED_VALUES:
+            with contextlib.suppress(ConfigError):
+                yield batch, call.results(batch)
+
+
+def _stretched(part: Array, axes: set[int], length: int) -> Array:
+    """With its values repeated or left out, so that the first and the last stay where they are."""
+    for axis in axes.intersection(range(part.ndim)):
+        places = np.linspace(0, part.shape[axis] - 1, length).round().astype(int)
+        part = part.take(places, axis)
+    return part
 
 
 @contextlib.contextmanager
@@ -112,6 +169,7 @@ class _Call:
     def __init__(self, torch: Any, module: Any, keywords: list[str] | None) -> None:
         self._torch, self._module, self._keywords = torch, module, keywords
         self._device = next(module.parameters(), torch.empty(0)).device
+        self.is_on_cpu = self._device.type == "cpu"
 
     def _named_results(self, *tensors: Any) -> dict[str, Any]:
         if self._keywords is None:
@@ -129,10 +187,11 @@ class _Call:
     def results(self, batch: Batch) -> dict[str, Array]:
         try:
             found = self._named_results(*self._tensors(batch))
+        except SparknormError:
+            raise
         except Exception as error:
-            shapes = ", ".join(f"{part.dtype} {part.shape}" for part in batch)
             raise ConfigError(
-                f"the module fails on a batch of {shapes}: {one_line(error)}"
+                f"the module fails on {_described(batch)}: {one_line(error)}"
             ) from error
         for name, part in found.items():
             if not self._torch.is_tensor(part):
@@ -220,17 +279,21 @@ def _read(path: Path, batches: list[Batch], splits: bool) -> nn.Module:
     return nn.Sequential(wrapping.wrapped(model, weights, [cuts[usable[first]]], batches), layers)
 
 
-def _compare(net: nn.Module, batches: list[Batch], expected: list[dict[str, Array]]) -> None:
-    for batch, wanted in zip(batches, expected, strict=True):
-        results = arrays_in(net.predict(in_form_for(net, batch)))
-        for (name, theirs), ours in zip(wanted.items(), results, strict=True):
-            if ours.shape != theirs.shape:
-                raise FormatError(f"{name} has shape {ours.shape}, but in PyTorch {theirs.shape}")
-            ours, theirs = ours.astype(float), theirs.astype(float)
-            rounding = 100 if wanted[name].dtype == np.float16 else 1
-            limit = _TOLERANCE * rounding * np.abs(theirs[np.isfinite(theirs)]).max(initial=1e-2)
-            if not np.allclose(ours, theirs, rtol=0, atol=limit, equal_nan=True):
-                raise FormatError(
-                    f"{name} differs from PyTorch's by {np.abs(ours - theirs).max():.2g}, as it "
-                    "does where a module mixes the rows of a batch, or branches on their values"
-                )
+def _compare(net: nn.Module, batch: Batch, expected: dict[str, Array], tolerance: float) -> None:
+    results = arrays_in(net.predict(in_form_for(net, batch)))
+    for (name, theirs), ours in zip(expected.items(), results, strict=True):
+        if ours.shape != theirs.shape:
+            raise FormatError(f"{name} has shape {ours.shape}, but in PyTorch {theirs.shape}")
+        rounding = 100 if theirs.dtype == np.float16 else 1
+        ours, theirs = ours.astype(float), theirs.astype(float)
+        limit = tolerance * rounding * np.abs(theirs[np.isfinite(theirs)]).max(initial=1e-2)
+        if not np.allclose(ours, theirs, rtol=0, atol=limit, equal_nan=True):
+            raise FormatError(
+                f"{name} differs from PyTorch's by {np.abs(ours - theirs).max():.2g} on "
+                f"{_described(batch)}, as it does where a module mixes the rows of a batch, or "
+                "branches on their values or lengths"
+            )
+
+
+def _described(batch: Batch) -> str:
+    return "a batch of " + ", ".join(f"{part.dtype} {part.shape}" for part in batch)

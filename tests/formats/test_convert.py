@@ -94,3 +94,13 @@ def test_a_net_is_cut_before_its_last_linear_layer():
     assert sparknorm.without_head(net) == nn.Sequential(body[0], nn.Sequential(body[1]))
     with pytest.raises(ConfigError, match="has no head"):
         sparknorm.without_head(nn.Sequential(*body))
+
+
+def test_a_branch_that_only_long_rows_take_is_exported_too():
+    def within_a_window(x):
+        return x[:, -40:].sum(1) if x.shape[1] > 40 else x.sum(1)
+
+    module, x = Function(within_a_window), torch.randn(3, 90, 4)
+    net = pytorch.convert(module, x[:, :5], free_axes=[1])
+    for rows in (x, x[:, :7]):
+        assert_same(net.predict(rows.numpy()), expected(module, rows))

@@ -9,19 +9,12 @@ import safetensors.numpy
 from PIL import Image
 
 import sparknorm
+from sparknorm import nn
 from sparknorm.errors import FormatError, SparknormWarning
-from tests.formats.tiny_models import TABLE, WORDS, image_folder, text_folder
+from sparknorm.formats.heads import gives_features
+from tests.formats.tiny_models import image_folder, rewrite, text_folder, vectors
 
 TEXTS = ["a good film", "", "bad", "a bad film", "film " * 700, "Schöne Grüße 🙂 <s>", "bad"]
-
-
-def rewrite(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def vectors(text, longest=6):
-    words = ["[CLS]", *text.split()[: longest - 2], "[SEP]"]
-    return np.cos(TABLE[[WORDS.index(word if word in WORDS else "[UNK]") for word in words]])
 
 
 @pytest.mark.parametrize(
@@ -38,6 +31,7 @@ def vectors(text, longest=6):
 def test_the_folder_says_how_to_truncate_and_pool(mode, pool, tmp_path):
     folder = text_folder(tmp_path, ["Pooling", "Dense"])
     (folder / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
+    rewrite(folder / "2_Dense/config.json", in_features=4, out_features=3, bias=False)
     weight = np.eye(3, 4, dtype="f4") / 2
     safetensors.numpy.save_file({"linear.weight": weight}, folder / "2_Dense/model.safetensors")
     sparknorm.pretrained(folder).save(tmp_path / "net.safetensors")
@@ -84,6 +78,21 @@ def test_an_image_folder_brings_its_preprocessing_and_names(tmp_path):
     assert net.class_names == ("red", "green", "blue")
     np.testing.assert_allclose(net.predict(files), 4 * colours, atol=1e-5)
     np.testing.assert_allclose(sparknorm.without_head(net).predict(files), colours, atol=1e-5)
+
+
+def test_features_are_told_from_class_scores(tmp_path):
+    classifier = sparknorm.pretrained(folder := image_folder(tmp_path))
+    rewrite(folder / "config.json", architectures=["ViTModel"])
+    pooled = nn.Sequential(nn.Convolution(3, 2, 1), nn.ReLU(), nn.GlobalAvgPool(keepdims=False))
+    dense = [nn.Sequential(nn.Linear(2, 2), act(), nn.Linear(2, 2)) for act in (nn.ReLU, nn.Tanh)]
+    classifiers = [classifier, nn.Sequential(pooled, nn.Linear(2, 2)), *dense]
+    trunks = [sparknorm.pretrained(folder), sparknorm.pretrained(text_folder(tmp_path))]
+    for trunk in (*trunks, *map(sparknorm.without_head, classifiers)):
+        trunk.save(tmp_path / "trunk.safetensors")
+        assert gives_features(sparknorm.load(tmp_path / "trunk.safetensors"))
+        assert gives_features(nn.Sequential(trunk, nn.LayerNorm(None)))
+        assert not gives_features(nn.Sequential(trunk, nn.Linear(None, 2)))
+    assert not any(map(gives_features, [*classifiers, pooled]))
 
 
 def assert_close(name, ours, theirs):

@@ -12,6 +12,18 @@ WORDS = ["[UNK]", "[CLS]", "[SEP]", "a", "good", "bad", "film"]
 TABLE = np.random.default_rng(0).normal(size=(len(WORDS), 4)).astype("f4")
 
 
+def rewrite(path, **changes):
+    """Set keys in a JSON file, which is made if need be."""
+    before = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(before | changes))
+
+
+def vectors(text, longest=6):
+    """What the model of `text_folder` gives for each token of a text."""
+    words = ["[CLS]", *text.split()[: longest - 2], "[SEP]"]
+    return np.cos(TABLE[[WORDS.index(word if word in WORDS else "[UNK]") for word in words]])
+
+
 def _folder(folder, model, **settings):
     (folder / "onnx").mkdir(parents=True)
     (folder / "onnx/model.onnx").write_bytes(model.SerializeToString())

@@ -6,7 +6,7 @@ from sparknorm.core import checks
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.foreign.text import POOLINGS
-from sparknorm.formats.hub.image_models import image_model, timm_model
+from sparknorm.formats.hub.image_models import image_model, processor_settings, timm_model
 from sparknorm.formats.hub.repository import Repository
 from sparknorm.formats.hub.text_models import text_model
 
@@ -41,8 +41,10 @@ def _model(repository: Repository, pooling: Sequence[str] | None, pairs: bool | 
             f"{config.get('model_type')} joins several models, which is not supported"
         )
     is_timm = "architecture" in config and "pretrained_cfg" in config
-    if not (is_timm or repository.settings("preprocessor_config.json")):
+    if not (is_timm or processor_settings(repository)):
         return text_model(repository, pooling, pairs).evaluate()
+    if repository.settings("modules.json"):
+        raise FormatError("modules.json is only supported for models of text")
     if pooling or pairs:
         raise ConfigError("pooling and pairs are for models of text")
     return (timm_model if is_timm else image_model)(repository).evaluate()

@@ -8,17 +8,21 @@ from sparknorm.errors import FormatError, SparknormError
 from sparknorm.foreign.base import imported
 from sparknorm.foreign.sessions import one_line
 from sparknorm.formats.hub.repository import Repository
+from sparknorm.formats.hub.settings import Settings, refuse
 
 _PURPOSE = "exporting a model that has no ONNX file"
+# Code of the repository, which transformers would replace by its own, and other kinds of weights.
+_NOT_EXPORTED = ("auto_map", "quantization_config", "compression_config", "transformers_weights")
 
 
-def task_of(config: dict[str, Any], supported: Sequence[str]) -> str | None:
+def task_of(config: Settings, supported: Sequence[str]) -> str | None:
     """The "For..." ending of the model's class, or None for a bare model."""
     architecture = (config.get("architectures") or ["Model"])[0]
     for task in supported:
         if task in architecture:
             return task
-    if "For" in architecture.replace("Former", "") or architecture.endswith("HeadModel"):
+    has_head = "For" in architecture.replace("Former", "") or architecture.endswith("HeadModel")
+    if has_head or not architecture.endswith("Model"):
         raise FormatError(
             f"{architecture} is not supported: only classifiers and embedders of whole texts or "
             "images are. Export it to ONNX and use onnx.wrap"
@@ -50,6 +54,7 @@ def quiet_transformers() -> Iterator[Any]:
 
 def torch_model(repository: Repository, auto_class: str) -> tuple[Any, bool]:
     """The model in float32, and whether its weights include a pooler, which some leave out."""
+    refuse(repository.settings("config.json"), _NOT_EXPORTED, "config.json")
     torch = imported("torch", "transformers", _PURPOSE)
     with quiet_transformers() as transformers:
         model, report = getattr(transformers, auto_class).from_pretrained(

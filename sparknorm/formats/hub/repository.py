@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,13 @@ from sparknorm.foreign.base import imported
 from sparknorm.foreign.sessions import one_line
 
 _ONNX_FILES = ("onnx/model.onnx", "model.onnx")
-_SETTINGS = ("*.json", "*vocab*.txt", "merges.txt", "*.model", "*_Dense/model.safetensors")
+_SETTINGS = (
+    *("*.json", "*vocab*.txt", "merges.txt", "*.model", "chat_template.jinja"),
+    "*_Dense/model.safetensors",
+)
 _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
+# Part of the key of a cached export. Raise it whenever the same files would give another model.
+_EXPORT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -39,11 +45,15 @@ class Repository:
             folder = _fetched(name, revision, [*_SETTINGS, *(f"{choice}*" for choice in choices)])
         if not (folder / "config.json").is_file():
             raise FormatError("it has no config.json, so it is no model of transformers or timm")
+        if (folder / "adapter_config.json").is_file():
+            raise FormatError("the adapter in adapter_config.json is not supported; merge it first")
         if found := [folder / choice for choice in choices if (folder / choice).is_file()]:
             return cls(folder, found[0])
         if file is not None:
             raise FormatError(f"it has no file {file}")
-        folder = folder if is_local else _fetched(name, revision, list(_WEIGHTS))
+        if not is_local:
+            # A snapshot's folder is named by its commit, whereas a branch may have moved on.
+            folder = _fetched(name, folder.name, list(_WEIGHTS))
         if not any(any(folder.glob(pattern)) for pattern in _WEIGHTS):
             raise FormatError(
                 "it has neither model.safetensors nor model.onnx. Pickled weights, such as "
@@ -69,12 +79,13 @@ class Repository:
     def cached(self, options: object, export: Callable[[], Module]) -> Module:
         """What `export` gave before for these files and options, or else what it gives now."""
         hub = imported("huggingface_hub", "pretrained", "a pretrained model")
-        patterns = (*_SETTINGS, *_WEIGHTS, "*/*.json")
+        patterns = (*_SETTINGS, *_WEIGHTS, "*/*.json", "*/model.safetensors")
         files = sorted(
             {path.resolve() for pattern in patterns for path in self.folder.glob(pattern)}
         )
         state = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-        key = hashlib.sha256(repr((sparknorm.__version__, options, state)).encode()).hexdigest()
+        identity = repr((sparknorm.__version__, _EXPORT_VERSION, options, state))
+        key = hashlib.sha256(identity.encode()).hexdigest()
         path = Path(hub.constants.HF_ASSETS_CACHE, "sparknorm", f"{key[:32]}.safetensors")
         with suppress(OSError, FormatError):
             return model_file.load(path)
@@ -95,12 +106,34 @@ def _fetched(name: str, revision: str | None, patterns: list[str]) -> Path:
         return _copied(
             located(name), Path(hub.constants.HF_ASSETS_CACHE, "sparknorm", key), patterns
         )
+    download = partial(hub.snapshot_download, name, revision=revision, allow_patterns=patterns)
     try:
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+        with suppress(hub.errors.LocalEntryNotFoundError):
+            download(local_files_only=True)
+            download = partial(download, tqdm_class=_without_bars(hub.utils.tqdm))
+        folder = Path(download())
+        # Offline, a snapshot is only checked for missing files if the list of them is cached too.
+        hub.get_cached_repo_tree(name, revision=folder.name)
+    except hub.errors.CachedRepoTreeNotFoundError as error:
+        raise FormatError(
+            "the hub cannot be reached, and the cached snapshot may lack files such as "
+            "modules.json; load it once with a connection"
+        ) from error
     except Exception as error:  # Its errors derive from those of whichever HTTP client it uses.
         raise FormatError(
             f"there is no such folder, and the hub does not give it: {one_line(error):.200}"
         ) from error
+    return folder
+
+
+def _without_bars(tqdm: type) -> type:
+    """A class of progress bar that shows nothing, for a model that is cached already."""
+
+    class Silent(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: object, **options: object) -> None:
+            super().__init__(*args, **options | {"disable": True})
+
+    return Silent
 
 
 def _copied(source: AnyPath, copy: Path, patterns: list[str]) -> Path:
@@ -124,9 +157,3 @@ def _names_below(folder: AnyPath) -> Iterator[str]:
             yield from (f"{name}/{inner}" for inner in _names_below(member))
         else:
             yield name
-
-
-def class_names(config: dict[str, Any]) -> tuple[str, ...]:
-    """The labels of a classifier of transformers, which leaves out its two default ones."""
-    labels = config.get("id2label") or {i: f"LABEL_{i}" for i in range(config.get("num_labels", 2))}
-    return tuple(str(labels[key]) for key in sorted(labels, key=int))
