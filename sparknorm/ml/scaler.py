@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,8 +12,10 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparknorm.core import checks
 from sparknorm.core.module import Module
-from sparknorm.errors import ConfigError, DataError, SchemaError, SparknormWarning
+from sparknorm.errors import ConfigError, DataError, SchemaError
+from sparknorm.frames.drift import BIN_COLUMNS
 from sparknorm.frames.outputs import OUTPUT_TYPE, VECTOR
+from sparknorm.internal import internal
 from sparknorm.ml.frames import checked_frame
 from sparknorm.ml.params import NAME, NAMES, KeywordParams, param
 from sparknorm.ml.persistence import StoredStage
@@ -28,7 +28,7 @@ from sparknorm.spark.platform.session import checked_dataframe
 from sparknorm.spark.scoring.routes import ROUTE
 from sparknorm.spark.statistics import scaler_reports, scaling
 from sparknorm.spark.statistics.scaler_state import ScalerState, fit_scaler
-from sparknorm.spark.statistics.summaries import Rows, rows_of, width_of
+from sparknorm.spark.statistics.summaries import ScalerRows, rows_of, width_of
 from sparknorm.summaries.summary import IMPUTATIONS, METHODS
 
 _GROUPS_FOLDER = "groups"
@@ -91,8 +91,7 @@ class _ScalerParams(KeywordParams):
             raise DataError(f"{action} needs a DataFrame with an end; use foreachBatch on a stream")
         return scaling.source_of(df, self._inputs(), width)
 
-    def _rows(self, df: DataFrame, source: Source, scaler: ColumnScaler) -> Rows:
-        source = replace(source, spec=replace(source.spec, shape=(scaler.width,)))
+    def _rows(self, df: DataFrame, source: Source, scaler: ColumnScaler) -> ScalerRows:
         return rows_of(df, source, scaler, self._value("route"))
 
     def _column_types(self, df: DataFrame) -> dict[str, str]:
@@ -110,6 +109,7 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
 
     _fitted: ScalerState | None = None
     _last_batch: int | None = None
+    _last_digest: str | None = None
 
     @classmethod
     def fromModule(cls, module: Module, **params: Any) -> Self:
@@ -163,10 +163,21 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
         """The last `batchId` that `update` has counted."""
         return self._last_batch
 
-    def withLastBatchId(self, batchId: int | None) -> Self:
-        """A copy that takes this batch for counted, as after a fit on a stream's first batch."""
+    @property
+    @internal
+    def lastBatchDigest(self) -> str | None:
+        """A hash of that batch's counts and sums, by which `update` knows it again."""
+        return self._last_digest
+
+    def withLastBatchId(self, batchId: int | None, digest: str | None = None) -> Self:
+        """A copy that takes the rows that were last added for this batch, or with None for none.
+
+        Call it after a fit on a stream's first batch, and with None before a new stream.
+        `digest` is the one that was saved with the id.
+        """
         copy = self.copy()
         copy._last_batch = checks.checked("ScalerModel", "batchId", _BATCH_ID, batchId)
+        copy._last_digest = digest or self._state.digest
         return copy
 
     @property
@@ -233,7 +244,8 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
     def update(self, df: DataFrame, batchId: int | None = None) -> ScalerModel:
         """A new model for the rows seen so far and those of `df`, as one fit on all would give.
 
-        With the `batchId` that `foreachBatch` gives, a batch that is replayed counts once.
+        With the `batchId` that `foreachBatch` gives, a batch that is replayed counts once. An
+        earlier id, or the last one with other rows, is an error: the stream has a new checkpoint.
         """
         state, last = self._state, self._last_batch
         checks.checked("update", "batchId", _BATCH_ID, batchId)
@@ -250,44 +262,43 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
                     f"column {name!r} has the type {found[name]}, but the scaler was fitted on "
                     f"{kind}; cast it, or fit a new scaler"
                 )
-        if batchId is not None and last is not None and batchId <= last:
-            if batchId < last:
-                warnings.warn(
-                    f"batch {batchId} is left out, as the scaler has counted batch {last}. If the "
-                    f"stream was started afresh, add {last + 1} to its batch ids",
-                    SparknormWarning,
-                    stacklevel=2,
-                )
-            return self.copy()
+        if batchId is not None and last is not None and batchId < last:
+            raise _restarted(f"batch {batchId} comes after batch {last}")
+        is_repeated = batchId is not None and batchId == last
         updated = self.copy()
-        updated._fitted = fit_scaler(self._rows(df, source, scaler), scaler, state)
-        updated._last_batch = last if batchId is None else int(batchId)
-        return updated
+        if is_repeated and self._last_digest is None:  # It was saved without one.
+            return updated
+        fitted = fit_scaler(self._rows(df, source, scaler), scaler, state)
+        if not is_repeated:
+            updated._fitted = fitted
+        elif fitted.digest != self._last_digest:
+            raise _restarted(f"batch {batchId} has other rows than the one counted under that id")
+        return updated if batchId is None else updated.withLastBatchId(batchId, fitted.digest)
 
     def drift(self, df: DataFrame, bins: bool = False) -> DataFrame:
         """How the rows of `df` differ from those fitted, with a row for each group and column.
 
         The columns are the group columns, column, count, mean_shift (in fitted deviations),
         deviation_ratio, null_share, fitted_null_share, psi (the population stability index over
-        the fitted deciles) and unseen_share. With `bins`, the histograms follow.
+        the fitted deciles) and unseen_share. With `bins`, the p-values of psi and of the
+        shift follow, and then the histograms.
         """
         state = self._state
         source = self._source(df, "drift", state.scaler.width)
         report = scaler_reports.drift_of(self._rows(df, source, state.scaler), state)
-        return report if bins else report.drop(*scaler_reports.BIN_COLUMNS)
+        return report if bins else report.drop(*BIN_COLUMNS)
 
     def _stored(self) -> tuple[Module | None, dict[str, Any]]:
-        state = self._state
-        if state.is_in_files and state.table is not None:  # They may be about to be replaced.
-            table = internals.materialized(state.table)
-            self._fitted = replace(state, table=table, is_in_files=False)
+        self._fitted = state = self._state.detached()  # Its files may be about to be replaced.
         sizes = {"table_groups": state.table_groups, "table_bytes": state.table_bytes}
-        return self.module, {"last_batch": self._last_batch, **sizes}
+        batch = {"last_batch": self._last_batch, "last_digest": self._last_digest}
+        return self.module, batch | sizes
 
     def _restore(self, module: Module | None, extras: dict[str, Any]) -> None:
         assert isinstance(module, ColumnScaler)
         self._fitted = ScalerState(module, None, extras["table_groups"], extras["table_bytes"])
         self._last_batch = extras["last_batch"]
+        self._last_digest = extras.get("last_digest")
 
     def _write_tables(self, path: str) -> None:
         if (table := self._state.table) is not None:
@@ -295,8 +306,14 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
 
     def _read_tables(self, spark: SparkSession, path: str) -> None:
         if self._state.table_groups:
-            table = spark.read.parquet(f"{path}/{_GROUPS_FOLDER}")
-            self._fitted = replace(self._state, table=table, is_in_files=True)
+            self._fitted = self._state.with_saved_groups(spark, f"{path}/{_GROUPS_FOLDER}")
+
+
+def _restarted(cause: str) -> DataError:
+    return DataError(
+        f"{cause}, as if a stream had started again with a new checkpoint. If its rows are new to "
+        "the scaler, update model.withLastBatchId(None), or give them higher ids"
+    )
 
 
 def _fixed_params(module: ColumnScaler) -> dict[str, Any]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import truediv
 
@@ -132,6 +133,22 @@ class ExactMoments:
             added(self.sums),
             added(self.squares),
         )
+
+    def digest_since(self, earlier: ExactMoments) -> str:
+        """A hash of the counts and sums of the values that these moments have beyond `earlier`."""
+
+        def added(now: WideNumbers, before: WideNumbers) -> WideNumbers:
+            both = WideNumbers.joined([now, before])
+            return WideNumbers(both.first, np.subtract(*np.hsplit(both.digits, 2)))
+
+        difference = replace(
+            ExactMoments.empty(len(self)),
+            count=self.count - earlier.count,
+            gaps=self.gaps - earlier.gaps,
+            sums=added(self.sums, earlier.sums),
+            squares=added(self.squares, earlier.squares),
+        )
+        return hashlib.sha256(difference.pack()).hexdigest()
 
     # What is rounded. A cell without values gives NaN.
 

@@ -42,6 +42,11 @@ MEDIUM = Resolution(256, 4)
 COARSE = Resolution(32, 2)
 
 
+def keys_of(values: Array) -> Array:
+    bits = values.view(np.int64)
+    return np.where(bits < 0, _SIGN - bits, bits)
+
+
 def values_of(keys: Array) -> Array:
     return np.where(keys < 0, _SIGN - keys, keys).view(np.float64)
 

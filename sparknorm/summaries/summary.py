@@ -16,7 +16,7 @@ from sparknorm.summaries.histograms import COARSE, FINE, MEDIUM, Histograms, Res
 METHODS = ("standard", "minmax", "robust")
 IMPUTATIONS = ("mean", "median")
 _QUARTILES = (0.25, 0.5, 0.75)
-# Quartiles that may be off by more than this share of their distance are worth a warning.
+# Quartiles that may be off by more than this share of their distance are refused.
 _ROUGH_SHARE = 0.02
 
 
@@ -127,9 +127,15 @@ class Recipe(NamedTuple):
         found = np.where(moments.count > 0, [center, np.where(scale == 0, 1, scale), fill], np.nan)
         return found.reshape(3, -1, summary.width).transpose(1, 0, 2)
 
-    def is_rough(self, summary: Summary) -> Array:
-        """For each sample, whether a scale rests on quartiles that are known only roughly."""
+    def check_quartiles(self, summary: Summary, names: Sequence[str]) -> None:
+        """Refuse a scale that would rest on quartiles that are known only roughly."""
         if self.method != "robust":
-            return np.zeros(len(summary.rows), bool)
-        rough = summary.has_rough_quartiles() & (summary.moments.count > 0)
-        return np.asarray(rough.reshape(-1, summary.width).any(axis=1))
+            return
+        is_rough = summary.has_rough_quartiles() & (summary.moments.count > 0)
+        if is_rough.any():
+            name = names[int(is_rough.argmax()) % summary.width]
+            raise DataError(
+                f"most values of column {name!r} lie in a band that is narrow beside its mean, and "
+                "many others far from it, so its interquartile range cannot be measured; subtract "
+                "the band's level from the column first"
+            )

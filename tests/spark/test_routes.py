@@ -10,6 +10,7 @@ import sys
 import textwrap
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pyspark
@@ -23,10 +24,12 @@ from pyspark.sql import types as st
 from sparknorm import nn
 from sparknorm.core.signature import object_array
 from sparknorm.errors import ConfigError, SparknormWarning
-from sparknorm.ml import ModuleTransformer, NNClassificationModel
+from sparknorm.ml import ModuleTransformer, NNClassificationModel, Scaler
 from sparknorm.spark import fit_statistics, module_udf
 from sparknorm.spark.parquet import scan as parquet_scan
 from sparknorm.spark.platform import internals
+from sparknorm.spark.statistics.profiles import profiles_of
+from sparknorm.summaries.exact import ExactMoments
 from tests.spark.support import (
     is_classic,
     needs_classic,
@@ -228,7 +231,7 @@ def a_partition_on_another_file_system(spark, folder):
 
 
 def results(spark, df, route, later):
-    """What a transform and a statistics pass give. Either may be `FAILS`."""
+    """What a transform, a statistics pass and a Scaler give. Each may be `FAILS`."""
     with no_jobs(spark):
         scored = doubling(route).transform(df)
     with contextlib.ExitStack() as stack:
@@ -238,12 +241,8 @@ def results(spark, df, route, later):
     fit = lambda: fit_statistics(  # noqa: E731
         nn.BatchNorm(2), df, "x", ddof=0, handle_invalid="skip", route=route
     )
-    return scored.schema, rows, outcome(lambda: pytest.approx(fit().running_var.tolist(), 1e-12))
-
-
-def assert_same(found, expected):
-    assert found[:2] == expected[:2]
-    assert getattr(found[2], "expected", FAILS) == expected[2]
+    scaler = Scaler(inputCol="x", route=route)
+    return scored.schema, rows, outcome(fit), outcome(lambda: scaler.fit(df).module)
 
 
 @pytest.mark.parametrize(("make", "direct", "settings", "later"), TABLES.values(), ids=TABLES)
@@ -257,7 +256,7 @@ def test_workers_read_only_files_that_they_read_as_spark_does(
         if direct and is_classic(spark):
             expected = results(spark, df, ordinary(spark), later)
             assert (expected[1] == FAILS) == (make.__name__ in ("a_flipped_bit", "a_corrupt_file"))
-            assert_same(results(spark, df, "parquet", later), expected)
+            assert results(spark, df, "parquet", later) == expected
         else:
             with no_jobs(spark), pytest.raises(ConfigError, match="the parquet route takes"):
                 doubling("parquet").transform(df)
@@ -272,7 +271,84 @@ def test_every_route_on_every_kind_of_file(spark, tmp_path, make, direct, settin
         df = make(spark, tmp_path / "table")
         expected = results(spark, df, ordinary(spark), later)
         for route in ("auto", "pandas"):
-            assert_same(results(spark, df, route, later), expected)
+            assert results(spark, df, route, later) == expected
+
+
+# Tables of a key k and a number x.
+
+
+def with_the_partition_column_in_a_file(spark, folder):
+    folder.mkdir()
+    put(folder / "k=1", pa.array([1.0, 2.0]), extra={"k": pa.array([7, 7], pa.int32())})
+    put(folder / "k=2", pa.array([3.0, 5.0]))
+    return spark.read.parquet(str(folder))
+
+
+def with_a_file_listed_twice(spark, folder):
+    path = put(folder, pa.array([1.0, 2.0, 4.0]), extra={"k": [1, 1, 2]}, row_group_size=2)
+    return spark.read.parquet(path, f"{path}/a.parquet", f"{path}/./a.parquet")
+
+
+def with_keys_in_another_case(spark, folder):
+    put(folder, pa.array([3.0, 5.0]), "b", extra={"K": [2, 2]})
+    return spark.read.parquet(put(folder, pa.array([1.0, 2.0]), extra={"k": [1, 1]}))
+
+
+def with_merged_schemas(spark, folder):
+    put(folder, pa.array([3.0, 5.0]), "b")
+    put(folder, pa.array([1.0, 2.0]), extra={"k": [1, 1]})
+    return spark.read.option("mergeSchema", "true").parquet(str(folder))
+
+
+def with_a_missing_file(spark, folder):
+    for name in "ab":
+        put(folder, pa.array([1.0, 2.0]), name, extra={"k": [1, 2]})
+    df = spark.read.option("ignoreMissingFiles", "true").parquet(str(folder))
+    (folder / "b.parquet").unlink()
+    return df
+
+
+def with_a_key_from_the_metadata(spark, folder):
+    df = spark.read.parquet(put(folder, pa.array([1.0, 2.0]), extra={"k": [7, 7]}))
+    return df.withColumn("k", sf.col("_metadata.row_index"))
+
+
+def with_swapped_names(spark, folder):
+    df = spark.read.parquet(put(folder, pa.array([1, 1, 2]), extra={"k": [3, 5, 7]}))
+    return df.toDF("id", "k", "x")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        with_the_partition_column_in_a_file,
+        with_a_file_listed_twice,
+        *(
+            pytest.param(make, marks=pytest.mark.slow)
+            for make in (
+                with_keys_in_another_case,
+                with_merged_schemas,
+                with_a_missing_file,
+                with_a_key_from_the_metadata,
+                with_swapped_names,
+            )
+        ),
+    ],
+)
+def test_every_summary_counts_the_rows_that_spark_reads(spark, tmp_path, make):
+    with setting(spark, "spark.sql.files.minPartitionNum", 1):
+        df = make(spark, tmp_path / "table")
+        frame = pd.DataFrame(df.select("k", "x").collect(), columns=["k", "x"], dtype=float)
+        scaler = Scaler(inputCol="x", groupCols=["k"]).fit(df).module
+        net = fit_statistics(nn.BatchNorm(2), df, ["k", "x"], handle_invalid="skip")
+        profile = profiles_of(df, {"k": "number"}, 9)["k"]["number"]
+    groups = frame.fillna(-1).groupby("k").x
+    moments = [ExactMoments.unpack(packed.moments) for packed in scaler.summaries()[1:]]
+    assert [-1 if key is None else key for (key,) in scaler.keys] == list(groups.groups)
+    assert [group.count[0] for group in moments] == groups.count().tolist()
+    assert [group.mean[0] for group in moments] == groups.mean().tolist()
+    assert_allclose(net.running_var, frame.dropna().var())
+    assert (profile.count[0], profile.mean[0]) == (frame.k.count(), frame.k.mean())
 
 
 def test_a_dotted_name_beside_a_struct(spark, tmp_path):

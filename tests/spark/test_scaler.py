@@ -1,4 +1,5 @@
 import datetime
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +13,18 @@ from pyspark.ml.functions import array_to_vector
 from pyspark.sql import functions as sf
 
 import sparknorm
-from sparknorm.errors import ConfigError, DataError, SchemaError, SparknormWarning
+from sparknorm.core.model_file import from_bytes, to_bytes
+from sparknorm.errors import ConfigError, DataError, FormatError, SchemaError
 from sparknorm.ml import Scaler, ScalerModel
+from sparknorm.nn import ColumnScaler
 from sparknorm.spark.platform.remote_errors import plain_errors
 from sparknorm.spark.statistics import scaler_state
-from tests.spark.support import column, needs_classic, no_jobs, setting, table
+from tests.spark.support import column, needs_classic, needs_spark, no_jobs, setting, table
 from tests.summaries.test_histograms import SCIKIT_LEARN
 
 COLUMNS = {"inputCols": ["a", "b.c"], "outputCols": ["za", "zb"]}
 ROWS = 120
+STORED_STAGE = Path(__file__).parents[1] / "data/scaler/stage"
 
 
 @pytest.fixture(scope="module")
@@ -72,14 +76,87 @@ def test_each_group_is_scaled_by_itself_and_undone(spark, df, frame, by_store):
 def test_an_update_gives_the_bits_of_one_fit(df, frame, method, groups):
     scaler = Scaler(**COLUMNS, method=method, groupCols=groups, impute="median")
     first = scaler.fit(df.where("id < 50 AND store IS NOT NULL"))
-    updated = first.update(df.where("id >= 50 OR store IS NULL").repartition(3), batchId=4)
+    updated = first.update(df.where("id >= 50 OR store IS NULL").repartition(3))
     assert updated.module == scaler.fit(df).module != first.module
-    assert updated.update(df, batchId=4).module == updated.module
-    with pytest.warns(SparknormWarning, match="batch 0 is left out"):
-        assert updated.update(df, batchId=0).module == updated.module
     expected = by_scikit_learn(frame if groups else frame.assign(store=0), method)
     expected[np.isnan(expected)] = 0 if groups else np.nanmedian(expected[:, 0])
     assert_allclose(matrix(updated.transform(df), "za", "zb"), expected, atol=1e-6)
+
+
+def test_a_replayed_batch_counts_once_and_a_restarted_stream_is_refused(spark, df):
+    first, second = df.where("id < 50"), df.where("id >= 50")
+    started = Scaler(**COLUMNS).fit(first).withLastBatchId(0)
+    with pytest.raises(DataError, match="batch 0 has other rows"):
+        started.update(second, 0)
+    updated = started.update(second, 1)
+    assert updated.update(second.repartition(2), 1).module == updated.module != started.module
+    with no_jobs(spark), pytest.raises(DataError, match="batch 0 comes after batch 1"):
+        updated.update(first, 0)
+    assert started.withLastBatchId(None).update(second, 0).module == updated.module
+
+
+@pytest.mark.oldest
+@pytest.mark.connect
+def test_the_groups_are_those_of_group_by(spark):
+    df = spark.range(12, numPartitions=1).selectExpr(
+        "id", "array(0D, -0D, double('nan'), NULL, double('inf'), 0.1D)[id % 6] AS k", "id * id x"
+    )
+    scaler = Scaler(inputCol="x", outputCol="y", groupCols=["k"])
+    model = scaler.fit(df.where("id < 3")).update(df.where("id >= 3"))
+    found = model.statistics.select("k", "count", "mean").collect()
+    expected = df.groupBy("k").agg(sf.count("x"), sf.mean("x")).collect()
+    assert {repr(row[:]) for row in found} == {repr(row[:]) for row in expected}
+    scaled = matrix(model.transform(df), "y")[:, 0]
+    assert_allclose(scaled[[2, 3, 4, 5, 8, 9]], np.array([-1, -1, -1, -1, 1, 1]) * 0.5**0.5)
+    frame = pd.DataFrame(df.collect(), columns=df.columns, dtype=object)
+    module = from_bytes(to_bytes(model.toModule()), "scaler")
+    assert_array_equal(module.predict(frame)[:, 0], scaled)
+    with pytest.raises(DataError, match="may be the fitted group NaN or null"):
+        module.predict(frame.astype(float))
+
+
+def test_a_key_with_a_collation_is_refused(spark, df, by_store):
+    needs_spark(spark, 4, 0)
+    collated = df.withColumn("store", sf.expr("collate(store, 'UTF8_LCASE')"))
+    for use in Scaler(**COLUMNS, groupCols=["store"]).fit, by_store.transform, by_store.drift:
+        with no_jobs(spark), pytest.raises(SchemaError, match="has the collation UTF8_LCASE"):
+            use(collated)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "message"),
+    [
+        ("integer", 2.0**53, "round integers"),
+        ("integer", 1.5, "must hold integer values"),
+        ("date", pd.Timestamp("2024-01-01 23:00"), "must hold date values"),
+    ],
+)
+def test_predict_refuses_a_key_that_may_be_another(kind, key, message):
+    options = {"columns": ["x"], "group_columns": ["k"], "key_kinds": [kind]}
+    with pytest.raises(sparknorm.errors.SparknormError, match=message):
+        ColumnScaler(np.ones((1, 3, 1)), **options).predict(pd.DataFrame({"k": [key], "x": [1]}))
+
+
+@pytest.mark.connect
+def test_a_saved_scaler_that_lost_its_groups_is_refused(spark, tmp_path):
+    path = shutil.copytree(STORED_STAGE, tmp_path / "stage")
+    (part,) = path.glob("groups/part-*")
+    new = spark.sql("SELECT 'a' AS k, 3D AS x")
+    with setting(spark, "spark.sql.files.ignoreMissingFiles", "true"):
+        model = ScalerModel.load(str(path))
+        scaled = model.transform(new)
+        assert scaled.first().y == pytest.approx(0.5**0.5)
+        pq.write_table(pq.read_table(part)[:1], part.with_name("part-other.parquet"))
+        part.unlink()
+        with pytest.raises(FormatError, match="replaced or removed after the scaler was loaded"):
+            model.transform(new)
+        with pytest.raises(Exception, match=part.name):
+            scaled.collect()
+        with pytest.raises(FormatError, match="has 1 groups, but the scaler was saved with 2"):
+            ScalerModel.load(str(path))
+        part.with_name("part-other.parquet").unlink()
+        with pytest.raises(FormatError, match="has 0 groups"):
+            ScalerModel.load(str(path))
 
 
 @pytest.mark.oldest
@@ -98,6 +175,15 @@ def test_statistics_and_drift_have_a_row_for_each_group_and_column(df, frame, by
     assert drift[None, "a"].null_share == a.isna().mean()
     assert drift[None, "a"].psi > 1
     assert drift["new", "a"].unseen_share == 1
+
+
+def test_drift_without_groups(df, frame):
+    model = Scaler(inputCol="a").fit(df)
+    (row,) = model.drift(df.withColumn("a", df.a - 9), bins=True).collect()
+    assert row.mean_shift == pytest.approx(-9 / frame.a.std())
+    assert (row.unseen_share, row.fitted_bins[0], row.new_bins[0]) == (0, 0, frame.a.count())
+    assert row.bin_edges[0] == frame.a.min()
+    assert max(row.psi_p_value, row.shift_p_value) < 1e-9
 
 
 def test_an_unseen_group_gets_the_global_statistics_or_an_error(df, frame, by_store):
@@ -226,6 +312,6 @@ def test_workers_read_from_files_the_rows_that_spark_reads(spark, tmp_path, colu
 
 @pytest.mark.slow
 def test_a_stored_stage_with_a_table_of_groups_opens_and_updates(spark):
-    model = ScalerModel.load(str(Path(__file__).parents[1] / "data/scaler/stage"))
+    model = ScalerModel.load(str(STORED_STAGE))
     new = spark.sql("SELECT 'a' AS k, 5D AS x")
     assert model.update(new).transform(new).first().y == 1

@@ -15,7 +15,7 @@ from sparknorm.errors import ConfigError, DataError, SchemaError
 from sparknorm.ml import BatchNormEstimator
 from sparknorm.nn.norms.statistics import fit_by_depth, observe
 from sparknorm.spark import fit_statistics
-from sparknorm.spark.statistics import batch_norm as statistics
+from sparknorm.spark.statistics import aggregation, batch_norm
 from tests.spark.support import ROUTES, column, no_jobs, table, with_empty_partitions
 
 LAYOUTS = {
@@ -120,16 +120,16 @@ def test_the_driver_gets_a_bounded_number_of_moments(spark, monkeypatch, fewest_
     frame = type(spark.range(1))
     collect = frame.collect
     monkeypatch.setattr(frame, "collect", lambda df: collected.extend(rows := collect(df)) or rows)
-    monkeypatch.setattr(statistics, "DRIVER_BYTES", 3 * (80 + 256))
-    monkeypatch.setattr(statistics, "FEWEST_TASKS", fewest_tasks)
+    monkeypatch.setattr(aggregation, "DRIVER_BYTES", 3 * (80 + 256))
+    monkeypatch.setattr(aggregation, "FEWEST_TASKS", fewest_tasks)
     fitted = fit_statistics(nn.BatchNorm(1), spark.range(100, numPartitions=12), "id")
     assert fitted.running_var == pytest.approx(np.arange(100).var(ddof=1), rel=1e-15)
     assert 0 < len(collected) <= 3
 
 
 def test_wide_moments_travel_in_slices(spark, monkeypatch, rng):
-    monkeypatch.setattr(statistics, "DRIVER_BYTES", 1)
-    x = rng.normal(size=(4, statistics.SLICE_FEATURES + 3))
+    monkeypatch.setattr(aggregation, "DRIVER_BYTES", 1)
+    x = rng.normal(size=(4, batch_norm.SLICE_FEATURES + 3))
     net = nn.BatchNorm(x.shape[1], eps=0)
     fitted = fit_statistics(net, table(spark, x).repartition(2), "x")
     assert fitted == fit_by_depth(net, partial(observe, batches=[x]), 1)

@@ -5,14 +5,13 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from sklearn import preprocessing
 
 import sparknorm
 from sparknorm import nn
-from sparknorm.errors import FormatError
+from sparknorm.errors import DataError, FormatError
 from sparknorm.summaries import exact
-from sparknorm.summaries.drift import Drift
 from sparknorm.summaries.histograms import COARSE, FINE, MEDIUM, Histograms
 from sparknorm.summaries.summary import Recipe, Summary
 from tests.summaries.test_exact import awkward_columns
@@ -70,9 +69,12 @@ def test_quartiles_keep_their_stated_error_in_any_unit(rng):
     assert not summary.has_rough_quartiles().any()
 
 
-def test_a_narrow_band_among_many_far_values_is_known_to_be_rough(rng):
+def test_a_narrow_band_among_many_far_values_has_no_robust_scale(rng):
     x = np.concatenate([1e9 + rng.normal(size=70_000), rng.random(20_000)])[:, None]
-    assert Summary.of(x, FINE).has_rough_quartiles().all()
+    recipe = Recipe("robust", None, 1)
+    with pytest.raises(DataError, match="column 'x' lie in a band"):
+        recipe.check_quartiles(Summary.of(x, FINE), ["x"])
+    recipe.check_quartiles(Summary.of(x - 1e9, FINE), ["x"])
 
 
 SCIKIT_LEARN = {
@@ -95,27 +97,6 @@ def test_the_methods_are_those_of_scikit_learn_in_any_unit(method, unit, rng):
     # Without a spread a column keeps its unit.
     found[:, 3] /= unit if method == "robust" else 1
     assert_allclose(found, expected, atol=1e-14)
-
-
-def test_drift_is_what_its_definitions_give(rng):
-    old, new = rng.normal(size=(10_000, 1)), rng.normal(0.5, 2, (4000, 1))
-    new[:400] = np.nan
-    drift = Drift.between(Summary.of(old, MEDIUM), Summary.of(new, FINE), 1)
-    new, bins = new[400:], [-np.inf, *drift.edges[0], np.inf]
-    p, q = (np.histogram(values, bins)[0] / len(values) for values in (old, new))
-    assert_allclose(p, 0.1, atol=0.02)
-    assert_allclose(drift.psi, ((q - p) * np.log(q / p)).sum())
-    assert_allclose(drift.mean_shift, (new.mean() - old.mean()) / old.std(ddof=1))
-    assert_allclose(drift.deviation_ratio, new.std(ddof=1) / old.std(ddof=1))
-    assert (drift.null_share, drift.fitted_null_share) == (0.1, 0)
-
-
-def test_the_same_rows_have_not_drifted_and_a_constant_or_a_flag_can(rng):
-    z = rng.normal(size=30_000)
-    x = np.column_stack([1e9 + z, np.full(len(z), 0.1), z > 2, np.where(z > 0.8, z, 0.1)])
-    fitted = Summary.of(x, COARSE)
-    assert_array_equal(Drift.between(fitted, Summary.of(x, FINE), 1).psi, 0)
-    assert (Drift.between(fitted, Summary.of(x + 1, FINE), 1).psi > 0.5).all()
 
 
 def test_a_stored_scaler_opens_with_its_summaries():

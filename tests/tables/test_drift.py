@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 from sparknorm import nn, optim
+from sparknorm.frames.drift import drift_report
 from sparknorm.ml import NNRegressionModel
 
 
@@ -33,7 +34,10 @@ def test_a_model_with_an_encoder_reports_its_drift(spark, frame, net):
     )
     assert same["size"][1:] == pytest.approx((400, 0, 1, 0, 0, 0, None))
     assert (same["town"].psi, same["town"].unseen_share) == (0, 0)
-    assert (same["age"].mean_shift, same["age"].psi) == (0, None)
+    assert (same["age"].mean_shift, same["age"].psi) == (0, 0)
     assert other["size"].mean_shift == pytest.approx(10 / frame["size"].std(ddof=0))
     assert min(other["size"].psi, other["town"].psi) > 1
     assert (other["town"].null_share, other["town"].unseen_share) == (1 / 4, 1 / 3)
+    in_memory = drift_report(net, moved(frame))
+    on_spark = pd.DataFrame([row.asDict() for row in other.values()])
+    pd.testing.assert_frame_equal(on_spark, in_memory, check_exact=True)

@@ -4,7 +4,6 @@ import math
 from functools import reduce
 from importlib.util import find_spec
 from operator import or_
-from typing import Any
 
 from pyspark.sql import Column, DataFrame, Row, SparkSession
 from pyspark.sql import functions as sf
@@ -18,16 +17,15 @@ from sparknorm.cli.reports.drift_plot import plot_drift
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.files import located, write_atomically
 from sparknorm.formats import catalog
+from sparknorm.frames.drift import BIN_COLUMNS
 from sparknorm.nn.tables.encoder import encoder_of
 from sparknorm.spark.columns.sources import quoted
-from sparknorm.spark.statistics.scaler_reports import BIN_COLUMNS
 from sparknorm.spark.statistics.table_drift import table_drift
 
 # 1 is an error, and 2 a mistake in the flags.
 _DRIFTED = 3
-# Without drift, n times the index of n values is about chi-square with 9 degrees of freedom, and
-# the root of n times their shift is about normal. Each passes its bound under once in 1,000 times.
-_INDEX_BY_CHANCE, _SHIFT_BY_CHANCE = 30, 4
+# Without drift, how often chance may raise an alarm for one row of a report, and for any.
+_CHANCE_OF_ONE, _CHANCE_OF_ANY = 0.001, 0.01
 _MOST_PANELS = 12
 # The heading and the format of each measure.
 _SHOWN = {
@@ -52,12 +50,12 @@ def run(job: config.Job) -> int:
     with terminal.working("measuring the drift"):
         report = _report(spark, job, path, source_path)
     limits = job.drift
-    passed = _passed(limits, beyond_chance=True)
-    is_doubtful = _passed(limits, beyond_chance=False) & ~passed
-    counts = report.agg(sf.count("*"), sf.count_if(passed), sf.count_if(is_doubtful))
-    ((total, drifted, doubtful),) = counts.collect()
+    total = report.count()
     if not total:
         raise DataError(f"{source_path} has no rows")
+    passed = _passed(limits, min(_CHANCE_OF_ONE, _CHANCE_OF_ANY / total))
+    is_doubtful = _passed(limits, math.inf) & ~passed
+    ((drifted, doubtful),) = report.agg(sf.count_if(passed), sf.count_if(is_doubtful)).collect()
     labels = report.columns[: report.columns.index("column") + 1]
     badness = [passed, _index(), sf.abs("mean_shift")]
     ranked = report.orderBy(*(key.desc() for key in badness), *map(quoted, labels))
@@ -90,17 +88,15 @@ def _report(spark: SparkSession, job: config.Job, path: str, source_path: str) -
 
 
 def _index() -> Column:
-    """A column that has lost all its values has no index, and counts as the worst of all."""
+    """A column that has lost all its values counts as the worst of all."""
     is_emptied = (sf.col("count") == 0) & (sf.col("fitted_null_share") < 1)
     return sf.when(is_emptied, math.inf).otherwise(sf.col("psi"))
 
 
-def _passed(limits: config.Drift, *, beyond_chance: bool) -> Column:
-    """Whether a row of the report is past any limit."""
-    index, shift, count = _index(), sf.abs("mean_shift"), sf.greatest("count", sf.lit(1))
-    if beyond_chance:
-        index = sf.when(index * count > _INDEX_BY_CHANCE, index)
-        shift = sf.when(shift * sf.sqrt(count) > _SHIFT_BY_CHANCE, shift)
+def _passed(limits: config.Drift, chance: float) -> Column:
+    """Whether a row of the report is past any limit. An index or a shift must be beyond chance."""
+    index = sf.when(sf.col("psi_p_value") < chance, _index())
+    shift = sf.when(sf.col("shift_p_value") < chance, sf.abs("mean_shift"))
     measures = [
         (index, limits.threshold),
         (shift, limits.max_shift),
@@ -111,7 +107,7 @@ def _passed(limits: config.Drift, *, beyond_chance: bool) -> Column:
     return sf.coalesce(reduce(or_, tests, sf.col("count") < 0), sf.lit(False))
 
 
-def _cells(row: Row, labels: int) -> list[Any]:
+def _cells(row: Row, labels: int) -> list[object]:
     measures = (
         "" if row[name] is None else format(row[name], how) for name, (_, how) in _SHOWN.items()
     )

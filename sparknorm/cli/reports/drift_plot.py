@@ -20,7 +20,7 @@ def plot_drift(rows: Sequence[Row], labels: int) -> bytes:
     figure = Figure(figsize=(4.4 * across, 3.2 * down), layout="constrained")
     for place, row in enumerate(rows, 1):
         title = ", ".join(f"{label!s:.30}" for label in row[:labels])
-        axes = figure.add_subplot(down, across, place, ylabel="share of values")
+        axes = figure.add_subplot(down, across, place, ylabel="share of rows")
         axes.set_title(
             title + ("" if row.psi is None else f": PSI {row.psi:.2f}"), parse_math=False
         )
@@ -33,7 +33,9 @@ def plot_drift(rows: Sequence[Row], labels: int) -> bytes:
 def _draw_bins(axes: Any, row: Row) -> None:
     counts = np.array([row.fitted_bins, row.new_bins], float)
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
-    names = row.bin_names or _interval_names(row.bin_edges)
+    nulls = np.array([[row.fitted_null_share], [row.null_share]])
+    shares = np.hstack([shares * (1 - nulls), nulls])
+    names = [*(row.bin_names or _interval_names(row.bin_edges)), "null"]
     shown = np.sort(np.argsort(-shares.max(axis=0), kind="stable")[:_MOST_BARS])
     shown = shown[shares[:, shown].any(axis=0)]
     places = np.arange(len(shown))
@@ -45,9 +47,13 @@ def _draw_bins(axes: Any, row: Row) -> None:
 
 def _interval_names(edges: Sequence[float]) -> list[str]:
     """With as many digits as it takes to tell the edges apart."""
-    if not edges:
-        return ["all"]
+    # A bin that leaves out a value begins at the very next float.
+    values = [
+        min(edge, math.nextafter(edge, -math.inf), key=lambda e: len(repr(e))) for edge in edges
+    ]
     digits = next(
-        (d for d in range(3, 9) if len({f"{e:.{d}g}" for e in edges}) == len(set(edges))), 12
+        (d for d in range(3, 9) if len({f"{v:.{d}g}" for v in values}) == len(set(values))), 12
     )
-    return [f"< {edges[0]:.{digits}g}", *(f"≥ {edge:.{digits}g}" for edge in edges)]
+    signs = ["≥" if value == edge else ">" for value, edge in zip(values, edges, strict=True)]
+    names = [f"{sign} {value:.{digits}g}" for sign, value in zip(signs, values, strict=True)]
+    return [f"< {values[0]:.{digits}g}", *names]

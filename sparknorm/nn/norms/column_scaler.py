@@ -20,7 +20,9 @@ from sparknorm.summaries.summary import IMPUTATIONS, METHODS, Packed, Recipe, Su
 
 # A group's value in each group column. A date counts its days since 1970, and None is null.
 Key: TypeAlias = tuple[Any, ...]
-KEY_KINDS = ("integer", "float", "text", "boolean", "date")
+# A double keeps NaN apart from null, as this text. Scalers stored with "float" took it for null.
+NAN_KEY = "NaN"
+KEY_KINDS = ("integer", "double", "float", "text", "boolean", "date")
 UNSEEN = checks.one_of("global", "error")
 
 _NAMES = checks.sequence(checks.text)
@@ -134,11 +136,7 @@ class ColumnScaler(Module):
             raise ConfigError(
                 f"{self.label} has too many groups to hold them; use ScalerModel.transform"
             )
-        by_column = []
-        for name, kind in zip(self.group_columns, self.key_kinds, strict=True):
-            codes, distinct = frame_column(frame, name).factorize()
-            values = [*(_key_value(value, kind, name) for value in distinct.tolist()), None]
-            by_column.append([values[code] for code in codes.tolist()])
+        by_column = [self._keys_in(frame, place) for place in range(len(self.group_columns))]
         rows = {key: row for row, key in enumerate(self.keys, 1)}
         keys = list(zip(*by_column, strict=True))
         found = np.array([rows.get(key, 0) for key in keys], np.int64)
@@ -146,6 +144,26 @@ class ColumnScaler(Module):
             key = ", ".join(map(str, keys[found.argmin()]))
             raise DataError(unseen_message(self.group_columns).format(key))
         return found
+
+    def _keys_in(self, frame: Any, place: int) -> list[Any]:
+        """Each row's value in one group column, as it is in a `Key`."""
+        name, kind = self.group_columns[place], self.key_kinds[place]
+        column = frame_column(frame, name)
+        codes, distinct = column.factorize()
+        known = [_key_value(value, kind, name) for value in distinct.tolist()]
+        keys = np.array([*known, None], object)[codes]
+        gaps = np.flatnonzero(codes < 0)
+        fitted = {key[place] for key in self.keys or ()} if kind == "double" else set()
+        if len(gaps) and NAN_KEY in fitted:
+            # A column of NumPy's floats has NaN for null too.
+            if None in fitted and isinstance(column.dtype, np.dtype) and column.dtype.kind == "f":
+                raise DataError(
+                    f"the group column {name!r} has NaN, which may be the fitted group NaN or "
+                    "null; give it the dtype object, with None for null"
+                )
+            is_nan = [isinstance(value, float) for value in column.iloc[gaps].tolist()]
+            keys[gaps[is_nan]] = NAN_KEY
+        return list(keys)
 
     # What `update` and `drift` go on from.
 
@@ -207,8 +225,13 @@ def unseen_message(group_columns: Sequence[str]) -> str:
     )
 
 
+def key_of(values: Iterable[Any]) -> Key:
+    """The key of a group that has these values in a Spark row."""
+    return tuple(NAN_KEY if value != value else value for value in values)
+
+
 def _sorted(keys: Iterable[Key]) -> list[Key]:
-    return sorted(keys, key=lambda key: [(value is not None, value) for value in key])
+    return sorted(keys, key=lambda key: [(v is not None, isinstance(v, str), v) for v in key])
 
 
 def _scaled(x: Array, center: Array, scale: Array, fill: Array) -> Array:
@@ -232,7 +255,16 @@ def frame_column(frame: Any, name: str) -> Any:
 def _key_value(value: Any, kind: str, name: str) -> Any:
     """A frame's value as it is in a `Key`. A gap makes floats of a frame's integers."""
     if kind == "date" and isinstance(value, datetime.date):
-        return value.toordinal() - datetime.date(1970, 1, 1).toordinal()
-    if kind != "date" and (isinstance(value, str) if kind == "text" else hasattr(value, "real")):
-        return value  # Python takes 3.0 and 3 for the same key.
+        if not isinstance(value, datetime.datetime) or value.time() == datetime.time():
+            return value.toordinal() - datetime.date(1970, 1, 1).toordinal()
+    elif kind == "integer" and isinstance(value, float):
+        if abs(value) >= 2**53:
+            raise DataError(
+                f"the group column {name!r} holds floats, which round integers as large as "
+                f"{value:.0f}; give it the dtype Int64"
+            )
+        if value.is_integer():
+            return int(value)
+    elif kind != "date" and (isinstance(value, str) if kind == "text" else hasattr(value, "real")):
+        return key_of([value])[0]
     raise SchemaError(f"the group column {name!r} must hold {kind} values, but has {value!r:.40}")

@@ -50,11 +50,6 @@ class _Observer(InferenceContext):
             raise HaltedError
 
 
-def merge_into(total: LayerMoments, part: Mapping[str, ExactMoments]) -> None:
-    for path, moments in part.items():
-        total[path] = total[path].merge(moments) if path in total else moments
-
-
 def fitted_layers(net: Module) -> dict[str, BatchNorm]:
     """The batch-norm layers whose statistics may change."""
     return {

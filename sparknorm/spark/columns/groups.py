@@ -1,10 +1,10 @@
 """Group columns: their values as keys, small tables of them, and joining rows with their group."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sf
@@ -17,6 +17,7 @@ from sparknorm.spark.columns.sources import find, scratch_name, type_of
 # Spark's type for each kind of key.
 _KEY_TYPES = {
     "integer": "bigint",
+    "double": "double",
     "float": "double",
     "text": "string",
     "boolean": "boolean",
@@ -29,11 +30,18 @@ _HEAVY_ONE_IN = 1000
 def key_kind(df: DataFrame, name: str) -> str:
     """The kind of key that a column gives, or an error if it cannot name groups."""
     kind = type_of(df, name)
+    collation = getattr(kind, "collation", None)
+    if collation not in (None, "UTF8_BINARY"):
+        raise SchemaError(
+            f"the group column {name!r} has the collation {collation}, but a scaler tells texts "
+            "apart by their bytes; give each group one spelling, as lower() does, and collate the "
+            "result as UTF8_BINARY"
+        )
     is_whole = isinstance(kind, st.DecimalType) and kind.scale == 0 and kind.precision <= 18
     if isinstance(kind, st.IntegralType) or is_whole:
         return "integer"
     for found, types in {
-        "float": (st.FloatType, st.DoubleType),
+        "double": (st.FloatType, st.DoubleType),
         "text": (st.StringType, st.CharType, st.VarcharType),
         "boolean": (st.BooleanType,),
         "date": (st.DateType,),
@@ -56,18 +64,31 @@ def key_schema(kinds: Sequence[str]) -> list[str]:
 
 
 def key_columns(df: DataFrame, names: Sequence[str], kinds: Sequence[str]) -> list[Column]:
-    """The keys of the rows of `df`. NaN counts as null, and -0.0 as 0."""
+    """The keys of the rows of `df`, which are equal where Spark's groupBy takes them to be."""
     keys = []
     for name, kind in zip(names, kinds, strict=True):
         column, found = find(df, name)
-        if not isinstance(found, st.NullType) and key_kind(df, name) != kind:
+        is_null = isinstance(found, st.NullType)
+        if not is_null and _KEY_TYPES[key_kind(df, name)] != _KEY_TYPES[kind]:
             raise SchemaError(
                 f"the group column {name!r} has the type {found.simpleString()}, but the scaler "
                 f"was fitted on {kind} values"
             )
-        key = sf.unix_date(column) if kind == "date" else column.cast(_KEY_TYPES[kind])
-        keys.append(sf.nanvl(key + 0.0, sf.lit(None)) if kind == "float" else key)
+        if isinstance(found, st.IntegralType | st.BooleanType):
+            keys.append(column)  # Unchanged, so that workers can read it from files.
+        elif kind == "date":
+            keys.append(sf.unix_date(column))
+        elif kind in ("double", "float"):  # Adding 0 makes 0.0 of -0.0.
+            nan = sf.lit(np.nan if kind == "double" else None)
+            keys.append(sf.nanvl(column.cast("double") + 0.0, nan))
+        else:
+            keys.append(column.cast(_KEY_TYPES[kind]))
     return keys
+
+
+def as_stored(key: pa.Array, kind: str) -> pa.Array:
+    """One of the `key_columns` in the type of the `key_schema`."""
+    return key.cast(pa.int64()) if kind == "integer" else key
 
 
 def as_given(key: Column, kind: str, type_name: str) -> Column:
@@ -77,7 +98,7 @@ def as_given(key: Column, kind: str, type_name: str) -> Column:
     return key if kind == "text" else key.cast(type_name)
 
 
-def group_codes(keys: Sequence[Any]) -> Array:
+def group_codes(keys: Sequence[pa.Array]) -> Array:
     """A number for each row of some Arrow arrays, from 0 up, which is equal for equal keys."""
     codes = np.zeros(len(keys[0]), np.int64)
     for place, key in enumerate(keys):
@@ -94,11 +115,31 @@ def run_edges(codes: Array) -> Array:
 
 
 def local_table(
-    spark: SparkSession, schema: Sequence[str], rows: Sequence[Sequence[Any]]
+    spark: SparkSession, schema: Sequence[str], rows: Sequence[Sequence[object]]
 ) -> DataFrame:
     """Rows of the driver as a DataFrame. From pandas, Spark 4 needs no Python worker for it."""
     frame = pd.DataFrame(list(rows), columns=[field.split()[0] for field in schema], dtype=object)
     return spark.createDataFrame(frame, ", ".join(schema))
+
+
+def keyed_table(
+    spark: SparkSession,
+    kinds: Sequence[str],
+    schema: Sequence[str],
+    rows: Sequence[Sequence[object]],
+) -> DataFrame:
+    """`local_table` for rows that begin with a scaler's `Key`, and go on as `schema` says."""
+    if "double" not in kinds:
+        return local_table(spark, [*key_schema(kinds), *schema], rows)
+    # Doubles travel as text, since Spark takes a NaN from pandas for null.
+    doubles = [place for place, kind in enumerate(kinds) if kind == "double"]
+    texts = [
+        [str(v) if at in doubles and v is not None else v for at, v in enumerate(row)]
+        for row in rows
+    ]
+    table = keyed_table(spark, ["text" if k == "double" else k for k in kinds], schema, texts)
+    names = [table.columns[place] for place in doubles]
+    return table.withColumns({name: sf.col(name).cast("double") for name in names})
 
 
 def broadcast_join(df: DataFrame, keys: Sequence[Column], table: DataFrame) -> DataFrame:

@@ -8,7 +8,7 @@ The worker then reads those rows with pyarrow.
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ class _ListedFile(NamedTuple):
     time: int
 
 
-def fetch(column: StoredColumn, locators: Iterable[Any]) -> Iterator[Any]:
+def fetch(column: StoredColumn, locators: Iterable[pa.Array]) -> Iterator[pa.Array]:
     """The values of `column` for the located rows, in their order, a few megabytes at a time."""
     with RowFetcher([column]) as fetcher:
         for batch in locators:
@@ -46,7 +46,7 @@ class RowFetcher:
     def __exit__(self, *error: object) -> None:
         self._open.close()
 
-    def fetch(self, locators: Any) -> Iterator[list[Any]]:
+    def fetch(self, locators: pa.StructArray) -> Iterator[list[pa.Array]]:
         """An array for each column, for a few megabytes of these rows at a time, in their order."""
         for listed, rows in runs_by_file(locators):
             cursor = self._cursor_of(listed)
@@ -66,7 +66,7 @@ class RowFetcher:
         return self._current[1]
 
 
-def runs_by_file(locators: Any) -> Iterator[tuple[_ListedFile, Array]]:
+def runs_by_file(locators: pa.StructArray) -> Iterator[tuple[_ListedFile, Array]]:
     """For each run of rows from one file: that file, and the rows' positions in it."""
     uris, rows, sizes, times = locators.flatten()
     start = 0
@@ -82,11 +82,11 @@ class _Cursor:
     def __init__(self, file: VettedFile) -> None:
         self.file = file
         self._group_ends = np.cumsum(file.group_rows)
-        self._batches: Iterator[Any] = iter(())
-        self._chunk: Any = pa.nulls(0)
+        self._batches: Iterator[pa.RecordBatch] = iter(())
+        self._chunk: pa.RecordBatch = pa.nulls(0)
         self._start = self._group_end = 0
 
-    def take(self, rows: Array) -> Iterator[Any]:
+    def take(self, rows: Array) -> Iterator[pa.RecordBatch]:
         for run in np.split(rows, np.flatnonzero(np.diff(rows) <= 0) + 1):
             while len(run):
                 self._seek(int(run[0]))

@@ -6,10 +6,10 @@ change between `transform` and the job.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
@@ -32,7 +32,7 @@ class StoredColumn(NamedTuple):
     """A top-level column of a table, and the Arrow type in which Spark expects it."""
 
     name: str
-    kind: Any
+    kind: pa.DataType
 
 
 class UnsuitableFileError(DataError):
@@ -82,7 +82,16 @@ class VettedFile:
         self._groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
         self.group_rows: list[int] = [group.num_rows for group in self._groups]
         paths = [metadata.schema.column(i).path for i in range(metadata.num_columns)]
-        found = {column.name: self._vetted_leaves(column, paths) for column in columns}
+        by_start: dict[str, dict[int, str]] = {}
+        for leaf, path in enumerate(paths):
+            by_start.setdefault(path.partition(".")[0], {})[leaf] = path
+        self._spellings: dict[str, list[str]] = {}
+        for name in self._schema.names:
+            self._spellings.setdefault(name.lower(), []).append(name)
+        found = {
+            name: self._vetted_leaves(name, kind, by_start.get(name.partition(".")[0], {}))
+            for name, kind in columns
+        }
         # The columns that the file has. Spark reads any other as nulls.
         self.names = [name for name, leaves in found.items() if leaves]
         self._leaves = [leaf for leaves in found.values() for leaf in leaves]
@@ -105,7 +114,7 @@ class VettedFile:
         if found_size != size or time not in (found_time, found_time // 1000 * 1000):
             raise DataError(f"{self.path} has changed since it was listed; {_USE_SPARKS_READER}")
 
-    def batches(self, group: int) -> Iterator[Any]:
+    def batches(self, group: int) -> Iterator[pa.RecordBatch]:
         """The columns of one row group, as record batches of a few megabytes."""
         if not (rows := self.group_rows[group]):
             return
@@ -132,23 +141,22 @@ class VettedFile:
     def _read_tail(self) -> bytes:
         return os.pread(self._handle.fileno(), 8, self._opened_as[0] - 8)
 
-    def _vetted_leaves(self, column: StoredColumn, paths: Sequence[str]) -> list[int]:
-        """The positions of the Parquet columns that make up `column`."""
-        name = column.name
-        alike = [other for other in self._schema.names if other.lower() == name.lower()]
+    def _vetted_leaves(self, name: str, kind: pa.DataType, paths: Mapping[int, str]) -> list[int]:
+        """The positions of the Parquet columns, among these `paths`, that make up a column."""
+        alike = self._spellings.get(name.lower())
         if not alike:
             return []
         if alike != [name]:
             raise UnsuitableFileError(f"{self.path} spells the column {name!r} as {alike}")
-        leaves = [i for i, path in enumerate(paths) if f"{path}.".startswith(f"{name}.")]
+        leaves = [i for i, path in paths.items() if f"{path}.".startswith(f"{name}.")]
         chunks = [group.column(leaf) for group in self._groups if group.num_rows for leaf in leaves]
         stored = self._schema.field(name).type
         if not (
-            _is_same_type(stored, column.kind, chunks)
-            and [_plain_lists(paths[leaf][len(name) :]) for leaf in leaves] == _leaves(column.kind)
+            _is_same_type(stored, kind, chunks)
+            and [_plain_lists(paths[leaf][len(name) :]) for leaf in leaves] == _leaves(kind)
         ):
             raise UnsuitableFileError(
-                f"{self.path} does not store the column {name!r} plainly as {column.kind}"
+                f"{self.path} does not store the column {name!r} plainly as {kind}"
             )
         for chunk in chunks:
             if (
@@ -162,7 +170,9 @@ class VettedFile:
         return leaves
 
 
-def _is_same_type(stored: Any, expected: Any, chunks: Sequence[Any]) -> bool:
+def _is_same_type(
+    stored: pa.DataType, expected: pa.DataType, chunks: Sequence[pq.ColumnChunkMetaData]
+) -> bool:
     """Whether the types agree, but for nullability and for the width of their offsets."""
     if pa.types.is_list(expected):
         if isinstance(stored, pa.FixedSizeListType):
@@ -188,7 +198,7 @@ def _is_same_type(stored: Any, expected: Any, chunks: Sequence[Any]) -> bool:
     return stored in (expected, wider.get(expected, expected))
 
 
-def _leaves(kind: Any) -> list[str]:
+def _leaves(kind: pa.DataType) -> list[str]:
     """The paths of a type's Parquet columns below its name, with "[]" for each list."""
     if pa.types.is_list(kind):
         return [f"[]{leaf}" for leaf in _leaves(kind.value_type)]

@@ -5,7 +5,7 @@ task that gets the first of those within a row group, or after its start, reads 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from sparknorm.spark.parquet.scan import locate_all
 from sparknorm.spark.platform import internals
 
 _STRIDE = 1024
+FILTERED = "the rows are filtered"
 
 
 class LocatedGroups(NamedTuple):
@@ -30,7 +31,7 @@ def locate_groups(
 ) -> LocatedGroups | str:
     """How workers can read `columns` for all rows of `df`, or the reason why they cannot."""
     if (scan := internals.parquet_scan(df.select(*columns))) is not None and scan.is_filtered:
-        return "the rows are filtered"
+        return FILTERED
     if isinstance(found := locate_all(df, columns, at_any_cost=at_any_cost), str):
         return found
     stored, locator = found
@@ -38,7 +39,9 @@ def locate_groups(
     return LocatedGroups(stored, sparse.select(locator.alias("locator")))
 
 
-def read_groups(columns: Sequence[StoredColumn], locators: Iterable[Any]) -> Iterator[list[Any]]:
+def read_groups(
+    columns: Sequence[StoredColumn], locators: Iterable[pa.Array]
+) -> Iterator[list[pa.Array]]:
     """An array for each column, a few megabytes at a time. A column that a file lacks is null."""
     for batch in locators:
         for listed, rows in runs_by_file(batch):
@@ -46,11 +49,15 @@ def read_groups(columns: Sequence[StoredColumn], locators: Iterable[Any]) -> Ite
                 file.check_unchanged(listed.size, listed.time)
                 ends = np.cumsum(file.group_rows)
                 owners = np.minimum(ends - file.group_rows + _STRIDE - 1, ends[-1] - 1)
-                for group in np.flatnonzero(np.isin(owners // _STRIDE, rows // _STRIDE)).tolist():
+                # A file that the table lists twice has its locators twice.
+                times = np.bincount(rows // _STRIDE, minlength=ends[-1] // _STRIDE + 1)
+                for group in np.repeat(np.arange(len(ends)), times[owners // _STRIDE]).tolist():
                     yield from _arrays(file, group, columns)
 
 
-def _arrays(file: VettedFile, group: int, columns: Sequence[StoredColumn]) -> Iterator[list[Any]]:
+def _arrays(
+    file: VettedFile, group: int, columns: Sequence[StoredColumn]
+) -> Iterator[list[pa.Array]]:
     if not file.names:
         yield [pa.nulls(file.group_rows[group], column.kind) for column in columns]
         return

@@ -132,7 +132,10 @@ def vetted_scan(df: DataFrame) -> VettedScan | str:
     if unknown := options.keys() - _HARMLESS_OPTIONS:
         return f"the reader has the option {min(unknown)}"
     columns = []
+    partition_columns = set(map(str.lower, scan.partition_columns))
     for name in df.columns:
+        if name.lower() in partition_columns:  # Spark passes over what a file holds by that name.
+            return f"the column {name!r} comes from the names of folders"
         fields = [field for field in scan.schema.fields if field.name.lower() == name.lower()]
         if len(fields) != 1:
             return f"the files do not have exactly one column {name!r}"

@@ -1,16 +1,21 @@
 """The table of routes: the ways from a DataFrame into a net and back, and the choice among them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import NamedTuple, TypeAlias
 
+import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 
 from sparknorm.core import checks
+from sparknorm.core.signature import FLOAT
 from sparknorm.errors import ConfigError
+from sparknorm.frames.reader import ColumnSpec
 from sparknorm.frames.scorer import Scorer
 from sparknorm.spark.columns.sources import Source, warn_of_large_batches
+from sparknorm.spark.parquet.files import StoredColumn
+from sparknorm.spark.parquet.row_groups import FILTERED, locate_groups, read_groups
 from sparknorm.spark.parquet.scan import LocatedColumn
 from sparknorm.spark.platform import internals
 from sparknorm.spark.scoring import expressions
@@ -19,6 +24,8 @@ from sparknorm.spark.scoring.udfs import through_udf
 
 # A DataFrame with scratch columns, and the output columns in terms of them.
 Scored = tuple[DataFrame, list[Column]]
+# The rows of one task, as a list of columns for each batch.
+Batches: TypeAlias = Iterable[list[pa.Array]]
 
 
 @dataclass(frozen=True)
@@ -141,3 +148,47 @@ def refusal(name: str, reason: str) -> ConfigError:
     return ConfigError(
         f'the {name} route takes {_BY_NAME[name].takes}, but {reason}; set route="auto"'
     )
+
+
+class Rows(NamedTuple):
+    """The input of a summary: what Spark sends to the tasks, and how they read rows from it."""
+
+    df: DataFrame
+    read: Callable[[Batches], Batches] = iter
+
+    @classmethod
+    def of(cls, df: DataFrame, columns: Iterable[Column]) -> "Rows":
+        """These columns, on the arrow route."""
+        return cls(df.select(*(column.alias(f"c{i}") for i, column in enumerate(columns))))
+
+
+def choose_rows(
+    df: DataFrame, source: Source, route: str, keys: Sequence[Column] = ()
+) -> tuple[Rows, ColumnSpec]:
+    """The `keys` and then the source as one column, with the spec by which to read that.
+
+    A summary gives back no rows, so the arrow route takes any DataFrame, and stands in for the
+    sql and the pandas route. The parquet route reads whole row groups where it can.
+    """
+    spec, is_asked = source.spec, route == "parquet"
+    if route in ("auto", "parquet"):
+        reason = "the input is not numbers of one shape"
+        if spec.kind == FLOAT and not (source.parts or spec.varies or spec.image):
+            groups = locate_groups(df, [*keys, *source.columns], at_any_cost=is_asked)
+            if not isinstance(groups, str):
+                return Rows(groups.locators, partial(_from_files, groups.columns, len(keys))), spec
+            reason = groups
+        if keys or reason == FILTERED:
+            located = source.locate_in_files(df, at_any_cost=is_asked)
+            source = source if isinstance(located, str) else source.read_from_files(located)
+        if is_asked and source.locator is None:
+            raise refusal(route, reason)
+    warn_of_large_batches(df, source)
+    return Rows.of(df, [*keys, source.column()]), source.spec
+
+
+def _from_files(stored: Sequence[StoredColumn], key_count: int, locators: Batches) -> Batches:
+    for arrays in read_groups(stored, (locator for (locator,) in locators)):
+        keys, values = arrays[:key_count], arrays[key_count:]
+        names = [f"c{i}" for i in range(len(values))]
+        yield [*keys, pa.StructArray.from_arrays(values, names) if values[1:] else values[0]]

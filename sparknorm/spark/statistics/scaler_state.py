@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import warnings
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.errors import AnalysisException
+from pyspark.sql import DataFrame, DataFrameReader, SparkSession
 from pyspark.sql import functions as sf
 
-from sparknorm.errors import ConfigError, DataError, SparknormWarning
-from sparknorm.nn.norms.column_scaler import ColumnScaler
-from sparknorm.spark.columns.groups import key_schema, local_table
+from sparknorm.errors import ConfigError, DataError, FormatError
+from sparknorm.nn.norms.column_scaler import ColumnScaler, key_of
+from sparknorm.spark.columns.groups import key_schema, keyed_table
 from sparknorm.spark.platform import internals
 from sparknorm.spark.platform.remote_errors import plain_errors
 from sparknorm.spark.statistics import summaries
-from sparknorm.spark.statistics.batch_norm import DRIVER_BYTES, FEWEST_TASKS, check_heap
-from sparknorm.spark.statistics.summaries import PARAMETER_SCHEMA, SUMMARY_SCHEMA, Rows
-from sparknorm.summaries.histograms import FINE, Resolution
+from sparknorm.spark.statistics.aggregation import check_heap
+from sparknorm.spark.statistics.summaries import PARAMETER_SCHEMA, SUMMARY_SCHEMA, ScalerRows
+from sparknorm.summaries.exact import ExactMoments
+from sparknorm.summaries.histograms import Resolution
 from sparknorm.summaries.summary import Packed, Summary
 
 # Summaries of up to this size leave the cluster after a fit, so that the model outlives executors.
@@ -37,13 +39,60 @@ class ScalerState:
     table: DataFrame | None = None
     table_groups: int = 0
     table_bytes: int = 0
-    # Whether the table is read from a saved model, and not held by the executors.
-    is_in_files: bool = False
+    # If the table is read from a saved model, and not held by the executors: its folder and files.
+    folder: str | None = None
+    files: frozenset[str] = frozenset()
+    # That of the rows which the fit or the update that made this state has added.
+    digest: str | None = None
 
     @property
     def is_broadcast(self) -> bool:
         groups = self.table_groups
         return groups <= MOST_GROUPS and groups * self.scaler.width <= MOST_CELLS
+
+    def with_saved_groups(self, spark: SparkSession, folder: str) -> ScalerState:
+        """This state with the table in `folder`, which must have every group that was saved."""
+        try:
+            files = self._files_in(spark, folder)
+            # Named one by one, since Spark Connect would list a folder anew for each job.
+            table = self._reader(spark).parquet(*(f"{folder}/{name}" for name in sorted(files)))
+            found = table.count()
+        except Exception as error:
+            cause = internals.java_cause(error)[1]
+            raise FormatError(f"cannot read the scaler's groups in {folder}: {cause}") from error
+        if found != self.table_groups:
+            raise FormatError(
+                f"{folder} has {found:,} groups, but the scaler was saved with "
+                f"{self.table_groups:,}; copy it again whole"
+            )
+        return replace(self, table=table, folder=folder, files=files)
+
+    def detached(self) -> ScalerState:
+        """This state with a table that needs no saved files."""
+        if self.folder is None:
+            return self
+        return replace(self, table=internals.materialized(self._checked_table()), folder=None)
+
+    def _reader(self, spark: SparkSession) -> DataFrameReader:
+        schema = [*key_schema(self.scaler.key_kinds), *SUMMARY_SCHEMA, *PARAMETER_SCHEMA]
+        reader = spark.read.schema(", ".join(schema))
+        return reader.options(ignoreMissingFiles=False, ignoreCorruptFiles=False)
+
+    def _files_in(self, spark: SparkSession, folder: str) -> frozenset[str]:
+        uris = self._reader(spark).parquet(folder).inputFiles()
+        return frozenset(uri.rpartition("/")[2] for uri in uris)
+
+    def _checked_table(self) -> DataFrame:
+        assert self.table is not None
+        if self.folder is None:
+            return self.table
+        with suppress(AnalysisException):
+            if self._files_in(self.table.sparkSession, self.folder) == self.files:
+                return self.table
+        raise FormatError(
+            f"the groups in {self.folder} were replaced or removed after the scaler was loaded; "
+            "load it again"
+        )
 
     @cached_property
     def whole(self) -> Packed:
@@ -55,7 +104,8 @@ class ScalerState:
         if self.table is None or self.scaler.keys is not None or not self.is_broadcast:
             return self.scaler
         rows = self.parameter_table(self.table.sparkSession).collect()
-        return self.scaler.with_parameters({row[:-4]: np.array(row[-4:-1], float) for row in rows})
+        groups = {key_of(row[:-4]): np.array(row[-4:-1], float) for row in rows}
+        return self.scaler.with_parameters(groups)
 
     def self_contained(self) -> ColumnScaler:
         """The scaler with the summaries of its groups as well, so that one file can hold it."""
@@ -68,117 +118,96 @@ class ScalerState:
             )
         table = self.summary_table(self.table.sparkSession)
         rows = table.collect() if self.table_bytes <= FEW_BYTES else table.toLocalIterator()
-        groups = {row[:-3]: Packed(*map(bytes, row[-2:])) for row in rows}
+        groups = {key_of(row[:-3]): Packed(*map(bytes, row[-2:])) for row in rows}
         return self.scaler.fitted(self.whole, groups)
 
     def summary_table(self, spark: SparkSession) -> DataFrame:
         """The keys and the summary of each group, or without groups that of the whole table."""
         scaler = self.scaler
-        schema = [*key_schema(scaler.key_kinds), *SUMMARY_SCHEMA]
         if self.table is not None:
-            return self.table.select(*(field.split()[0] for field in schema))
+            return self._selected(SUMMARY_SCHEMA)
         if not scaler.group_columns:
             return self.whole_table(spark)
         pairs = zip(scaler.keys or (), scaler.summaries()[1:], strict=True)
-        return local_table(spark, schema, [(*key, False, *packed) for key, packed in pairs])
+        rows = [(*key, False, *packed) for key, packed in pairs]
+        return keyed_table(spark, scaler.key_kinds, SUMMARY_SCHEMA, rows)
 
     def whole_table(self, spark: SparkSession) -> DataFrame:
         """One row, with the summary of all rows."""
-        keys = key_schema(self.scaler.key_kinds)
-        row = (*[None] * len(keys), True, *self.whole)
-        return local_table(spark, [*keys, *SUMMARY_SCHEMA], [row])
+        kinds = self.scaler.key_kinds
+        return keyed_table(
+            spark, kinds, SUMMARY_SCHEMA, [(*[None] * len(kinds), True, *self.whole)]
+        )
 
     def parameter_table(self, spark: SparkSession) -> DataFrame:
         """The keys, the parameters and the size of each group. A broadcast needs no true size."""
-        schema = [*key_schema(self.scaler.key_kinds), *PARAMETER_SCHEMA]
         if self.table is not None:
-            return self.table.select(*(field.split()[0] for field in schema))
+            return self._selected(PARAMETER_SCHEMA)
         table = self.scaler.table[1:]
         with_nulls = np.ma.masked_invalid(table).tolist()
         pairs = zip(self.scaler.keys or (), with_nulls, strict=True)
-        return local_table(spark, schema, [(*key, *values, 1) for key, values in pairs])
+        rows = [(*key, *values, 1) for key, values in pairs]
+        return keyed_table(spark, self.scaler.key_kinds, PARAMETER_SCHEMA, rows)
+
+    def _selected(self, schema: tuple[str, ...]) -> DataFrame:
+        fields = [*key_schema(self.scaler.key_kinds), *schema]
+        return self._checked_table().select(*(field.split()[0] for field in fields))
 
 
-def fit_scaler(rows: Rows, scaler: ColumnScaler, earlier: ScalerState | None = None) -> ScalerState:
+def fit_scaler(
+    given: ScalerRows, scaler: ColumnScaler, earlier: ScalerState | None = None
+) -> ScalerState:
     """A scaler like this one for these rows, and for those that `earlier` has seen."""
     recipe = scaler.recipe
     whole, each = recipe.resolution(of_groups=False), recipe.resolution(of_groups=True)
-    check_heap(rows.df, scaler.width, 8 * _usual_bytes(whole))
-    with plain_errors():
-        if scaler.group_columns:
-            state, rough = _by_group(rows, scaler, earlier, whole, each)
-        else:
-            summary = _without_groups(rows, scaler, earlier, whole)
-            state = ScalerState(scaler.fitted(summary.pack()[0], {}))
-            rough = bool(recipe.is_rough(summary).any())
+    check_heap(given.rows.df, scaler.width, 8 * summaries.usual_bytes(whole))
+    if scaler.group_columns:
+        with plain_errors():
+            state = _by_group(given, scaler, earlier, whole, each)
+    else:
+        new = summaries.whole_summary(given, scaler, whole)
+        parts = [new] if new else []
+        parts += [Summary.unpack([earlier.whole])] if earlier else []
+        if not parts:
+            raise _no_rows(given)
+        summary = Summary.merged(parts, whole)
+        recipe.check_quartiles(summary, scaler.value_names)
+        state = ScalerState(scaler.fitted(summary.pack()[0], {}))
     if (is_empty := np.isnan(state.scaler.table[0, 0])).any():
         name = scaler.value_names[is_empty.argmax()]
         raise DataError(f"column {name!r} has no values to take statistics from")
-    if rough:
-        warnings.warn(
-            "most values of a column lie in a band that is narrow beside its mean, and many others "
-            "far from it, so its interquartile range is known only roughly; subtract the band's "
-            "level from the column first",
-            SparknormWarning,
-            stacklevel=2,
-        )
-    return state
+    before = (
+        ExactMoments.unpack(earlier.whole.moments) if earlier else ExactMoments.empty(scaler.width)
+    )
+    return replace(state, digest=ExactMoments.unpack(state.whole.moments).digest_since(before))
 
 
-def _usual_bytes(resolution: Resolution) -> int:
-    """Of the summary of one column of a large table."""
-    return 100_000 if resolution == FINE else 1500
-
-
-def _no_rows(rows: Rows) -> DataError:
-    return DataError(f"{rows.spec.label} has no rows to take statistics from")
-
-
-def _without_groups(
-    rows: Rows,
-    scaler: ColumnScaler,
-    earlier: ScalerState | None,
-    whole: Resolution,
-) -> Summary:
-    affordable = DRIVER_BYTES // (scaler.width * _usual_bytes(whole))
-    if affordable >= FEWEST_TASKS:
-        rows = rows._replace(df=rows.df.coalesce(affordable))
-    parts = summaries.summarized(rows, scaler, whole, whole)
-    if affordable < FEWEST_TASKS:
-        parts = summaries.merged(parts, (), whole, whole, None)
-    samples = [Packed(bytes(row.moments), bytes(row.histograms)) for row in parts.collect()]
-    samples += [earlier.whole] if earlier else []
-    if not samples:
-        raise _no_rows(rows)
-    return Summary.merged([Summary.unpack(samples)], whole)
+def _no_rows(given: ScalerRows) -> DataError:
+    return DataError(f"{given.spec.label} has no rows to take statistics from")
 
 
 def _by_group(
-    rows: Rows,
+    given: ScalerRows,
     scaler: ColumnScaler,
     earlier: ScalerState | None,
     whole: Resolution,
     each: Resolution,
-) -> tuple[ScalerState, bool]:
-    """The state, and whether any quartiles are rough."""
-    parts, spark = summaries.summarized(rows, scaler, whole, each), rows.df.sparkSession
+) -> ScalerState:
+    parts, spark = summaries.summarized(given, scaler, whole, each), given.rows.df.sparkSession
     if earlier is not None:
         parts = parts.union(earlier.summary_table(spark)).union(earlier.whole_table(spark))
-    table = internals.materialized(
-        summaries.merged(parts, scaler.key_kinds, whole, each, scaler.recipe)
-    )
-    count, size, rough, moments, histograms = table.selectExpr(
+    table = internals.materialized(summaries.merged(parts, scaler, whole, each, to_fit=True))
+    count, size, moments, histograms = table.selectExpr(
         "count(*)",
         "sum(length(moments) + length(histograms))",
-        "any(is_rough)",
         "max(IF(is_whole, moments, NULL))",
         "max(IF(is_whole, histograms, NULL))",
     ).collect()[0]
     if not count:
-        raise _no_rows(rows)
+        raise _no_rows(given)
     fitted = scaler.fitted(Packed(bytes(moments), bytes(histograms)), None)
-    groups = table.where(~sf.col("is_whole")).drop("is_rough")
+    groups = table.where(~sf.col("is_whole"))
     state = ScalerState(fitted, groups, count - 1, size)
     if size <= FEW_BYTES and state.is_broadcast:
         state = ScalerState(state.self_contained())
-    return state, rough
+    return state

@@ -4,33 +4,32 @@ Tasks summarize the rows that they have before anything is shuffled. So a group 
 from each task however large it is, and no task gets more than its share.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sf
 
-from sparknorm import kernels
 from sparknorm.arrays import Array
 from sparknorm.errors import DataError
 from sparknorm.frames.reader import ColumnSpec, Reader
 from sparknorm.nn.norms.column_scaler import ColumnScaler
 from sparknorm.spark.columns.groups import (
+    as_stored,
     group_codes,
     key_columns,
     key_names,
     key_schema,
     run_edges,
 )
-from sparknorm.spark.columns.sources import Source, find
-from sparknorm.spark.parquet.files import StoredColumn
-from sparknorm.spark.parquet.row_groups import LocatedGroups, locate_groups, read_groups
-from sparknorm.spark.platform.shipping import ship
-from sparknorm.spark.scoring.routes import refusal
-from sparknorm.summaries.histograms import Resolution
+from sparknorm.spark.columns.sources import Source
+from sparknorm.spark.scoring.routes import Batches, Rows, choose_rows
+from sparknorm.spark.statistics.aggregation import Codec, Job, aggregate, on_workers
+from sparknorm.summaries.histograms import FINE, Resolution
 from sparknorm.summaries.summary import Packed, Recipe, Summary
 
 # A task sorts this many values by group at a time. More would send fewer rows for each group.
@@ -43,71 +42,57 @@ SUMMARY_SCHEMA = ("is_whole boolean", "moments binary", "histograms binary")
 PARAMETER_SCHEMA = (*(f"{n} array<double>" for n in ("center", "scale", "fill")), "size bigint")
 
 
-class Rows(NamedTuple):
-    """What a pass reads: keys and then values, or with `stored` where to find them in files."""
+class ScalerRows(NamedTuple):
+    """The keys and then the values of a scaler's rows, and the spec by which to read the values."""
 
-    df: DataFrame
+    rows: Rows
     spec: ColumnSpec
-    stored: list[StoredColumn] | None = None
 
 
-def rows_of(df: DataFrame, source: Source, scaler: ColumnScaler, route: str) -> Rows:
+def rows_of(df: DataFrame, source: Source, scaler: ColumnScaler, route: str) -> ScalerRows:
     """The quickest way to the scaler's columns of `df` that `route` allows."""
+    source = replace(source, spec=replace(source.spec, shape=(scaler.width,)))
     keys = key_columns(df, scaler.group_columns, scaler.key_kinds)
-    if route in ("auto", "parquet"):
-        columns = [*(find(df, name)[0] for name in scaler.group_columns), *source.columns]
-        groups: LocatedGroups | str = "a group column holds neither integers nor booleans"
-        if set(scaler.key_kinds) <= {"integer", "boolean"}:
-            groups = locate_groups(df, columns, at_any_cost=route == "parquet")
-        if not isinstance(groups, str):
-            return Rows(groups.locators, source.spec, groups.columns)
-        if not isinstance(found := source.locate_in_files(df, at_any_cost=route == "parquet"), str):
-            source = source.read_from_files(found)
-        elif route == "parquet":
-            raise refusal(route, groups)
-    named = (key.alias(name) for key, name in zip(keys, key_names(scaler.key_kinds), strict=True))
-    return Rows(df.select(*named, source.column().alias("x")), source.spec)
+    return ScalerRows(*choose_rows(df, source, route, keys))
+
+
+def whole_summary(
+    given: ScalerRows, scaler: ColumnScaler, resolution: Resolution
+) -> Summary | None:
+    """That of all rows of a scaler without groups, or None if there are none."""
+    job = _Summarizer(given.spec, (), scaler.value_names, resolution, resolution)
+    codec = Codec(_as_bytes, _from_bytes, partial(Summary.merged, resolution=resolution))
+    task_bytes = scaler.width * usual_bytes(resolution)
+    return aggregate(given.rows, job.as_part, codec, task_bytes).get("whole")
+
+
+def usual_bytes(resolution: Resolution) -> int:
+    """The size of the summary of one column of a large table."""
+    return 100_000 if resolution == FINE else 1500
 
 
 def summarized(
-    rows: Rows, scaler: ColumnScaler, whole: Resolution | None, each: Resolution
+    given: ScalerRows, scaler: ColumnScaler, whole: Resolution | None, each: Resolution
 ) -> DataFrame:
     """Summaries of parts of the rows: of all unless `whole` is None, and of `each` group."""
-    job = _Summarizer(rows.spec, rows.stored, scaler.key_kinds, scaler.value_names, whole, each)
-    return on_workers(rows.df, job, [*key_schema(scaler.key_kinds), *SUMMARY_SCHEMA])
+    job = _Summarizer(given.spec, scaler.key_kinds, scaler.value_names, whole, each)
+    schema = [*key_schema(scaler.key_kinds), *SUMMARY_SCHEMA]
+    return on_workers(given.rows.df, partial(job.as_table, given.rows.read), schema)
 
 
 def merged(
-    parts: DataFrame,
-    kinds: Sequence[str],
-    whole: Resolution,
-    each: Resolution,
-    recipe: Recipe | None,
+    parts: DataFrame, scaler: ColumnScaler, whole: Resolution, each: Resolution, *, to_fit: bool
 ) -> DataFrame:
-    """One row for each group of `parts`. With a `recipe`, it has the group's parameters too."""
-    keys = ["is_whole", *key_names(kinds)]
-    schema = [*key_schema(kinds), *SUMMARY_SCHEMA]
-    if recipe is not None:
-        schema += [*PARAMETER_SCHEMA, "is_rough boolean"]
-    together = parts.repartition(*keys).sortWithinPartitions(*keys)
-    return on_workers(together, _Merger(whole, each, recipe), schema)
+    """One row for each group of `parts`. With `to_fit`, it has the group's parameters too."""
+    keys = ["is_whole", *key_names(scaler.key_kinds)]
+    schema = [*key_schema(scaler.key_kinds), *SUMMARY_SCHEMA, *(PARAMETER_SCHEMA if to_fit else ())]
+    job = _Merger(whole, each, scaler.recipe if to_fit else None, scaler.value_names)
+    return on_workers(parts.repartition(*keys).sortWithinPartitions(*keys), job, schema)
 
 
-def on_workers(df: DataFrame, job: Any, schema: Sequence[str]) -> DataFrame:
-    """Map Arrow batches by `job`, which gives a list of arrays for each batch of the result."""
-    receive = ship(_Job(job, [field.split()[0] for field in schema], kernels.requested_engine()))
-    return df.mapInArrow(lambda batches: receive()(batches), ", ".join(schema))
-
-
-def packed_in(moments: Any, histograms: Any) -> list[Packed]:
+def packed_in(moments: pa.Array, histograms: pa.Array) -> list[Packed]:
     """The summaries in two Arrow columns."""
     return list(map(Packed, moments.to_pylist(), histograms.to_pylist()))
-
-
-def list_array(rows: Array) -> Any:
-    """The rows of a matrix, with null for NaN."""
-    offsets = np.arange(len(rows) + 1, dtype=np.int32) * rows.shape[1]
-    return pa.ListArray.from_arrays(offsets, pa.array(rows.reshape(-1), from_pandas=True))
 
 
 def width_of(df: DataFrame, source: Source) -> int:
@@ -124,19 +109,23 @@ def width_of(df: DataFrame, source: Source) -> int:
     return int(first[0])
 
 
-@dataclass
-class _Job:
-    work: Any
-    names: list[str]
-    engine: str
-
-    def __call__(self, batches: Iterable[Any]) -> Iterator[Any]:
-        with kernels.engine(self.engine):
-            for arrays in self.work(batch for batch in batches if len(batch)):
-                yield pa.record_batch(arrays, self.names)
+def _as_bytes(summary: Summary) -> bytes:
+    ((moments, histograms),) = summary.pack()
+    return len(moments).to_bytes(8, "little") + moments + histograms
 
 
-def _summary_arrays(summary: Summary, *, is_whole: bool) -> list[Any]:
+def _from_bytes(content: bytes) -> Summary:
+    end = 8 + int.from_bytes(content[:8], "little")
+    return Summary.unpack([Packed(content[8:end], content[end:])])
+
+
+def _list_array(rows: Array) -> pa.Array:
+    """The rows of a matrix, with null for NaN."""
+    offsets = np.arange(len(rows) + 1, dtype=np.int32) * rows.shape[1]
+    return pa.ListArray.from_arrays(offsets, pa.array(rows.reshape(-1), from_pandas=True))
+
+
+def _summary_arrays(summary: Summary, *, is_whole: bool) -> list[pa.Array]:
     samples = summary.pack()
     flags = pa.array(np.full(len(samples), is_whole))
     return [flags, *(pa.array(part, pa.binary()) for part in zip(*samples, strict=True))]
@@ -147,15 +136,21 @@ class _Summarizer:
     """Takes batches of keys and values, and gives summaries."""
 
     spec: ColumnSpec
-    stored: list[StoredColumn] | None
     key_kinds: tuple[str, ...]
     names: list[str]
     whole: Resolution | None
     each: Resolution
 
-    def __call__(self, batches: Iterable[Any]) -> Iterator[list[Any]]:
+    def as_part(self, batches: Batches) -> Iterator[tuple[str, Summary]]:
         seen: list[Summary] = []
-        for keys, x in self._chunks(batches):
+        for _, x in self._chunks(batches):
+            seen = self._with_rows(seen, x, self.each)
+        if seen:
+            yield "whole", Summary.merged(seen, self.each)
+
+    def as_table(self, read: Job, batches: Batches) -> Batches:
+        seen: list[Summary] = []
+        for keys, x in self._chunks(read(batches)):
             if self.whole is not None:
                 seen = self._with_rows(seen, x, self.whole)
             if keys:
@@ -184,7 +179,7 @@ class _Summarizer:
             raise DataError(f"column {name!r} holds infinity; replace it by null or by a number")
         return summary
 
-    def _by_group(self, keys: list[Any], x: Array) -> Iterator[list[Any]]:
+    def _by_group(self, keys: list[pa.Array], x: Array) -> Batches:
         codes = group_codes(keys)
         # NumPy sorts integers of up to 16 bits by radix, which is several times as fast.
         order = np.argsort(codes.astype(np.min_scalar_type(codes.max())), kind="stable")
@@ -194,9 +189,9 @@ class _Summarizer:
             firsts = order[rows][edges[:-1]]
             yield [*(key.take(firsts) for key in keys), *_summary_arrays(summary, is_whole=False)]
 
-    def _chunks(self, batches: Iterable[Any]) -> Iterator[tuple[list[Any], Array]]:
+    def _chunks(self, batches: Batches) -> Iterator[tuple[list[pa.Array], Array]]:
         """Keys and values of many rows. The values are overwritten by those of the next chunk."""
-        x, filled, keys = None, 0, list[list[Any]]()
+        x, filled, keys = None, 0, list[list[pa.Array]]()
         for batch_keys, values in self._tiles(batches):
             if x is None or filled + len(values) > len(x):
                 if x is not None:
@@ -211,22 +206,11 @@ class _Summarizer:
         if x is not None:
             yield list(map(pa.concat_arrays, zip(*keys, strict=True))), x[:filled]
 
-    def _columns(self, batches: Iterable[Any]) -> Iterator[list[Any]]:
-        """The keys and the values, as Spark sends them."""
-        if self.stored is None:
-            yield from (batch.columns for batch in batches)
-            return
-        for arrays in read_groups(self.stored, (batch.column(0) for batch in batches)):
-            pairs = zip(arrays, self.key_kinds, strict=False)
-            keys = [key.cast(pa.int64()) if kind == "integer" else key for key, kind in pairs]
-            values = arrays[len(keys) :]
-            names = [f"c{i}" for i in range(len(values))]
-            yield [*keys, pa.StructArray.from_arrays(values, names) if values[1:] else values[0]]
-
-    def _tiles(self, batches: Iterable[Any]) -> Iterator[tuple[list[Any], Array]]:
+    def _tiles(self, batches: Batches) -> Iterator[tuple[list[pa.Array], Array]]:
         """A row that is null has a gap in every place."""
         reader = Reader(self.spec)
-        for *keys, column in self._columns(batches):
+        for *keys, column in batches:
+            keys = list(map(as_stored, keys, self.key_kinds))
             start = 0
             for values, valid in reader.stream([column]):
                 if not valid.all():
@@ -244,12 +228,12 @@ class _Merger:
     whole: Resolution
     each: Resolution
     recipe: Recipe | None
+    names: list[str]
 
-    def __call__(self, batches: Iterable[Any]) -> Iterator[list[Any]]:
+    def __call__(self, batches: Batches) -> Batches:
         # The last group of a batch may go on in the next, so it waits, merged into one row.
-        waiting: list[Any] = []
-        for batch in batches:
-            arrays = batch.columns
+        waiting: list[pa.Array] = []
+        for arrays in batches:
             if waiting:
                 pairs = zip(waiting, arrays, strict=True)
                 arrays = [pa.concat_arrays([old.cast(new.type), new]) for old, new in pairs]
@@ -261,7 +245,9 @@ class _Merger:
         if waiting:
             yield self._merged(waiting, np.array([0, 1]), self.recipe)
 
-    def _merged(self, arrays: list[Any], edges: Array, recipe: Recipe | None) -> list[Any]:
+    def _merged(
+        self, arrays: list[pa.Array], edges: Array, recipe: Recipe | None
+    ) -> list[pa.Array]:
         *keys, flags, moments, histograms = (array[: edges[-1]] for array in arrays)
         is_whole = flags[0].as_py()
         summary = Summary.unpack(packed_in(moments, histograms))
@@ -269,6 +255,7 @@ class _Merger:
         keys = [key.take(edges[:-1]) for key in keys]
         result = [*keys, *_summary_arrays(summary, is_whole=is_whole)]
         if recipe is not None:
-            result += map(list_array, recipe.parameters(summary).transpose(1, 0, 2))
-            result += [pa.array(summary.rows), pa.array(recipe.is_rough(summary))]
+            recipe.check_quartiles(summary, self.names)
+            result += map(_list_array, recipe.parameters(summary).transpose(1, 0, 2))
+            result.append(pa.array(summary.rows))
         return result
