@@ -4,16 +4,16 @@ import errno
 import importlib
 import os
 import re
+import shutil
 import sys
-import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 from typing import TypeAlias
 
 from sparknorm.errors import ConfigError
-from sparknorm.remote_paths import RemotePath
+from sparknorm.remote_paths import RemotePath, Status, hidden_prefix
 
 if sys.platform != "win32":
     import fcntl
@@ -25,7 +25,6 @@ AnyPath: TypeAlias = Path | RemotePath
 _SCHEME = re.compile(r"[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
 _LOCAL_URI = re.compile(r"^file:(//(localhost)?)?(?=/(?!/))", re.IGNORECASE)
 _DRAFT = ".sparknorm-{}.tmp"
-_SECONDS_TO_LOCK = 60
 
 
 def is_remote(path: str) -> bool:
@@ -72,18 +71,21 @@ def write_atomically(path: PathLike, content: bytes, *, replace: bool = True) ->
     """Replace `path` by `content`. After a crash or a full disk it holds what it held before.
 
     With `replace=False` a file at `path` stays, and raises FileExistsError, even if another
-    process made it a moment ago. Drafts that killed writers left in the folder are removed.
+    process made it a moment ago. A symbolic link stays and its target is replaced, with the same
+    permissions. Drafts that killed writers left in the folder are removed.
     """
-    if isinstance(path := located(path), RemotePath):
+    path = located(path)
+    if isinstance(path, RemotePath):
         path.write_whole(content, replace=replace)
         return
     target = path.resolve()
-    draft = target.with_name(_DRAFT.format(uuid.uuid4().hex))
-    _remove_abandoned_drafts(target.parent)
     try:
-        draft.touch(exist_ok=False)
-        with _lock(draft):
+        if target.exists() and not (target.is_file() or target.is_dir()):
+            raise OSError(errno.EINVAL, "Not a regular file")
+        with _draft_in(target.parent) as draft:
             with draft.open("wb") as file:
+                if target.is_file():
+                    copy_permissions(target, draft)
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
@@ -94,9 +96,6 @@ def write_atomically(path: PathLike, content: bytes, *, replace: bool = True) ->
     except OSError as error:
         # The draft's name would mean nothing to the caller.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
 
 
 def _take_free_name(draft: Path, target: Path) -> None:
@@ -108,25 +107,127 @@ def _take_free_name(draft: Path, target: Path) -> None:
         draft.replace(target)  # Some file systems have no links.
 
 
-@contextmanager
-def _lock(draft: Path) -> Iterator[bool]:
-    """Gives whether the lock was taken. The system frees it when its holder is killed."""
-    with ExitStack() as held:
-        taken = False
-        if sys.platform != "win32":
-            with suppress(OSError):
-                fcntl.flock(held.enter_context(draft.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-                taken = True
-        yield taken
-
-
-def _remove_abandoned_drafts(folder: Path) -> None:
+def copy_permissions(source: Path, target: Path) -> None:
+    """Give `target` the group, owner and mode of `source`, as far as this user may."""
+    status = source.stat()
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.chown(target, -1, status.st_gid)
+            os.chown(target, status.st_uid, -1)
     with suppress(OSError):
-        for draft in folder.glob(_DRAFT.format("*")):
+        shutil.copymode(source, target)
+
+
+@contextmanager
+def draft_folder(parent: Path) -> Iterator[Path]:
+    """A temporary folder in `parent`. After a kill, the next write there removes it."""
+    with _draft_in(parent) as draft:
+        folder = draft.with_suffix(".folder")
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _draft_in(folder: Path) -> Iterator[Path]:
+    """A new temporary file, which is locked so that other writers can tell that it is in use."""
+    with suppress(OSError):
+        for other in folder.glob(_DRAFT.format("*")):
+            with suppress(OSError), lock_file(other, wait=False) as is_abandoned:
+                if is_abandoned:
+                    shutil.rmtree(other.with_suffix(".folder"), ignore_errors=True)
+    draft = folder / _DRAFT.format(uuid.uuid4().hex)
+    with lock_file(draft, wait=True):
+        yield draft
+
+
+@contextmanager
+def locked(path: AnyPath) -> Iterator[None]:
+    """Keep other threads and processes that lock `path` waiting. Hold it only briefly."""
+    if isinstance(path, RemotePath):
+        with path.locked():
+            yield
+        return
+    path = path.resolve()
+    with lock_file(path.with_name(f"{hidden_prefix(path.name)}.lock"), wait=True) as is_held:
+        if is_held:
+            yield
+        else:
+            with RemotePath(path.as_posix(), LocalFileSystem()).locked():
+                yield
+
+
+@contextmanager
+def lock_file(path: Path, *, wait: bool) -> Iterator[bool]:
+    """Make and lock a file, and remove it afterwards. A killed holder's lock is freed.
+
+    Gives False if the file system has no locks, or without `wait` if another holds this one.
+    """
+    descriptor = _open_locked(path, wait)
+    try:
+        yield descriptor is not None
+    finally:
+        if wait or descriptor is not None:
             with suppress(OSError):
-                status = draft.stat()
-                # A writer locks its draft before the first byte, so a new empty one may be in use.
-                if status.st_size or time.time() - status.st_mtime > _SECONDS_TO_LOCK:
-                    with _lock(draft) as abandoned:
-                        if abandoned:
-                            draft.unlink()
+                path.unlink()
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _open_locked(path: Path, wait: bool) -> int | None:
+    while sys.platform != "win32":
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)  # NFS locks only for writers.
+        except PermissionError:
+            descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)  # It is another user's.
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError:
+            os.close(descriptor)
+            break
+        # The last holder may have removed the file since it was opened here.
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                return descriptor
+        os.close(descriptor)
+    return None
+
+
+class LocalFileSystem:
+    """The `FileSystem` of this machine, whose URIs are plain paths."""
+
+    def status(self, uri: str) -> Status | None:
+        path = Path(uri)
+        return Status(path.is_dir(), path.stat().st_size) if path.exists() else None
+
+    def names(self, uri: str) -> list[str]:
+        return [path.name for path in Path(uri).iterdir()]
+
+    def read(self, uri: str) -> bytes:
+        return Path(uri).read_bytes()
+
+    def write(self, uri: str, content: bytes) -> None:
+        Path(uri).parent.mkdir(parents=True, exist_ok=True)
+        Path(uri).write_bytes(content)
+
+    def move(self, uri: str, target: str) -> None:
+        Path(uri).rename(target)
+
+    def copy(self, uri: str, target: str) -> None:
+        Path(target).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(uri, target)
+        except OSError:
+            shutil.copy2(uri, target)
+
+    def copy_permissions(self, uri: str, target: str) -> None:
+        copy_permissions(Path(uri), Path(target))
+
+    def delete(self, uri: str) -> None:
+        path = Path(uri)
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)

@@ -10,14 +10,28 @@ import errno
 import io
 import os
 import posixpath
+import random
 import re
+import time
 import uuid
-from contextlib import suppress
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import IO, Literal, NamedTuple, Protocol, Self
 
 _TOKEN = "[0-9a-f]{32}"
+_SECONDS_TO_WAIT = 20
+
+
+def hidden_prefix(name: str) -> str:
+    """How the names of the drafts and locks of `name` begin.
+
+    Spark's readers skip such a name, which they would not if it held "=".
+    """
+    letters = re.sub(r"\W", "_", name, flags=re.ASCII)
+    return f"_{letters[:40]}-{zlib.crc32(os.fsencode(name)):08x}"
 
 
 class Status(NamedTuple):
@@ -41,8 +55,14 @@ class FileSystem(Protocol):
 
     def move(self, uri: str, target: str) -> None: ...
 
+    def copy(self, uri: str, target: str) -> None:
+        """Copy a file, and make any folders above the copy."""
+
+    def copy_permissions(self, uri: str, target: str) -> None:
+        """Give `target` the permissions of `uri`, as far as that is allowed."""
+
     def delete(self, uri: str) -> None:
-        """Remove the file, if there is one."""
+        """Remove the file, or the folder with all that it holds, if there is one."""
 
 
 @dataclass(frozen=True, order=True)
@@ -140,11 +160,15 @@ class RemotePath:
         self._finish_interrupted_write()
         if self.is_dir():
             raise self._error(errno.EISDIR)
-        draft = self._draft(token := uuid.uuid4().hex)
+        earlier = self._drafts()
+        token = uuid.uuid4().hex
+        draft = self._draft(token)
         try:
             self.system.write(draft, content)
-            if not replace and self.exists():
-                raise self._error(errno.EEXIST)
+            if self.exists():
+                if not replace:
+                    raise self._error(errno.EEXIST)
+                self.system.copy_permissions(self.uri, draft)
             self.system.write(self._note, token.encode())
         except OSError as error:
             with suppress(OSError):
@@ -156,7 +180,38 @@ class RemotePath:
             self.system.delete(self.uri)
         self.system.move(draft, self.uri)
         self.system.delete(self._note)
-        self._remove_abandoned_drafts()
+        # A draft that has appeared, grown or been finished meanwhile has a live writer.
+        with suppress(OSError):
+            for other, status in earlier.items():
+                if self.system.status(other) == status and other != self._whole_draft():
+                    self.system.delete(other)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """`files.locked` for this path. Each rival makes a file, and backs off if it sees another.
+
+        Nothing here tells a killed holder from a slow one, so its file is named and never removed.
+        """
+        prefix = f"{hidden_prefix(self.name)}.lock."
+        own = self.parent / f"{prefix}{uuid.uuid4().hex}"
+        deadline = time.monotonic() + _SECONDS_TO_WAIT
+        while True:
+            try:
+                self.system.write(own.uri, b"")
+                locks = [path for path in self.parent.iterdir() if path.name.startswith(prefix)]
+                rivals = [path for path in locks if path != own]
+                if not rivals:
+                    yield
+                    return
+            finally:
+                with suppress(OSError):
+                    self.system.delete(own.uri)
+            if time.monotonic() > deadline:
+                raise OSError(
+                    f"another job is replacing {self}, or was killed while it did; if none is "
+                    f"running, delete {rivals[0]} and try again"
+                )
+            time.sleep(random.SystemRandom().random())
 
     @property
     def _note(self) -> str:
@@ -182,12 +237,12 @@ class RemotePath:
             self.system.delete(self.uri)
             self.system.move(draft, self.uri)
 
-    def _remove_abandoned_drafts(self) -> None:
-        """A rival that is still writing this same file loses its draft, and gets an error."""
+    def _drafts(self) -> dict[str, Status | None]:
+        pattern = rf"\.{re.escape(self.name)}\.{_TOKEN}\.tmp"
         with suppress(OSError):
-            for name in self.system.names(self.parent.uri):
-                if re.fullmatch(rf"\.{re.escape(self.name)}\.{_TOKEN}\.tmp", name):
-                    self.system.delete((self.parent / name).uri)
+            uris = [path.uri for path in self.parent.iterdir() if re.fullmatch(pattern, path.name)]
+            return {uri: self.system.status(uri) for uri in uris}
+        return {}
 
     def _error(self, code: int) -> OSError:
         return OSError(code, os.strerror(code), self.uri)

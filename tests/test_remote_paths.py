@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sparknorm import files
+from sparknorm import files, remote_paths
 from sparknorm.errors import ConfigError
 from sparknorm.remote_paths import RemotePath, Status
 
@@ -48,6 +48,9 @@ class CopyingStore:
         self.write(target, self.read(uri))
         self.delete(uri)
 
+    def copy_permissions(self, uri, target):
+        pass
+
     def delete(self, uri):
         self._change(uri, None)
 
@@ -87,6 +90,23 @@ def test_a_file_stays_unless_it_is_to_be_replaced():
     with pytest.raises(FileExistsError, match="store://bucket/model"):
         files.write_atomically(path, b"second", replace=False)
     assert path.system.objects == {path.uri: b"first"}
+
+
+def test_a_draft_that_a_rival_begins_meanwhile_stays():
+    path, rivals = model_in({}), f"store://bucket/.model.{'0' * 32}.tmp"
+    path.system.copy_permissions = lambda uri, target: path.system.write(rivals, b"half")
+    for content in (b"first", b"second"):
+        files.write_atomically(path, content)
+    assert path.system.objects == {path.uri: b"second", rivals: b"half"}
+
+
+def test_a_lock_that_is_never_freed_is_named(monkeypatch):
+    monkeypatch.setattr(remote_paths, "_SECONDS_TO_WAIT", -1)
+    with files.locked(path := model_in({})):
+        (lock,) = path.system.objects
+        with pytest.raises(OSError, match=f"delete {lock}"), files.locked(path):
+            pass
+    assert not path.system.objects
 
 
 def test_names_change_without_touching_the_host():

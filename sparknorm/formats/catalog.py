@@ -8,6 +8,7 @@ import tempfile
 import uuid
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,13 @@ from sparknorm.core import checks
 from sparknorm.core.model_file import opened, to_bytes
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, FormatError, SparknormWarning
-from sparknorm.files import AnyPath, check_writable, write_atomically
+from sparknorm.files import AnyPath, check_writable, locked, write_atomically
 from sparknorm.formats.hub import pretrained
 from sparknorm.loading import module_of_stage, only_stage_of_ours
 
 _PROTOTXT = (".prototxt", ".pt", ".pbtxt")
 _OTHER_ENDINGS = (".caffemodel", ".bigdl", ".onnx", ".safetensors")
+_WRITTEN_ENDINGS = (*_PROTOTXT, ".caffemodel", ".onnx", ".safetensors", ".json", ".png")
 
 
 @dataclass
@@ -149,11 +151,15 @@ def files_of(path: AnyPath) -> list[AnyPath]:
 
 
 def check_free(paths: Iterable[AnyPath], overwrite: bool) -> None:
+    """Refuse, before any work is done, a file that cannot or must not be written."""
     for path in paths:
         if path.is_dir():
             raise ConfigError(f"{path} is a folder, where a file should go")
         if path.exists() and not overwrite:
             raise ConfigError(f"{path} exists; give --overwrite to replace it")
+        ending = path.resolve().suffix.lower()
+        if path.exists() and ending[1:].isalpha() and ending not in _WRITTEN_ENDINGS:
+            raise ConfigError(f"{path.resolve()} is not an earlier output; it stays as it is")
         if not isinstance(path, Path):
             check_writable(path)
             continue
@@ -162,15 +168,26 @@ def check_free(paths: Iterable[AnyPath], overwrite: bool) -> None:
             raise ConfigError(f"cannot write {path}, as {folder} is not a writable folder")
 
 
-def save_model(model: Model, path: AnyPath, *, overwrite: bool = True) -> None:
-    """Without `overwrite`, a file that appeared since `check_free` stays.
+def save_model(
+    model: Model, path: AnyPath, *, overwrite: bool = True, based_on: bytes | None = None
+) -> None:
+    """Write the files of `model`. Without `overwrite`, one that appeared since `check_free` stays.
 
     The model may have taken hours, so it then goes under another name, which the error gives.
+    `based_on` is what `path` held when an update of it began. If that has changed, it stays too.
     """
-    contents = _contents(model, path)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    files, contents = files_of(path), _contents(model, path)
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    # A remote lock outlives a killed holder, so it is taken only where one move is not enough.
+    needs_lock = isinstance(path, Path) or based_on is not None or len(files) > 1
     try:
-        _write_all(files_of(path), contents, overwrite)
+        with locked(files[0]) if needs_lock else nullcontext():
+            if based_on is not None and path.read_bytes() != based_on:
+                raise ConfigError(
+                    f"another job changed {path} during this update, which was not saved; "
+                    "run it again"
+                )
+            _write_all(files, contents, overwrite)
     except FileExistsError as error:
         spare = path.with_stem(f"{path.stem}-{uuid.uuid4().hex[:8]}")
         _write_all(files_of(spare), contents, overwrite=False)
@@ -195,13 +212,18 @@ def _contents(model: Model, path: AnyPath) -> list[bytes]:
 
 
 def _write_all(files: Sequence[AnyPath], contents: Sequence[bytes], overwrite: bool) -> None:
-    """A Caffe net's weights go first, so that a prototxt never stands without them."""
-    written: list[AnyPath] = []
+    """Write a Caffe net's weights first, and take them back if its prototxt cannot follow."""
+    if len(files) == 1:
+        write_atomically(files[0], contents[0], replace=overwrite)
+        return
+    prototxt, weights = files
+    before = weights.read_bytes() if overwrite and weights.exists() else None
+    write_atomically(weights, contents[1], replace=overwrite)
     try:
-        for file, content in reversed(list(zip(files, contents, strict=True))):
-            write_atomically(file, content, replace=overwrite)
-            written.append(file)
-    except FileExistsError:
-        for file in written:
-            file.unlink()
+        write_atomically(prototxt, contents[0], replace=overwrite)
+    except BaseException:
+        if before is None:
+            weights.resolve().unlink()
+        else:
+            write_atomically(weights, before)
         raise

@@ -5,9 +5,12 @@ A stage is Spark's own `metadata` folder, and its model file in chunks in a Parq
 
 import json
 import time
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 import pandas as pd
+from pyspark.errors import AnalysisException
 from pyspark.ml.util import (
     DefaultParamsReader,
     MLReadable,
@@ -24,8 +27,8 @@ from sparknorm.errors import FormatError
 from sparknorm.loading import STAGE_MODULE_FOLDER, module_of_stage
 from sparknorm.ml.params import KeywordParams
 from sparknorm.spark.platform.internals import escape_glob, set_uid
-from sparknorm.spark.storage.folders import Folder
 from sparknorm.spark.storage.hadoop import path_in
+from sparknorm.spark.storage.outputs import OutputFolder, write_nothing
 
 FORMAT = 1
 _CHUNK_BYTES = 8 << 20
@@ -34,22 +37,33 @@ _FILE_BYTES = 16 << 20
 S = TypeVar("S", bound="StoredStage")
 
 
+@dataclass
+class _Source:
+    """What a stage was loaded from. Its copies share this, and so know of each other's saves."""
+
+    path: str
+    metadata: str
+    module: Module | None
+
+
 class StoredStage(KeywordParams, MLReadable[Any], MLWritable):
     """A stage that saves and loads. A subclass says what it holds besides its params."""
+
+    _loaded_from: _Source | None = None
 
     def _stored(self) -> tuple[Module | None, dict[str, Any]]:
         """The module, and whatever else is not a param, as JSON."""
         raise NotImplementedError
 
     def _restore(self, module: Module | None, extras: dict[str, Any]) -> None:
-        """Take back what `_stored` gave."""
+        """Set the stage's state from the two values that `_stored` returned."""
         raise NotImplementedError
 
     def _write_tables(self, path: str) -> None:
         """Save in the stage's folder whatever is too large for the driver."""
 
     def _read_tables(self, spark: SparkSession, path: str) -> None:
-        """Take back what `_write_tables` saved. `path` is ready for Spark's reader."""
+        """Open the tables that `_write_tables` saved. `path` is escaped for Spark's reader."""
 
     def write(self) -> MLWriter:
         return _Writer(self)
@@ -65,25 +79,32 @@ class _Writer(MLWriter):
         self._stage = stage
 
     def save(self, path: str) -> None:
-        """Save the stage. Spark's own method needs the JVM, and deletes an old stage first."""
-        folder = Folder(self.sparkSession, str(path))
-        if self.shouldOverwrite and folder.exists():
-            folder.write(self._write, overwrite=True)
-        else:
-            self._write(str(path), "overwrite" if self.shouldOverwrite else "error")
+        """Save the stage. Spark's own method needs the JVM, and deletes an old stage first.
 
-    def _write(self, path: str, mode: str) -> None:
-        """Write the metadata last, so that a stage that was cut short does not load."""
+        A stage that was loaded from `path` and has since learned from more rows replaces only
+        what it was loaded from, since another job's update would be lost.
+        """
         spark, stage = self.sparkSession, self._stage
+        folder = OutputFolder(spark, str(path), "stage")
         module, extras = stage._stored()
-        content = b"" if module is None else to_bytes(module)
         own = {"format": FORMAT, "has_module": module is not None, **extras}
         metadata = json.dumps(_metadata(stage, spark.version) | {"sparknorm": own})
-        row = spark.range(1, numPartitions=1).select("id", sf.lit(metadata).alias("value"))
-        # Writing no rows makes the folder, and lets Spark refuse or empty one that exists.
-        # In the dynamic mode it would empty only the partitions that were written, which is none.
-        emptier = row.limit(0).write.mode(mode).option("partitionOverwriteMode", "static")
-        emptier.partitionBy("id").text(path)
+        content = b"" if module is None else to_bytes(module)
+        source = stage._loaded_from
+        if source is not None and not folder.covers(source.path):
+            source = None
+        folder.write(
+            partial(self._write, content, metadata),
+            overwrite=self.shouldOverwrite,
+            based_on=source.metadata if source and source.module != module else None,
+        )
+        if source is not None:
+            source.metadata = metadata
+
+    def _write(self, content: bytes, metadata: str, path: str, mode: str) -> None:
+        """Write the metadata last, so that a stage that was cut short does not load."""
+        spark, stage = self.sparkSession, self._stage
+        write_nothing(spark, path, mode)
         # A job for each file, as the JVM holds several copies of whatever a job is given.
         for start in range(0, len(content), _FILE_BYTES):
             starts = range(start, min(start + _FILE_BYTES, len(content)), _CHUNK_BYTES)
@@ -93,7 +114,7 @@ class _Writer(MLWriter):
             frame = spark.createDataFrame(chunks, "offset long, content binary").coalesce(1)
             frame.write.parquet(f"{path}/{STAGE_MODULE_FOLDER}", "append", compression="none")
         stage._write_tables(path)
-        row.select("value").write.text(f"{path}/metadata")
+        spark.range(1, numPartitions=1).select(sf.lit(metadata)).write.text(f"{path}/metadata")
 
 
 def _metadata(stage: StoredStage, spark_version: str) -> dict[str, Any]:
@@ -118,12 +139,20 @@ class _Reader(MLReader[S], Generic[S]):
         self._kind = kind
 
     def load(self, path: str) -> S:
-        spark, pattern = self.sparkSession, escape_glob(str(path))
-        folder = path_in(spark, str(path), only_to_read=True)
-        lines = spark.read.text(f"{pattern}/metadata").collect()
         try:
-            metadata = json.loads(lines[0][0])
-        except (IndexError, ValueError):
+            return self._load(str(path))
+        except Exception:
+            if not OutputFolder(self.sparkSession, str(path), "stage").recover():
+                raise
+        return self._load(str(path))
+
+    def _load(self, path: str) -> S:
+        spark = self.sparkSession
+        folder = path_in(spark, path, only_to_read=True)
+        text = _read_metadata(spark, path)
+        try:
+            metadata = json.loads(text)
+        except ValueError:
             raise FormatError(f"{path}: the stage's metadata is damaged") from None
         if metadata["class"].rpartition(".")[2] != self._kind.__name__:
             raise FormatError(f"{path} holds a {metadata['class']}, not a {self._kind.__name__}")
@@ -132,10 +161,30 @@ class _Reader(MLReader[S], Generic[S]):
             raise FormatError(
                 f"{path}: format {own['format']} is newer than {FORMAT}; upgrade sparknorm"
             )
-        module = module_of_stage(folder) if own["has_module"] else None
+        try:
+            module = module_of_stage(folder) if own["has_module"] else None
+        except FileNotFoundError as error:
+            raise FormatError(f"{path} is not whole: it lacks {error.filename}") from None
         stage = self._kind()
         set_uid(stage, metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
         stage._restore(module, own)
-        stage._read_tables(spark, pattern)
+        stage._read_tables(spark, escape_glob(path))
+        if _read_metadata(spark, path) != text:
+            raise FormatError(f"{path} was replaced while it was being read; load it again")
+        # Only a stage that can be updated is read, changed and saved over itself as a routine.
+        if hasattr(stage, "update"):
+            stage._loaded_from = _Source(path, text, module)
         return stage
+
+
+def _read_metadata(spark: SparkSession, path: str) -> str:
+    try:
+        lines = spark.read.text(f"{escape_glob(path)}/metadata").collect()
+    except AnalysisException as error:
+        if "PATH_NOT_FOUND" not in str(error):
+            raise
+        raise FormatError(
+            f"there is no whole stage at {path}: {path}/metadata does not exist"
+        ) from None
+    return "".join(line[0] for line in lines)

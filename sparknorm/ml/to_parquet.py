@@ -22,7 +22,8 @@ class ToParquet:
         """Save the table that `transform(df).write.parquet(path)` gives, usually much faster.
 
         Where it is safe, the workers that score the rows also write them. Otherwise Spark's writer
-        does. With `overwrite`, an older table is replaced only once the new one is whole.
+        does. With `overwrite`, an older table is replaced only once the new one is whole. The
+        input is never replaced, nor is a folder that holds anything but a table.
         """
         if not isinstance(path, str | os.PathLike):
             raise ConfigError(f"transformToParquet takes the path of a folder, not {path!r:.80}")

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import sparknorm
 from sparknorm import nn, optim
+from sparknorm.cli.commands import scalers
 from sparknorm.ml import Scaler
 from tests.cli.test_public_tables import FOLDER
 
@@ -51,6 +52,37 @@ def test_a_scaler_is_fitted_updated_and_watched(run, frame):
     assert "too few" not in printed
     frame[:2].to_csv("moved.csv", index=False)
     assert "4 of 4 have too few values" in run(*drift)
+
+
+def test_an_update_that_another_overtook_fails(run, frame, monkeypatch):
+    run(*FIT, "--input", "old.csv", "--save", "m.safetensors")
+    updated = scalers._updated
+
+    def overtaken(*arguments):
+        result = updated(*arguments)
+        nn.ReLU().save("m.safetensors")
+        return result
+
+    monkeypatch.setattr(scalers, "_updated", overtaken)
+    update = ("fit", "--input", "new.csv", "--update", "m.safetensors")
+    assert "another job changed" in run(*update, code=1)
+    assert sparknorm.load("m.safetensors") == nn.ReLU()
+
+
+@pytest.mark.slow
+def test_a_stream_refuses_the_output_of_another_that_came_as_far(run, frame, tmp_path):
+    run(*FIT, "--input", "old.csv", "--save", "m.safetensors")
+    (source := tmp_path / "in").mkdir()
+    Path("new.csv").rename(source / "new.csv")
+
+    def stream(state, output, code=0):
+        places = "--input", source, "--stream", tmp_path / state, "--output", tmp_path / output
+        return run("predict", "--model", "m.safetensors", "--once", *places, code=code)
+
+    stream("state1", "out1")
+    stream("state2", "out2")
+    (tmp_path / "state2/commits/0").unlink()  # Spark would skip the batch that it now repeats.
+    assert "choose a new folder" in stream("state2", "out1", code=1)
 
 
 @pytest.mark.slow

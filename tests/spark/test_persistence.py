@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,12 +13,20 @@ from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
 
 import sparknorm
 from sparknorm import nn, optim
-from sparknorm.errors import FormatError
-from sparknorm.ml import BatchNormEstimator, ModuleTransformer, NNClassifier, NNRegressor
+from sparknorm.errors import ConfigError, FormatError
+from sparknorm.ml import (
+    BatchNormEstimator,
+    ModuleTransformer,
+    NNClassificationModel,
+    NNClassifier,
+    NNRegressor,
+    Scaler,
+    ScalerModel,
+)
 from sparknorm.spark import ImageOptions
 from tests.deployment.support import ENVIRONMENT
 from tests.optim.support import blobs, mlp
-from tests.spark.support import column, needs_classic, scaler, table
+from tests.spark.support import column, scaler, table
 
 X, Y = blobs(60)
 FORMAT_1 = Path(__file__).parents[1] / "data/format1"
@@ -103,8 +112,8 @@ def test_a_stage_is_overwritten_only_when_asked_and_opens_without_spark(spark, t
     assert printed.split() == [scaler().fingerprint(), "False"]
 
 
+@pytest.mark.connect
 def test_a_failed_overwrite_leaves_the_old_stage(spark, tmp_path, monkeypatch):
-    needs_classic(spark)
     ModuleTransformer(module=nn.ReLU(), inputCol="x").save(path := str(tmp_path / "stage"))
 
     def full_disk(*arguments, **options):
@@ -115,6 +124,29 @@ def test_a_failed_overwrite_leaves_the_old_stage(spark, tmp_path, monkeypatch):
         ModuleTransformer(module=scaler(), inputCol="x").write().overwrite().save(path)
     assert ModuleTransformer.load(path).module == nn.ReLU()
     assert [entry.name for entry in tmp_path.iterdir()] == ["stage"]
+
+
+@pytest.mark.connect
+def test_an_update_does_not_replace_another_jobs(spark, tmp_path):
+    rows, path = spark.range(4, numPartitions=1), str(tmp_path / "scaler")
+    Scaler(inputCols=["id"], outputCols=["z"]).fit(rows).save(path)
+    ours, theirs = ScalerModel.load(path), ScalerModel.load(path)
+    for _ in range(2):
+        theirs = theirs.update(rows)
+        theirs.write().overwrite().save(path)
+    with pytest.raises(ConfigError, match="another job changed"):
+        ours.update(rows).write().overwrite().save(path)
+    assert sparknorm.load(path) == theirs.module
+    ours.write().overwrite().save(path)  # Going back to what was loaded is no update.
+    assert sparknorm.load(path) == ours.module
+
+
+@pytest.mark.parametrize("part", ["metadata", "module"])
+def test_a_stage_that_lost_a_part_is_refused(spark, tmp_path, part):
+    (stage,) = FORMAT_1.glob("pipeline/stages/1_*")
+    shutil.copytree(stage, tmp_path / "stage", ignore=shutil.ignore_patterns(part))
+    with pytest.raises(FormatError, match=f"whole.*stage/{part}"):
+        NNClassificationModel.load(str(tmp_path / "stage"))
 
 
 @pytest.mark.oldest

@@ -13,7 +13,6 @@ from sparknorm.errors import ConfigError, FormatError, TrainingError
 from sparknorm.formats.hub.repository import Repository
 from sparknorm.ml import ModuleTransformer, persistence
 from sparknorm.spark.platform import internals
-from sparknorm.spark.storage.folders import Folder
 from sparknorm.spark.training import cluster, driver
 from tests.optim.support import mlp
 from tests.spark.support import is_classic, needs_classic, no_jobs, table
@@ -126,19 +125,6 @@ def test_a_large_trained_model_returns_with_or_without_the_link(spark, reachable
     model = classifier(net, numWorkers=1, maxSteps=1, timeout=20 if reachable else 1)
     assert model.fit(table(spark, X, label=Y)).module == on_arrays(net, max_steps=1).module
     assert bool(listeners[0].model) == (reachable and is_classic(spark))
-
-
-def test_a_table_that_cannot_be_moved_in_leaves_the_old_one(spark, tmp_path, monkeypatch):
-    needs_classic(spark)
-    (tmp_path / "table").mkdir()
-    (tmp_path / "table/old").touch()
-    move = internals.HadoopPath.move_to
-    monkeypatch.setattr(
-        internals.HadoopPath, "move_to", lambda a, b: not str(a).endswith(".tmp") and move(a, b)
-    )
-    with pytest.raises(OSError, match="cannot move the result"):
-        Folder(spark, str(tmp_path / "table")).write(lambda path, mode: None, overwrite=True)
-    assert list(tmp_path.rglob("*")) == [tmp_path / "table", tmp_path / "table/old"]
 
 
 def test_caffe_and_bigdl_files(spark, store, tmp_path):

@@ -269,16 +269,6 @@ def test_an_older_table_is_replaced_only_when_asked_and_only_by_a_whole_one(
     cached.unpersist()
 
 
-@slow
-def test_a_table_that_replaces_its_own_input(spark, stored, tmp_path):
-    stored.write.parquet(path := str(tmp_path / "table"))
-    refusal = pytest.raises(ConfigError, match="holds the input")
-    with contextlib.nullcontext() if is_classic(spark) else refusal:
-        stage().transformToParquet(spark.read.parquet(path), path, overwrite=True)
-    saved = spark.read.parquet(path)
-    assert (len(saved.collect()), "output" in saved.columns) == (20, is_classic(spark))
-
-
 def test_spark_notices_damage_to_a_file_that_workers_wrote(spark, stored, tmp_path):
     with setting(spark, "spark.sql.parquet.compression.codec", "none"):
         stage().transformToParquet(stored.where("id = 19"), tmp_path / "out")

@@ -28,7 +28,7 @@ from sparknorm.ml import Scaler, ScalerModel
 from sparknorm.nn import ColumnScaler
 from sparknorm.spark.columns.sources import find, is_number, type_of
 from sparknorm.spark.platform.remote_errors import sql_error
-from sparknorm.spark.storage.folders import Folder
+from sparknorm.spark.storage.outputs import OutputFolder
 from sparknorm.spark.storage.paths import anchored
 
 _FILE_ENDING = ".safetensors"
@@ -43,23 +43,31 @@ def fit(job: config.Job) -> None:
     source_path = config.required(job.input.path, "[input] path", "--input")
     if job.model.path or job.model.layers:
         raise ConfigError("a scaler takes no net; to add rows to a saved one, give --update MODEL")
-    output = job.output
-    if job.fit.update and Path(output.model or job.fit.update) == Path(job.fit.update):
-        output = dataclasses.replace(output, model=job.fit.update, overwrite=True)
+    output, update = job.output, job.fit.update
+    if update and Path(output.model or update) == Path(update):
+        output = dataclasses.replace(output, model=update, overwrite=True)
     path = config.required(output.model, "[output] model", "--save")
-    if _is_file(path):
-        free_model_path(output)
+    file = free_model_path(output) if _is_file(path) else None
     spark = open_session(job.spark, input_path=source_path)
-    if not _is_file(path):
-        _check_folder(Folder(spark, anchored(path)), output.overwrite)
+    if file is None:
+        folder = OutputFolder(spark, path, "stage", overwrite_hint="give --overwrite")
+        folder.check(overwrite=output.overwrite, needed=filter(None, [source_path, output.path]))
     target = optional_table(spark, job)
+    OutputFolder(spark, source_path).check_whole()
+    # A saved stage remembers by itself what it was loaded from.
+    based_on = None
+    if update and file is not None and file.exists():
+        based_on = file.read_bytes() if located(update).resolve() == file.resolve() else None
     with terminal.working("fitting the statistics"):
-        model, df = (_updated if job.fit.update else _fitted)(spark, job, source_path)
-    scaled = _scaled(job, model, df) if target else None
-    _save(model, path, output.overwrite)
+        model, df = (_updated if update else _fitted)(spark, job, source_path)
+    # The model comes last, so that a run that failed can be repeated without counting rows twice.
+    if target:
+        write_output(job, _scaled(job, model, df), target)
+    if file is None:
+        (model.write().overwrite() if output.overwrite else model.write()).save(anchored(path))
+    else:
+        catalog.save_model(_as_file(model), file, overwrite=output.overwrite, based_on=based_on)
     terminal.say(f"{model.module!r}\nModel: {path}")
-    if target and scaled is not None:
-        write_output(job, scaled, target)
 
 
 def _is_file(path: str) -> bool:
@@ -68,13 +76,6 @@ def _is_file(path: str) -> bool:
     if ending in (".onnx", ".prototxt", ".caffemodel"):
         raise ConfigError(f"{path}: a scaler is a {_FILE_ENDING} file or a folder")
     return ending == _FILE_ENDING
-
-
-def _check_folder(folder: Folder, overwrite: bool) -> None:
-    if folder.exists() and not overwrite:
-        raise ConfigError(f"{folder.path} exists; give --overwrite to replace it")
-    if folder.exists() and not (folder.exists("metadata") and folder.exists("module")):
-        raise ConfigError(f"{folder.path} is not a saved scaler; it stays as it is")
 
 
 def _fitted(spark: SparkSession, job: config.Job, path: str) -> tuple[ScalerModel, DataFrame]:
@@ -154,14 +155,10 @@ def _own_outputs(model: ScalerModel) -> dict[str, Any]:
     return {name: model.getOrDefault(name) for name in names if model.isSet(name)}
 
 
-def _save(model: ScalerModel, path: str, overwrite: bool) -> None:
-    if not _is_file(path):
-        (model.write().overwrite() if overwrite else model.write()).save(anchored(path))
-        return
+def _as_file(model: ScalerModel) -> catalog.Model:
     module = model.toModule()
     notes = {"outputs": _own_outputs(model), "last_batch": model.lastBatchId}
-    saved = catalog.Model(module, (module.width,), {"columns": module.columns, **notes})
-    catalog.save_model(saved, located(path), overwrite=overwrite)
+    return catalog.Model(module, (module.width,), {"columns": module.columns, **notes})
 
 
 def rows_for(
@@ -178,7 +175,9 @@ def rows_for(
         spark, dataclasses.replace(source, columns=source.columns or module.columns), path, **how
     )
     given = {name.lower() for name in table.features} - set(map(str.lower, module.group_columns))
-    for name in sorted(given ^ set(map(str.lower, module.columns))):
+    different = given ^ set(map(str.lower, module.columns))
+    if different:
+        name = min(different)
         side = "has no" if name in given else "also needs the"
         raise SchemaError(f"the scaler {side} column {name!r}; it has {', '.join(module.columns)}")
     return _in_fitted_types(table, module, [*module.group_columns, *module.columns * to_update])
@@ -206,7 +205,8 @@ def predict(
 ) -> None:
     spark = open_session(job.spark, input_path=source_path)
     model, target = opened(job, path), TableTarget(spark, target_path, job.output.overwrite)
-    if not (streaming := job.stream.checkpoint_dir is not None):
+    streaming = job.stream.checkpoint_dir is not None
+    if not streaming:
         target.check([source_path, path])
     if inverse:
         outputs = _own_outputs(model)

@@ -1,14 +1,20 @@
 """Writing a stream so that each row appears exactly once."""
 
+import uuid
+
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as sf
 
 from sparknorm.cli.io.writing import CSV_OPTIONS, output_format
 from sparknorm.cli.job import config, terminal
 from sparknorm.errors import ConfigError
+from sparknorm.spark.platform.internals import escape_glob
 from sparknorm.spark.storage.folders import Folder
 from sparknorm.spark.storage.paths import InputFiles, anchored
 
 _SINK_LOG = "_spark_metadata"
+# A folder in both the checkpoint and the output, which holds the same id in each.
+_STREAM_ID = "_stream_id"
 
 
 def write_stream(df: DataFrame, job: config.Job, target: Folder) -> None:
@@ -53,17 +59,32 @@ def _check_belong_together(spark: SparkSession, target: Folder, checkpoint: Fold
         is_ahead = committed < 0 and not is_written(0) and InputFiles.at(spark, target.path).files
         is_foreign = bool(is_ahead) or is_written(begun + 1)
     else:
-        is_foreign = target.exists()
+        is_foreign = target.exists() and not target.exists(_STREAM_ID)
+    foreign = ConfigError(
+        f"{target.path} exists, but is not the output of the stream in {checkpoint.path}; "
+        "choose a new folder"
+    )
     if is_foreign:
-        raise ConfigError(
-            f"{target.path} exists, but is not the output of the stream in {checkpoint.path}; "
-            "choose a new folder"
-        )
+        raise foreign
     if committed >= 0 and not is_written(committed):
         raise ConfigError(
             f"the stream in {checkpoint.path} did not write to {target.path}, so rows would be "
             "missing; choose a new checkpoint"
         )
+    # Another stream may have come just as far.
+    own_id = _stream_id(spark, checkpoint, default=uuid.uuid4().hex)
+    if _stream_id(spark, target, default=own_id) != own_id:
+        raise foreign
+
+
+def _stream_id(spark: SparkSession, folder: Folder, default: str) -> str:
+    """The id that `folder` holds. If it has none yet, it is given `default`."""
+    path = f"{folder.path}/{_STREAM_ID}"
+    lines = spark.read.text(escape_glob(path)).collect() if folder.exists(_STREAM_ID) else []
+    if not lines:
+        spark.range(1, numPartitions=1).select(sf.lit(default)).write.mode("append").text(path)
+        lines = spark.read.text(escape_glob(path)).collect()
+    return " ".join(line.value for line in lines)
 
 
 def _last_batch(spark: SparkSession, checkpoint: Folder, log: str) -> int:

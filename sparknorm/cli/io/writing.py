@@ -11,13 +11,12 @@ from pyspark.sql import types as st
 
 from sparknorm.cli.job import config, terminal
 from sparknorm.cli.job.sources import format_by_name
-from sparknorm.errors import ConfigError, SchemaError
+from sparknorm.errors import SchemaError
 from sparknorm.files import AnyPath, located
 from sparknorm.formats import catalog
 from sparknorm.spark.columns.sources import quoted
 from sparknorm.spark.scoring.parquet_table import write_parquet
-from sparknorm.spark.storage.folders import Folder
-from sparknorm.spark.storage.paths import anchored
+from sparknorm.spark.storage.outputs import OutputFolder
 
 CSV_OPTIONS: dict[str, Any] = {
     "header": True,
@@ -64,8 +63,8 @@ def optional_table(spark: SparkSession, job: config.Job) -> "TableTarget | None"
     if not job.output.path:
         return None
     target = TableTarget(spark, job.output.path, job.output.overwrite)
-    models = [job.output.model, job.model.path, job.fit.update]
-    target.check([job.input.path, job.train.test_path, *models])
+    models = [job.output.model, job.model.path, job.model.weights, job.fit.update]
+    target.check([job.input.path, job.train.test_path, job.output.plot, *models])
     return target
 
 
@@ -73,28 +72,19 @@ class TableTarget:
     """A folder of part files."""
 
     def __init__(self, spark: SparkSession, path: str, overwrite: bool) -> None:
-        self.folder = Folder(spark, anchored(path))
+        self.folder = OutputFolder(spark, path, overwrite_hint="give --overwrite")
         self._overwrite = overwrite
 
     def check(self, needed: Iterable[str | None]) -> None:
         """Refuse to replace anything unasked, anything `needed`, or a folder that is no table."""
-        folder = self.folder
-        for other in filter(folder.covers, map(anchored, filter(None, needed))):
-            raise ConfigError(f"the output {folder.path} would replace {other}")
-        if not folder.exists():
-            return
-        if not self._overwrite:
-            raise ConfigError(f"{folder.path} exists; give --overwrite to replace it")
-        if folder.has_members() and not folder.exists("_SUCCESS"):
-            raise ConfigError(
-                f"{folder.path} is a folder that Spark did not write; it stays as it is"
-            )
+        self.folder.check(overwrite=self._overwrite, needed=filter(None, needed))
 
     def write(self, df: DataFrame, kind: str) -> None:
         if kind == "parquet":
             write_parquet(df, self.folder.path, overwrite=self._overwrite)
         else:
-            self.folder.write(df.write.options(**CSV_OPTIONS).csv, overwrite=self._overwrite)
+            writer = df.write.options(**CSV_OPTIONS, partitionOverwriteMode="static")
+            self.folder.write(writer.csv, overwrite=self._overwrite, rows=df)
 
 
 def write_output(job: config.Job, df: DataFrame, target: TableTarget) -> None:

@@ -9,11 +9,13 @@ import json
 import re
 import tempfile
 import threading
+import uuid
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import unquote
 
 import pyspark
 from pyspark.ml.param import Params
@@ -260,6 +262,44 @@ def materialized(df: DataFrame) -> DataFrame:
         return df
 
 
+def source_files(df: DataFrame) -> list[str]:
+    """The URIs that `df` reads, also through a cache or a subquery, which `inputFiles` omits.
+
+    If the JVM is out of reach, such a scan gives only the first of the paths that it was given.
+    """
+    try:
+        scala = classic_context(df.sparkSession)._jvm.scala.Predef
+        analyzed, uris = df._jdf.queryExecution().analyzed(), []
+        for plan in [analyzed, *_items(analyzed.subqueriesAll())]:
+            for leaf in _items(plan.collectLeaves()):
+                uris += _files_of_leaf(leaf, scala)
+        return [unquote(uri) for uri in uris if uri]
+    except Exception:
+        uris = [unquote(uri) for uri in df.inputFiles()]
+    with suppress(Exception):
+        text = df._explain_string(mode="formatted")
+        uris += re.findall(r"^Location: \w+ ?\[(.+?)(?:, \.\.\. \d+ entries)?\]$", text, re.M)
+    return uris
+
+
+def _files_of_leaf(leaf: Any, scala: Any) -> list[str]:
+    node = leaf.nodeName()
+    if node == "HiveTableRelation":
+        return [leaf.tableMeta().location().toString()]
+    if node == "LogicalRelation" and leaf.relation().getClass().getName().endswith("FsRelation"):
+        files = leaf.relation().inputFiles()
+    elif node == "DataSourceV2Relation" and ".datasources.v2." in leaf.table().getClass().getName():
+        files = leaf.table().fileIndex().inputFiles()
+    else:
+        return []
+    # Joined in the JVM, since each item of an array would take a round trip.
+    return str(scala.genericWrapArray(files).mkString("\n")).split("\n")
+
+
+def _items(sequence: Any) -> list[Any]:
+    return [sequence.apply(index) for index in range(sequence.size())]
+
+
 @dataclass(frozen=True)
 class ParquetScan:
     """A scan by Spark's own Parquet reader, of files that are already listed."""
@@ -395,10 +435,9 @@ class HadoopPath:
         """Another path on this file system."""
         return type(self)(self._system, self._jvm.org.apache.hadoop.fs.Path(path), self._jvm)
 
-    def sibling(self, name: str) -> Self:
-        """The path of that name in the same folder."""
-        parent = str(self._path.getParent().toString()).rstrip("/")
-        return self.on_same_system(f"{parent}/{name}")
+    def resolved(self) -> str:
+        """Where this path leads through a mount table, or the path itself if nothing is there."""
+        return str(self._system.resolvePath(self._path).toString()) if self.exists() else str(self)
 
     def exists(self) -> bool:
         return bool(self._system.exists(self._path))
@@ -439,9 +478,35 @@ class HadoopPath:
         """Rename this file or folder. The result is False if the file system declines."""
         return bool(self._system.rename(self._path, target._path))
 
+    def copy_to(self, target: "HadoopPath") -> None:
+        """Copy this file, and make any folders above the copy."""
+        with closing(self._system.open(self._path)) as source:
+            self._copy(source, self._system.create(target._path, True))
+
+    def copy_permissions_to(self, target: "HadoopPath") -> None:
+        """Give `target` this path's mode and group, if the file system allows that."""
+        with suppress(Exception):
+            status = self._system.getFileStatus(self._path)
+            self._system.setPermission(target._path, status.getPermission())
+            self._system.setOwner(target._path, None, status.getGroup())
+
     def delete(self) -> None:
         """Remove this file, or this folder with all that it holds, if it exists."""
         self._system.delete(self._path, True)
+
+
+def working_folder(spark: SparkSession) -> str | None:
+    """The URI at which Spark's relative paths start, or None if it does not say.
+
+    The DataFrame API tells this only in the error for a path that does not exist.
+    """
+    name = uuid.uuid4().hex
+    try:
+        spark.read.format("binaryFile").load(name).inputFiles()
+    except Exception as error:
+        found = re.search(rf"does not exist: (\w+:.*?/){name}", str(error))
+        return found[1] if found else None
+    return None
 
 
 def java_cause(error: Exception) -> tuple[str, str]:

@@ -9,15 +9,13 @@ import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from urllib.parse import unquote
 
-from pyspark import StorageLevel
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as st
 
 from sparknorm.core.signature import BYTES, FLOAT, INTEGER, TEXT
-from sparknorm.errors import ConfigError, DataError
+from sparknorm.errors import DataError
 from sparknorm.spark.columns.sources import matching, quoted, vector_parts
 from sparknorm.spark.parquet.checksums import checksum_path
 from sparknorm.spark.parquet.files import StoredColumn
@@ -29,8 +27,7 @@ from sparknorm.spark.platform.shipping import ship
 from sparknorm.spark.scoring.origins import ORIGINS, Origin
 from sparknorm.spark.scoring.parquet_parts import LOCATOR, PartWriter, write_part
 from sparknorm.spark.scoring.routes import Request
-from sparknorm.spark.storage.folders import Folder
-from sparknorm.spark.storage.paths import anchored
+from sparknorm.spark.storage.outputs import OutputFolder
 
 # A worker holds one row group in memory.
 ROW_GROUP_BYTES = 32 << 20
@@ -40,40 +37,20 @@ def write_parquet(df: DataFrame, path: str, *, overwrite: bool = False) -> None:
     """Save the table that `df.write.parquet(path)` would save. A failed job changes nothing."""
     if df.isStreaming:
         raise DataError("a stream has no end, so it cannot be saved as one table; use writeStream")
-    if not path:
-        raise ConfigError("the path of the table is empty; name a folder")
     spark = df.sparkSession
-    folder = Folder(spark, anchored(path))
-    replaces = folder.exists()
-    if replaces and not overwrite:
-        raise ConfigError(f"{path} exists; pass overwrite=True to replace it")
+    folder = OutputFolder(spark, path)
     place = internals.HadoopPath.of(spark, folder.path)
     by_workers = None if place is None or place.local_path() is None else _by_workers(df)
+
+    def copy(draft: str, target: str) -> None:
+        _by_spark(spark.read.parquet(internals.escape_glob(draft)), target, "overwrite")
+
     with plain_errors():
-        if place is None and replaces:
-            _replace_in_place(df, folder)
-        else:
-            folder.write(by_workers or partial(_by_spark, df), overwrite=overwrite)
-    if place is not None:
-        # Otherwise a cached DataFrame of the old table would stand in for the new one.
-        spark.catalog.refreshByPath(folder.path)
+        folder.write(by_workers or partial(_by_spark, df), overwrite=overwrite, rows=df, copy=copy)
 
 
 def _by_spark(df: DataFrame, path: str, mode: str) -> None:
     df.write.option("partitionOverwriteMode", "static").parquet(path, mode=mode)
-
-
-def _replace_in_place(df: DataFrame, folder: Folder) -> None:
-    """Where files cannot be moved, Spark deletes the old table, so the rows are computed first."""
-    within = f"/{folder.path.rpartition(':/')[2].removeprefix('./').lstrip('/')}/"
-    if any(within in f"{unquote(uri)}/" for uri in df.inputFiles()):
-        raise ConfigError(f"{folder.path} holds the input, which would be lost; write elsewhere")
-    rows = df.select("*").persist(StorageLevel.DISK_ONLY)
-    try:
-        rows.count()
-        _by_spark(rows, folder.path, "overwrite")
-    finally:
-        rows.unpersist()
 
 
 def _by_workers(df: DataFrame) -> Callable[[str, str], None] | None:

@@ -1,20 +1,22 @@
-"""Folders on any of Spark's file systems, replaced so that a failure leaves the old one whole."""
+"""Looking at a folder on any of Spark's file systems."""
 
-import uuid
-from collections.abc import Callable
+import os
+import posixpath
+import re
+from functools import cached_property
 from urllib.parse import unquote
 
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 
-from sparknorm.spark.platform.internals import HadoopPath, check_scheme, escape_glob
+from sparknorm.files import is_remote
+from sparknorm.spark.platform.internals import HadoopPath, check_scheme, escape_glob, working_folder
 
 
 class Folder:
-    """A place that Spark writes to. Its path is taken literally, never as a pattern.
+    """A file or folder whose path is taken literally, never as a pattern.
 
     Where the JVM is out of reach, as under Spark Connect, Spark's reader looks at the files.
-    Nothing can move them there, so Spark's own save modes apply.
     """
 
     def __init__(self, spark: SparkSession, path: str) -> None:
@@ -57,40 +59,37 @@ class Folder:
         return files
 
     def covers(self, other: str) -> bool:
-        """Whether `other` is this folder, or lies within it."""
-        mine, theirs = self._place, HadoopPath.of(self._spark, other)
-        if mine is None or theirs is None:
-            return f"{other}/".startswith(f"{self.path}/")
-        return f"{theirs}/".startswith(f"{mine}/")
+        """Whether `other` is this folder or lies within it, by whichever links either is named."""
+        mine, theirs = self.qualified(self.path), self.qualified(other)
+        if self._place is None:  # The links are not on this machine.
+            return f"{theirs}/".startswith(f"{mine}/")
+        return f"{real_path(theirs)}/".startswith(f"{real_path(mine)}/")
 
-    def write(self, save: Callable[[str, str], None], *, overwrite: bool) -> None:
-        """Have `save(path, mode)` write beside the folder, and move that here once it is whole."""
-        place = self._place
-        if place is None:
-            save(self.path, "overwrite" if overwrite else "error")
-            return
-        draft, old = (place.sibling(f"_{uuid.uuid4().hex}.{end}") for end in ("tmp", "old"))
-        try:
-            save(str(draft), "error")
-            replacing = place.exists()
-            if replacing and not (overwrite and place.move_to(old)):
-                raise OSError(f"cannot replace {self.path}")
-            try:
-                if not draft.move_to(place):
-                    raise OSError(f"cannot move the result to {self.path}")
-            except BaseException as error:
-                if replacing and not _put_back(old, place):
-                    error.add_note(f"The old content of {self.path} is in {old}.")
-                raise
-            old.delete()
-        finally:
-            draft.delete()
+    def qualified(self, path: str) -> str:
+        """`path` as a whole URI, and past any mount table."""
+        place = self._place if path == self.path else HadoopPath.of(self._spark, path)
+        if place is not None:
+            return place.resolved() if str(place).startswith("viewfs:") else str(place)
+        root, names = _split(path)
+        if not root:
+            root, start = _split(self._working_folder)
+            names = posixpath.join(start, names)
+        return root + posixpath.normpath(names)
+
+    @cached_property
+    def _working_folder(self) -> str:
+        return working_folder(self._spark) or ""
 
 
-def _put_back(old: HadoopPath, place: HadoopPath) -> bool:
-    """Where a move copies files one by one, a failed one may have left some at `place`."""
-    try:
-        place.delete()
-        return old.move_to(place)
-    except Exception:
-        return False
+def real_path(uri: str) -> str:
+    """One spelling for a whole URI: no symbolic links if it is local, else no scheme or port."""
+    root, names = _split(uri)
+    if not is_remote(uri):
+        return os.path.realpath(names)
+    return re.sub(r"^[^:]+:|:\d+$", "", root) + names.rstrip("/")
+
+
+def _split(uri: str) -> tuple[str, str]:
+    """The scheme and host, if there are any, and the rest."""
+    found = re.match(r"([a-zA-Z][\w+.-]+:(?=/))(?://(?=/)|(//[^/]*))?", uri)
+    return (found[1] + (found[2] or ""), uri[found.end() :]) if found else ("", uri)

@@ -28,7 +28,7 @@ def path_in(spark: SparkSession | None, uri: str, *, only_to_read: bool = False)
         )
     with _as_os_errors(uri):
         place = HadoopPath.of(spark, uri, strict=not only_to_read)
-    return RemotePath(uri, _ThroughSparksReader(spark) if place is None else _ThroughHadoop(place))
+    return RemotePath(uri, ReaderFileSystem(spark) if place is None else HadoopFileSystem(place))
 
 
 @contextmanager
@@ -45,7 +45,9 @@ def _as_os_errors(uri: str) -> Iterator[None]:
         raise OSError(errno.EIO, f"{kind}: {message}", uri) from error
 
 
-class _ThroughHadoop:
+class HadoopFileSystem:
+    """The `FileSystem` on which `place` lies."""
+
     def __init__(self, place: HadoopPath) -> None:
         self._at = place.on_same_system
 
@@ -71,13 +73,20 @@ class _ThroughHadoop:
             if not self._at(uri).move_to(self._at(target)):
                 raise OSError(errno.EIO, "the file system declined to move the file here", target)
 
+    def copy(self, uri: str, target: str) -> None:
+        with _as_os_errors(target):
+            self._at(uri).copy_to(self._at(target))
+
+    def copy_permissions(self, uri: str, target: str) -> None:
+        self._at(uri).copy_permissions_to(self._at(target))
+
     def delete(self, uri: str) -> None:
         with _as_os_errors(uri):
             self._at(uri).delete()
 
 
-class _ThroughSparksReader:
-    """Where the JVM is out of reach. Spark's reader passes over hidden files and empty ones."""
+class ReaderFileSystem:
+    """A read-only `FileSystem` that needs no JVM. It does not see hidden files and empty ones."""
 
     def __init__(self, spark: SparkSession) -> None:
         self._spark = spark
@@ -117,6 +126,8 @@ class _ThroughSparksReader:
 
     def move(self, uri: str, target: str) -> None:
         raise _cannot_write(uri)
+
+    copy = copy_permissions = move
 
     def delete(self, uri: str) -> None:
         raise _cannot_write(uri)

@@ -1,0 +1,277 @@
+"""Putting a finished draft in the place of a table or a stage, so that no failure loses either.
+
+On an object store a move copies one file after another, and can stop at any of them. So a writer
+takes a lock, and then:
+
+1. writes a journal that lists the files of the old folder and of the draft,
+2. moves the old folder aside,
+3. writes a marker, which says that the old folder is whole there,
+4. moves the draft in,
+5. removes the old folder, the journal and the marker.
+
+Whoever finds a journal finishes step 5, or else puts the old folder back.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from sparknorm.errors import ConfigError, DataError
+from sparknorm.files import LocalFileSystem, lock_file, locked
+from sparknorm.remote_paths import FileSystem, RemotePath, hidden_prefix
+from sparknorm.spark.storage.folders import real_path
+
+Kind: TypeAlias = Literal["table", "stage"]
+
+# The names of the files that Spark's writers and committers make.
+_PART = r"part-(?:[mr]-)?\d{5}[^/]*"
+_BOOKKEEPING = (
+    r"_SUCCESS|\.[^/]+\.crc|\.DS_Store|_(?:common_)?metadata|_(?:started|committed)_[^/]+"
+)
+_UNFINISHED = r"(?:_temporary|_attempts|\.spark-staging-[^/]+)/.*"
+_SPARKS = f"(?:{_PART}|{_BOOKKEEPING}|{_UNFINISHED})"
+_MEMBER = {
+    "table": re.compile(f"(?:/[^/]+=[^/]*)*/{_SPARKS}"),
+    "stage": re.compile(f"/(?:{_BOOKKEEPING}|{_UNFINISHED}|.+/{_SPARKS})"),
+}
+_TABLE_FILES = (".parquet", ".pq", ".csv")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a write may replace."""
+
+    kind: Kind
+    overwrite: bool
+    # How the user would allow an overwrite.
+    overwrite_hint: str
+    # The whole URI of the output, and those of what must survive the write.
+    uri: str
+    needed: tuple[str, ...] = ()
+    # The metadata of the stage that the new one is an update of.
+    based_on: str | None = None
+
+
+class Replacement:
+    """The steps of a write to `path`. The public ones return warnings, and can run on a worker."""
+
+    def __init__(self, system: FileSystem, path: str) -> None:
+        self._system = system
+        self._is_local = isinstance(system, LocalFileSystem)
+        self.path = real_path(path) if self._is_local else path
+        self._parent, _, name = self.path.rpartition("/")
+        self.prefix = f"{self._parent}/{hidden_prefix(name)}"
+        self._old = f"{self.prefix}.old"
+        self._journal = f"{self.prefix}.journal"
+        self._marker = f"{self.prefix}.marker"
+
+    def draft(self, token: str) -> str:
+        return f"{self.prefix}.{token}.tmp"
+
+    def draft_lock(self, token: str) -> Path:
+        """A local file that the writer of this draft keeps locked for as long as it lives."""
+        return Path(f"{self.prefix}.{token}.lock")
+
+    def prepare(self, rules: Rules) -> list[str]:
+        """Tidy up after killed writers, and refuse what `rules` forbid."""
+        self.recover()
+        self.check(rules)
+        return list(self._remove_abandoned_drafts())
+
+    def check(self, rules: Rules) -> list[str]:
+        """Refuse what `rules` forbid. Returns the files that would be replaced."""
+        within = f"{real_path(rules.uri).rstrip('/')}/"
+        for uri in rules.needed:
+            if f"{real_path(uri)}/".startswith(within):
+                raise ConfigError(
+                    f"{self.path} holds the input or another file of this job: writing there "
+                    f"would replace {uri}; write elsewhere"
+                )
+        status = self._system.status(self.path)
+        if status is None:
+            return []
+        if not rules.overwrite:
+            raise ConfigError(f"{self.path} already exists; {rules.overwrite_hint} to replace it")
+        refusal = f"{self.path} is not a saved {rules.kind}, so it stays as it is"
+        if not status.is_folder:
+            is_table = rules.kind == "table" and self.path.lower().endswith(_TABLE_FILES)
+            if status.st_size and not is_table:
+                raise ConfigError(refusal)
+            return [""]
+        files = []
+        for file in self._files(self.path):
+            if not _MEMBER[rules.kind].fullmatch(file):
+                raise ConfigError(f"{refusal}: it holds {file[1:]}")
+            files.append(file)
+        if rules.kind == "stage":
+            folders = {file.split("/")[1] for file in files if not file.startswith(("/_", "/."))}
+            if folders and not folders & {"metadata", "module"}:
+                raise ConfigError(f"{refusal}: it holds {min(folders)}")
+            self._check_unchanged(files, rules.based_on)
+        return files
+
+    def _check_unchanged(self, files: list[str], based_on: str | None) -> None:
+        if based_on is None:
+            return
+        parts = sorted(file for file in files if file.startswith("/metadata/part-"))
+        metadata = b"".join(self._system.read(self.path + part) for part in parts)
+        if parts and metadata.decode().strip() != based_on:
+            raise ConfigError(
+                f"another job changed {self.path} during this update, which was not saved; "
+                "run it again from what is there now"
+            )
+
+    def commit(self, token: str, rules: Rules) -> list[str]:
+        """Move the draft into place. If that fails, the error says where a whole folder is."""
+        system, draft = self._system, self.draft(token)
+        with self._locked():
+            self._recover()
+            if self._exists(self._old):
+                raise OSError(f"an earlier write left {self._old}; move it away or delete it")
+            old, new = self.check(rules), list(self._files(draft))
+            if not new:
+                raise OSError(f"cannot write {self.path}, as its draft {draft} has vanished")
+            status = system.status(self.path)
+            if status is not None and status.is_folder:
+                system.copy_permissions(self.path, draft)
+            whole = f"the new {rules.kind} is whole in {draft}"
+            try:
+                journal = {"draft": token, "old": old, "new": new}
+                system.write(self._journal, json.dumps(journal).encode())
+                if status is not None:
+                    system.move(self.path, self._old)
+                system.write(self._marker, b"")
+                whole = (
+                    f"the old {rules.kind} is whole in {self._old}" if old else "it is not whole"
+                )
+                system.move(draft, self.path)
+            except BaseException as error:
+                with suppress(OSError):
+                    if self._recover():  # The move had finished after all.
+                        if isinstance(error, OSError):
+                            return []
+                        raise
+                    whole = f"the old {rules.kind} is whole there" if old else "nothing is there"
+                message = f"cannot move the result to {self.path} ({error}); {whole}"
+                if isinstance(error, OSError):
+                    raise OSError(message) from error
+                error.add_note(message)
+                raise
+            try:
+                self._forget()
+            except OSError as error:
+                return [f"{self.path} is written, but {self._old} could not be removed: {error}"]
+        return []
+
+    def discard(self, token: str) -> list[str]:
+        """Remove a draft, unless a replacement that could not be undone still refers to it."""
+        with suppress(OSError):
+            if not self._exists(self._journal) or token.encode() not in self._read_journal():
+                self._system.delete(self.draft(token))
+        return []
+
+    def recover(self) -> list[str]:
+        """Wait for a replacement that is under way, or settle one that was interrupted."""
+        if not self._exists(self._journal):
+            return []
+        with self._locked():
+            self._recover()
+        return [f"a write to {self.path} was under way"]
+
+    def check_whole(self) -> None:
+        """Refuse to read a table that shows signs of being only a part of one."""
+        self.recover()
+        status = self._system.status(self.path)
+        names = set(self._system.names(self.path) if status and status.is_folder else ())
+        if "_temporary" in names and "_SUCCESS" not in names:
+            raise DataError(f"{self.path} is still being written, or its writer was killed")
+        for name in sorted(names):
+            if re.fullmatch(rf"\.{_PART}\.crc", name) and name[1:-4] not in names:
+                raise DataError(
+                    f"{self.path} has lost {name[1:-4]}; if that is meant, delete {name} too"
+                )
+
+    def _recover(self) -> bool:
+        """Settle the journal, under the lock. The result is whether its draft is now in place."""
+        system = self._system
+        try:
+            journal = json.loads(self._read_journal())
+        except ValueError:  # There is none, or it was cut short before anything moved.
+            system.delete(self._marker)
+            system.delete(self._journal)
+            return False
+        here, old, new = set(self._files(self.path)), set(journal["old"]), set(journal["new"])
+        draft, is_aside = self.draft(journal["draft"]), self._exists(self._marker)
+        if is_aside and new <= here and not self._exists(draft):
+            self._forget()
+            return True
+        aside = set(self._files(self._old))
+        is_as_left = here <= new and old <= aside if is_aside else here <= old
+        if aside and not is_as_left:
+            raise OSError(
+                f"a write to {self.path} was interrupted, and something else has changed it "
+                f"since. What it held before is in {self._old}; move that away or delete it"
+            )
+        if is_aside and here <= new:
+            system.delete(self.path)
+        system.delete(self._marker)
+        # By copies, so that the old folder stays whole if this fails too.
+        for file in sorted(aside):
+            source, target = system.status(self._old + file), system.status(self.path + file)
+            if source is not None and (target is None or target.st_size < source.st_size):
+                system.copy(self._old + file, self.path + file)
+        if is_aside and aside:
+            system.copy_permissions(self._old, self.path)
+        with suppress(OSError):  # The old folder is whole again in any case.
+            self._forget()
+            system.delete(draft)
+        return False
+
+    def _forget(self) -> None:
+        for path in (self._old, self._journal, self._marker):
+            self._system.delete(path)
+
+    def _read_journal(self) -> bytes:
+        return self._system.read(self._journal) if self._exists(self._journal) else b""
+
+    def _remove_abandoned_drafts(self) -> Iterator[str]:
+        """Remove the drafts whose writers are dead, and warn of those whose writers may be."""
+        parent = self._parent or "/"
+        names: list[str] = []
+        with suppress(OSError):
+            names = self._system.names(parent)
+        for path in sorted(f"{self._parent}/{name}" for name in names):
+            ours = re.fullmatch(rf"{re.escape(self.prefix)}\.(\w{{32}})\.(tmp|lock)", path)
+            if ours and ours[2] == "lock" and self._is_local:
+                with suppress(OSError), lock_file(Path(path), wait=False) as is_abandoned:
+                    if is_abandoned:
+                        self.discard(ours[1])
+                continue
+            is_locked = ours and self.draft_lock(ours[1]).name in names
+            is_of_old_release = re.search(r"/_[0-9a-f]{32}\.(tmp|old)$", path)
+            if (ours or is_of_old_release) and not is_locked and self._exists(path):
+                yield f"{path} was left by a write that was killed, unless that is still running"
+
+    def _locked(self) -> AbstractContextManager[None]:
+        return locked(Path(self.path) if self._is_local else RemotePath(self.path, self._system))
+
+    def _exists(self, path: str) -> bool:
+        return self._system.status(path) is not None
+
+    def _files(self, path: str) -> Iterator[str]:
+        """What to append to `path` for each file at or below it."""
+        status = self._system.status(path)
+        if status is None:
+            return
+        if not status.is_folder:
+            yield ""
+            return
+        for name in self._system.names(path):
+            if re.fullmatch(f"{_PART}|{_BOOKKEEPING}", name):  # This saves a request for each.
+                yield f"/{name}"
+            else:
+                yield from (f"/{name}{rest}" for rest in self._files(f"{path}/{name}"))
