@@ -21,7 +21,6 @@ PRIVATE = re.compile(
     r"|_dummy|_ensure_initialized|_get_metadata_to_save|_stack[tT]race|_(defaultP|p)aramMap"
     r"|__globPaths__|sparkContext"
 )
-NOT_YET_MOVED = {"spark/parquet.py", "cli/session.py"}
 
 
 def private_uses(source):
@@ -38,7 +37,7 @@ def test_private_spark_calls_are_in_one_module():
         for path in PACKAGE.rglob("*.py")
         if any(private_uses(path.read_text()))
     }
-    assert users - NOT_YET_MOVED == {"spark/internals.py"}
+    assert users == {"spark/platform/internals.py"}
 
 
 def refuse(*arguments):

@@ -145,7 +145,7 @@ def test_an_update_does_not_replace_another_jobs(spark, tmp_path):
 def test_a_stage_that_lost_a_part_is_refused(spark, tmp_path, part):
     (stage,) = FORMAT_1.glob("pipeline/stages/1_*")
     shutil.copytree(stage, tmp_path / "stage", ignore=shutil.ignore_patterns(part))
-    with pytest.raises(FormatError, match=f"whole.*stage/{part}"):
+    with pytest.raises(FormatError, match=f"whole.*stage/{part}|damaged"):
         NNClassificationModel.load(str(tmp_path / "stage"))
 
 

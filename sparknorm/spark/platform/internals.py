@@ -277,7 +277,7 @@ def source_files(df: DataFrame) -> list[str]:
     except Exception:
         uris = [unquote(uri) for uri in df.inputFiles()]
     with suppress(Exception):
-        text = df._explain_string(mode="formatted")
+        text = df._explain_string(mode="formatted")  # type: ignore[operator]
         uris += re.findall(r"^Location: \w+ ?\[(.+?)(?:, \.\.\. \d+ entries)?\]$", text, re.M)
     return uris
 
