@@ -35,13 +35,18 @@ class DataError(SparknormError, ValueError):
 
 
 class InvalidRowsError(DataError):
-    """A layer cannot use these `rows` of its batch. A stage may go on without them."""
+    """A layer cannot use these `rows` of its batch. A stage may go on without them.
 
-    def __init__(self, cause: str, rows: list[int]) -> None:
-        super().__init__(cause, rows)
-        self.cause, self.rows = cause, rows
+    `cause` describes the first of them. In a table, `column` is the one at fault.
+    """
+
+    def __init__(self, cause: str, rows: list[int], column: str | None = None) -> None:
+        super().__init__(cause, rows, column)
+        self.cause, self.rows, self.column = cause, rows, column
 
     def __str__(self) -> str:
+        if self.column is not None:
+            return f"column {self.column!r} {self.cause}"
         return f"row {self.rows[0]} {self.cause}"
 
 

@@ -53,3 +53,17 @@ def fitted(table, *arguments, **options):
 def small_net(encoder=None):
     layers = nn.Linear(None, 16), nn.BatchNorm(None), nn.ReLU(), nn.Linear(None, 2)
     return nn.Sequential(encoder or nn.TableEncoder(), *layers)
+
+
+def awkward(rows=240):
+    """Cells whose keys differ between the versions of the rules."""
+    cycles = {
+        "code": ["1.1", "1.10", "007", "7", "NA", "+7", "1e-7", None, " x "],
+        "ratio": [np.float32(0.1), np.float32(2), np.float32(1e-7), np.float32(2**60), None],
+        "day": [date(2020, 1, 1), date(2021, 5, 6), None],
+        "note": ["null 007 a a", "NA", "7 true b", "None of 007", "東京 a"],
+        "tags": [["01", "1"], ["NA"], [], None, ["x", "1.50"]],
+        "amount": ["1.50", "NA", "007", "-2e3", "True", "+3", "0.25"],
+        "seen": ["31/01/2024 3:04 PM", "null", "05/06/2023", "13.06.2023 01:02:03.1234567"],
+    }
+    return {name: [cells[i % len(cells)] for i in range(rows)] for name, cells in cycles.items()}

@@ -12,7 +12,7 @@ from sparknorm.arrays import Array
 from sparknorm.errors import DataError
 from sparknorm.nn.tables import raw
 from sparknorm.nn.tables.codings import (
-    DATE_ORDERS,
+    KEY_RULES,
     TIME_PARTS,
     Bag,
     Binned,
@@ -20,13 +20,14 @@ from sparknorm.nn.tables.codings import (
     Coding,
     Scaled,
 )
+from sparknorm.nn.tables.inference import are_categories, count_of, inferred
 from sparknorm.nn.tables.profile import (
     MOST_BINNED_ELEMENTS,
     MOST_NAMES,
     MOST_SCALED_ELEMENTS,
-    Count,
     Profile,
 )
+from sparknorm.nn.tables.spellings import SPELLING_BITS
 from sparknorm.nn.tables.tally import Tally
 
 CONSTANT, ID_LIKE, TOO_RARE = "constant", "looks like an id", "no value is frequent enough"
@@ -55,26 +56,29 @@ def choose(
     rows = max((profile["rows"].value for profile in profiles.values() if profile), default=0)
     if not rows:
         raise DataError("there are no rows to train on")
+    min_count = options.min_count or (2 if rows < 2000 else 5)
+    typed = {
+        name: inferred(name, profile, options.treatments.get(name), min_count)
+        for name, profile in profiles.items()
+    }
     # The numbers that may get bins, among which the table's allowance is shared.
     parts = sum(
-        isinstance(part, Tally) and "/" in name
-        for profile in profiles.values()
-        if raw.TEXTS not in profile  # Its parts depend on which rows came together.
+        isinstance(part, Tally) and "/" in name and ":" not in name
+        for profile, _ in typed.values()
         for name, part in profile.items()
         if "array" not in name or profile["lengths"].highest[-1] <= MOST_BINNED_ELEMENTS
     )
     affordable = min(math.isqrt(rows) // 3, _BINS_OF_A_TABLE // max(parts, 1), _MOST_BINS)
     bins = options.bins or max(affordable, _FEWEST_BINS)
-    min_count = options.min_count or (2 if rows < 2000 else 5)
     codings, left_out = [], {}
-    for name, profile in profiles.items():
-        column = _Column(name, profile, bins, min_count)
+    for name, (profile, written) in typed.items():
+        column = _Column(name, profile, written, bins, min_count)
         found = column.coding(options.treatments.get(name))
         if isinstance(found, str):
             left_out[name] = found
         else:
             codings.append(found)
-    serial = [n for n, why in left_out.items() if why == ID_LIKE and raw.NUMBERS in profiles[n]]
+    serial = [n for n, why in left_out.items() if why == ID_LIKE and raw.NUMBERS in typed[n][0]]
     if not codings and serial:  # Where there is nothing else, a count is what was meant.
         treatments = {**options.treatments, **dict.fromkeys(serial, "number")}
         return choose(profiles, replace(options, treatments=treatments))
@@ -91,11 +95,12 @@ def choose(
 class _Column:
     name: str
     profile: Profile
+    written: Mapping[str, Any]
     bins: int
     min_count: int
 
     def _count(self, part: str) -> int:
-        return int(self.profile.get(part, Count(0)).value)
+        return count_of(self.profile, part)
 
     @property
     def _present(self) -> int:
@@ -124,7 +129,7 @@ class _Column:
         if treatment == "text":
             return self._bag("words")
         if treatment == "time":
-            return self._time()
+            return self._binned("time", len(TIME_PARTS))
         if is_array:
             return self._array(treatment)
         return self._scaled("number") if treatment == "scaled" else self._binned("number", 1)
@@ -150,40 +155,12 @@ class _Column:
 
     def _text(self) -> Coding | str:
         tally = self.profile["categories"]
-        repeats = tally.repeats
-        is_frequent = tally.counts >= self.min_count
-        are_categories = (
-            repeats >= self.min_count and tally.counts[is_frequent].sum() >= 0.9 * tally.total
-        )
-        if self._covers("time") or self._date_order():
-            return self._asked("time")
-        if self._covers("number") and (self._count("fractions") or not are_categories):
-            return self._number()
-        if 2 * self._count("phrases") >= self._present and (not are_categories or tally.shift):
+        seldom_repeat = not are_categories(tally, self.min_count) or tally.shift
+        if 2 * self._count("phrases") >= self._present and seldom_repeat:
             words = self._bag("words")
             if len(words.keys):
                 return words
-        return ID_LIKE if repeats < _ID_REPEATS and self._present > 1 else self._categories()
-
-    def _date_order(self) -> str | None:
-        """The order that suits every date; of two, the one with the same day in each month."""
-        orders = [order for order in DATE_ORDERS if self._covers(order)]
-        if len(orders) > 1:
-            day = TIME_PARTS.index("day of the month")
-            orders = [order for order in orders if len(self.profile[f"{order}/{day}"].keys) == 1]
-        return orders[0] if len(orders) == 1 else None
-
-    def _time(self) -> Binned:
-        order = self._date_order()
-        if not order and not self._covers("time"):
-            raise DataError(
-                f"the dates in column {self.name!r} do not tell whether the day or the month comes "
-                "first; write them in the form 2024-01-31"
-            )
-        return self._binned("time", len(TIME_PARTS), order)
-
-    def _covers(self, reading: str) -> bool:
-        return reading in self.profile and self.profile[reading].count[0] == self._present
+        return ID_LIKE if tally.repeats < _ID_REPEATS and self._present > 1 else self._categories()
 
     def _array(self, treatment: str | None) -> Coding | str:
         lengths = self.profile["lengths"]
@@ -208,12 +185,11 @@ class _Column:
             return self._bag("entries", width)
         return self._scaled(f"scaled/{width}")
 
-    def _binned(self, reading: str, parts: int, date_order: str | None = None) -> Binned:
-        source = date_order or reading
-        tallies = [self.profile[f"{source}/{index}"] for index in range(parts)]
+    def _binned(self, reading: str, parts: int) -> Binned:
+        tallies = [self.profile[f"{reading}/{index}"] for index in range(parts)]
         edges, counts = zip(*(_bins(tally, self.bins) for tally in tallies), strict=True)
         with_nulls = [i for i, tally in enumerate(tallies) if tally.total < self._count("rows")]
-        moments = self.profile.get(source)
+        moments = self.profile.get(reading)
         is_known = moments is not None and moments.count[0]
         return Binned(
             reading=reading,
@@ -223,8 +199,8 @@ class _Column:
             variance=moments.variance()[0] if moments and is_known else None,
             edges=np.concatenate(edges),
             counts=np.concatenate(counts),
-            date_order=date_order,
             medians=np.array(list(map(_median, tallies))),
+            **self.written,
             **self._common,
         )
 
@@ -234,15 +210,30 @@ class _Column:
             is_array=part != "number",
             mean=np.nan_to_num(moments.mean),
             deviation=np.nan_to_num(moments.deviation()),
+            **self.written,
             **self._common,
         )
 
     def _keyed(self, tally: Tally) -> tuple[Array, dict[str, Any]]:
         """Which keys get a slot, and the fields that follow from that."""
         kept = tally.counts >= self.min_count
+        if not tally.shift:  # A rare spelling needs its slot, or it would count as a frequent one.
+            values = tally.keys >> SPELLING_BITS
+            kept = np.isin(values, values[kept])
         counts = np.concatenate([[tally.counts[~kept].sum()], tally.counts[kept]])
         keys = tally.keys[kept].astype(np.float64)
-        return kept, {"shift": tally.shift, "keys": keys, "counts": counts, **self._common}
+        fields = {"shift": tally.shift, "keys": keys, "counts": counts, "source": self._source}
+        return kept, {"rules": KEY_RULES, **fields, **self._common}
+
+    @property
+    def _source(self) -> str:
+        if "categories" not in self.profile:
+            return "text"
+        if raw.TIMES in self.profile:
+            return "times"
+        if self._count("typed fractions"):
+            return "fractions"
+        return "text" if self._count("other than integers") else "integers"
 
     def _categories(self) -> Coding | str:
         tally = self.profile["categories"]

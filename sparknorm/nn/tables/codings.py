@@ -16,15 +16,20 @@ from sparknorm.arrays import Array
 from sparknorm.core import checks
 from sparknorm.core.fields import buffer, config
 from sparknorm.core.module import Module
-from sparknorm.errors import DataError
+from sparknorm.errors import DataError, InvalidRowsError
 
 if TYPE_CHECKING:
-    from sparknorm.nn.tables.raw import Entries, Keys, RawColumn
+    from sparknorm.nn.tables.raw import Entries, Keys, Known, RawColumn
 
 # Up to so many categories are one-hot. The next layer's weights are then their embedding.
 MOST_ONE_HOT = 64
 TIME_PARTS = ("instant", "day of the year", "day of the month", "weekday", "time of day")
-DATE_ORDERS = ("day first", "month first")
+DATE_ORDERS = DAY_FIRST, MONTH_FIRST = "day first", "month first"
+NOTATIONS = DECIMAL_POINT, DECIMAL_COMMA = "decimal point", "decimal comma"
+# A coding keeps so many characters of a cell's text.
+MOST_NAME_LENGTH = 80
+# The version of the rules by which a value gets its key.
+KEY_RULES = 2
 
 _SECONDS_A_DAY = 86_400
 _MOST_DEVIATIONS = 8.0
@@ -61,6 +66,23 @@ class Coding(Module):
         raise NotImplementedError
 
     def code(self, column: RawColumn) -> Coded:
+        """The codes of all rows, made a bounded piece at a time."""
+        coded, invalid, cause, start = [], [], "", 0
+        for piece in column.pieces():
+            try:
+                coded.append(self._code(piece))
+            except InvalidRowsError as error:
+                cause = cause or error.cause
+                invalid += [start + row for row in error.rows]
+            start += len(piece)
+        if invalid:
+            raise InvalidRowsError(cause, invalid, self.column)
+        if len(coded) == 1:
+            return coded[0]
+        codes, pairs = zip(*coded, strict=True)
+        return Coded(np.concatenate(codes), None if pairs[0] is None else np.concatenate(pairs))
+
+    def _code(self, column: RawColumn) -> Coded:
         raise NotImplementedError
 
     def account(self) -> str:
@@ -80,7 +102,38 @@ def time_parts(seconds: Array) -> Array:
     return np.where(np.isnan(seconds)[:, None], np.nan, parts)
 
 
-class Binned(Coding):
+class _Numeric(Coding):
+    """How the fit found the column's values to be written.
+
+    Numbers as text are in the `notation`, and may carry the `unit`, a currency or percent sign.
+    The texts in `missing` count as null. Integers too close for floats count from `origin`.
+    """
+
+    notation: str | None = config(
+        checks.optional(checks.one_of(*NOTATIONS)), default=None, kw_only=True, omit_default=True
+    )
+    unit: str | None = config(
+        checks.optional(checks.text), default=None, kw_only=True, omit_default=True
+    )
+    missing: tuple[str, ...] = config(
+        checks.sequence(checks.text), default=(), kw_only=True, omit_default=True
+    )
+    origin: str | None = config(
+        checks.optional(checks.text), default=None, kw_only=True, omit_default=True
+    )
+
+    def _numbers(self, column: RawColumn) -> Array:
+        numbers = column.numbers(self.notation, self.unit or "", self.missing)
+        return (column.offsets(int(self.origin), numbers) if self.origin else numbers)[:, None]
+
+    def _as_written(self) -> str:
+        notes = [f", {note}" for note in (self.notation, self.unit) if note]
+        if self.missing:
+            notes.append(f"; {', '.join(map(repr, self.missing))} read as missing")
+        return "".join(notes)
+
+
+class Binned(_Numeric):
     """Numbers by their position among the edges of bins, which stops at the first and the last.
 
     A column has one part if it holds numbers, `TIME_PARTS` if times, and one for each element if
@@ -113,10 +166,10 @@ class Binned(Coding):
                 len(self.medians)
             )
         if self.reading == "time":
-            return time_parts(column.times(self.date_order))
-        return column.numbers()[:, None]
+            return time_parts(column.times(self.date_order, self.missing))
+        return self._numbers(column)
 
-    def code(self, column: RawColumn) -> Coded:
+    def _code(self, column: RawColumn) -> Coded:
         values = self.values(column)
         is_null = np.isnan(values)
         filled = np.where(is_null, self.medians, values)
@@ -129,9 +182,10 @@ class Binned(Coding):
         if self.reading == "time":
             parts = zip(TIME_PARTS, self.edge_counts, strict=True)
             used = ", ".join(name for name, count in parts if count > 1) or "null or not"
-            return f"time, {self.date_order}: {used}" if self.date_order else f"time: {used}"
+            what = f"time, {self.date_order}" if self.date_order else "time"
+            return f"{what}: {used}{self._as_written()}"
         what = "number" if self.reading == "number" else f"{len(self.medians)} numbers"
-        return f"{what} in {bins:,} bin{'s' * (bins != 1)}"
+        return f"{what} in {bins:,} bin{'s' * (bins != 1)}{self._as_written()}"
 
 
 def _positions(values: Array, edges: Array) -> Array:
@@ -140,7 +194,7 @@ def _positions(values: Array, edges: Array) -> Array:
     return np.asarray(bins + (values - edges[bins]) / (edges[bins + 1] - edges[bins]))
 
 
-class Scaled(Coding):
+class Scaled(_Numeric):
     """Numbers or arrays as z-scores, cut off at 8 deviations. A null stands at the mean."""
 
     is_array: bool = config(checks.flag)
@@ -154,9 +208,9 @@ class Scaled(Coding):
         """(rows, numbers), with NaN for null."""
         if self.is_array:
             return _checked(self, column.entries(), len(self.mean)).dense(len(self.mean))
-        return column.numbers()[:, None]
+        return self._numbers(column)
 
-    def code(self, column: RawColumn) -> Coded:
+    def _code(self, column: RawColumn) -> Coded:
         values = self.values(column)
         scores = (values - self.mean) / np.where(self.deviation > 0, self.deviation, 1)
         scores = np.clip(np.nan_to_num(scores), -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
@@ -164,18 +218,48 @@ class Scaled(Coding):
         return Coded(np.column_stack([np.where(self.deviation > 0, scores, 0), *flags]))
 
     def account(self) -> str:
-        return f"{len(self.mean):,} numbers, scaled" if self.is_array else "number, scaled"
+        what = f"{len(self.mean):,} numbers" if self.is_array else "number"
+        return f"{what}, scaled{self._as_written()}"
 
 
 class _Keyed(Coding):
     """Slot i + 1 belongs to the hash that, less its last `shift` bits, is `keys[i]`.
 
-    All others share slot 0. `counts` has the rows of each slot in the fit.
+    All others share slot 0. `counts` has the rows of each slot in the fit. `rules` is the version
+    of the rules that made the keys. `source` is what the fit saw: "integers" in any type, typed
+    "fractions", typed "times", or else "text".
     """
 
     shift: int = config(_COUNT)
     keys: Array = buffer()
     counts: Array = buffer(lambda m: (len(m.keys) + 1,))
+    rules: int = config(checks.integer(1), default=1, kw_only=True, omit_default=True)
+    source: str = config(
+        checks.one_of("text", "integers", "fractions", "times"),
+        default="text",
+        kw_only=True,
+        omit_default=True,
+    )
+
+    def _as_fitted(self, column: RawColumn) -> RawColumn:
+        """The column as the fit would have seen it."""
+        from sparknorm.nn.tables.first_rules import FirstRulesColumn
+        from sparknorm.nn.tables.texts import NULL_SPELLINGS
+
+        if self.rules == 1:
+            return FirstRulesColumn(column.name, column.array)
+        if self.source == "text":
+            return column
+        column = column.without(NULL_SPELLINGS)
+        return column.as_times() if self.source == "times" else column
+
+    def _known(self) -> Known | None:
+        from sparknorm.nn.tables.raw import Known
+
+        return None if self.shift else Known(self.keys, self.source == "fractions")
+
+    def is_null(self, column: RawColumn) -> Array:
+        return self._as_fitted(column).is_null()
 
     def slots(self, hashes: Array) -> Array:
         keys = (hashes >> np.uint64(self.shift)).astype(np.float64)
@@ -200,8 +284,11 @@ class Categories(_Keyed):
         slots = 1 + len(self.keys) + bool(self.nulls)
         yield Use.ONE_HOT if len(self.keys) <= MOST_ONE_HOT else Use.EMBEDDED, slots
 
-    def code(self, column: RawColumn) -> Coded:
-        found = column.single_categories()
+    def keys_in(self, column: RawColumn) -> Keys:
+        return self._as_fitted(column).single_categories(self._known())
+
+    def _code(self, column: RawColumn) -> Coded:
+        found = self.keys_in(column)
         slots = np.full(len(column), len(self.keys) + 1 if self.nulls else 0)
         slots[found.counts > 0] = self.slots(found.hashes)
         return Coded(slots[:, None])
@@ -228,9 +315,10 @@ class Bag(_Keyed):
     def keys_in(self, column: RawColumn) -> Keys:
         if self.width is not None:
             return _checked(self, column.entries(), self.width).nonzero()
-        return column.words() if self.reading == "words" else column.categories()
+        column = self._as_fitted(column)
+        return column.words() if self.reading == "words" else column.categories(self._known())
 
-    def code(self, column: RawColumn) -> Coded:
+    def _code(self, column: RawColumn) -> Coded:
         found = self.keys_in(column)
         slots = self.slots(found.hashes) - 1
         known = slots >= 0
@@ -239,8 +327,14 @@ class Bag(_Keyed):
         weights = 1 / np.sqrt(counts[rows])
         if self.largest is not None and found.values is not None:
             weights *= np.clip(found.values[known] / self.largest[slots[known]], -2, 2)
-        flags = [column.is_null()] if self.nulls else []
-        return Coded(np.column_stack([counts, *flags]), np.column_stack([slots[known], weights]))
+        slots = slots[known]
+        if self.reading == "words" and self.rules > 1:  # A long text repeats most of its words.
+            pairs, times = np.unique(rows * len(self.keys) + slots, return_counts=True)
+            rows, slots = np.divmod(pairs, max(len(self.keys), 1))
+            weights = times / np.sqrt(counts[rows])
+            counts = np.bincount(rows, minlength=len(column))
+        flags = [self.is_null(column)] if self.nulls else []
+        return Coded(np.column_stack([counts, *flags]), np.column_stack([slots, weights]))
 
     def account(self) -> str:
         what = {"words": "words", "items": "list items"}.get(self.reading)
@@ -250,7 +344,8 @@ class Bag(_Keyed):
 def _checked(coding: Coding, entries: Entries, width: int, shorter: bool = False) -> Entries:
     """`entries`, if its rows are as long as in the fit."""
     lengths = entries.lengths[entries.lengths >= 0]
-    if (wrong := lengths[lengths > width if shorter else lengths != width]).size:
+    wrong = lengths[lengths > width if shorter else lengths != width]
+    if wrong.size:
         raise DataError(
             f"column {coding.column!r} has a row of length {wrong[0]}, where {width} is expected"
         )

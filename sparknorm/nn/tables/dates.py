@@ -1,65 +1,137 @@
-"""Dates as people write them, rewritten in the ISO form that Arrow reads.
+"""Dates and times as people write them. Each text is read on its own, whatever came with it."""
 
-Each text is rewritten on its own, so its value does not depend on the rows that came with it.
-"""
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
 
-from typing import Any
-
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-_YEAR_LAST = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4})\b"
-_YEAR_FIRST = {"day first": r"\3-\2-\1", "month first": r"\3-\1-\2"}
-_MONTHS = (
-    *("jan(?:uary)?", "feb(?:ruary)?", "mar(?:ch)?", "apr(?:il)?", "may", "june?", "july?"),
-    *("aug(?:ust)?", "sep(?:t|tember)?", "oct(?:ober)?", "nov(?:ember)?", "dec(?:ember)?"),
+from sparknorm.arrays import Array
+from sparknorm.nn.tables.codings import DATE_ORDERS, DAY_FIRST
+from sparknorm.nn.tables.texts import matches
+
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_NAME = (
+    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
+)
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
+_YEAR, _MONTH, _DAY = r"(?P<year>\d{4})", rf"(?P<month>{_NAME})\.?", r"(?P<day>\d\d?)"
+_TIME = (
+    r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))? ?(?P<half>[ap]m)?"
+    r" ?(?:z|utc|gmt)?(?P<zone>[-+]\d\d(?::?\d\d)?)?"
+)
+_DATES = (
+    rf"{_YEAR}[-/.](?P<month>\d\d?)[-/.]{_DAY}",
+    rf"(?P<first>\d\d?)[-/.](?P<other>\d\d?)[-/.]{_YEAR}",
+    rf"{_WEEKDAY}{_MONTH}[- ]+{_DAY}(?:st|nd|rd|th)?,?[- ]{_YEAR}",
+    rf"{_WEEKDAY}{_DAY}(?:st|nd|rd|th|\.)?[-/ ]?{_MONTH},?[-/ ]?{_YEAR}",
+    rf"{_YEAR}[-/ ]{_MONTH}[-/ ]{_DAY}",
+    rf"{_YEAR}年(?P<month>\d\d?)月{_DAY}日",
+)
+_PATTERNS = (
+    *(rf"{date}(?:(?:t|,? +){_TIME})?" for date in _DATES),
+    rf"{_WEEKDAY}{_MONTH} +{_DAY} {_TIME} {_YEAR}",
+    r"(?P<year>(?:19|20)\d\d)[-/](?P<month>\d\d)",
+    r"(?P<month>\d\d)/(?P<year>(?:19|20)\d\d)",
+    rf"{_MONTH},?[-/ ]{_YEAR}",
+    _TIME,
+)
+_FORMS = [re.compile(pattern, re.IGNORECASE | re.ASCII) for pattern in _PATTERNS]
+_ANY_FORM = re.sub(r"\?P<\w+>", "?:", f"(?i)^(?:{'|'.join(_PATTERNS)})$")
+# Arrow takes longer to compile that pattern than Python takes to try so many texts.
+_FEW = 256
+_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]|$)")
+_ISO_DAY, _ISO_TIME = r"^[1-9]\d{3}-\d\d-\d\d", r"[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?"
+# What Arrow reads at once, for each zone of its result.
+_STRICT_ISO = {
+    None: rf"{_ISO_DAY}(?:{_ISO_TIME})?$",
+    "UTC": rf"{_ISO_DAY}{_ISO_TIME}(?:Z|[-+]\d\d:\d\d)$",
+}
+_TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+# What is meant as a date, even if its year has two digits or its zone has only a name.
+DATE_LIKE = (
+    rf"(?i)^{_WEEKDAY}(?:[0-3]?\d[-/][0-3]?\d[-/]\d\d(?:\d\d)?|[0-3]\d\.[01]\d\.\d\d(?:\d\d)?"
+    rf"|\d\d(?:\d\d)?[-/][01]?\d[-/][0-3]?\d|(?:\d\d?[-/ ]?)?{_NAME}\.?[-/ ]?\d\d(?:\d\d)?"
+    rf"|{_NAME}\.? \d\d?,? \d\d(?:\d\d)?)(?:(?:t|,? +)\d\d?[:.]\d\d.{{0,40}})?$"
 )
 
 
-def end_in_years(texts: Any) -> bool:
-    """Whether all are like 03/04/2024, which does not tell the day from the month."""
-    return bool(pc.all(pc.match_substring_regex(texts, _YEAR_LAST)).as_py())
+def read(texts: pa.Array, order: str | None) -> Array:
+    """Seconds since 1970 in UTC. NaN is for no date, and without an `order` for 03/04/2024."""
+    if len(texts) <= _FEW:
+        return np.array([_seconds(text, order) for text in texts.to_pylist()], np.float64)
+    seconds = np.full(len(texts), np.nan)
+    for zone, pattern in _STRICT_ISO.items():
+        is_iso = matches(texts, pattern)
+        with suppress(pa.ArrowInvalid):  # A day such as 30 February fails them all.
+            seconds[is_iso] = seconds_of(texts.filter(is_iso).cast(pa.timestamp("us", zone)))
+    left = np.isnan(seconds)
+    left[left] = matches(texts.filter(left), rf"^\d{{4}}-\d\d-|{_ANY_FORM}")
+    seconds[left] = [_seconds(text, order) for text in texts.filter(left).to_pylist()]
+    return seconds
 
 
-def timestamps(texts: Any, order: str | None) -> Any:
-    """Raises `ArrowInvalid` for what is no date, and without an `order` for 03/04/2024."""
+def read_in_each_order(texts: pa.Array) -> dict[str, Array]:
+    """What `read` gives for each of the `DATE_ORDERS`."""
+    is_open = matches(texts, r"^\d\d?[-/.]\d\d?[-/.]\d{4}")
+    settled = np.full(len(texts), np.nan)
+    settled[~is_open] = read(texts.filter(~is_open), None)
+    found = {order: settled.copy() for order in DATE_ORDERS}
+    if is_open.any():
+        for order, seconds in found.items():
+            day = r"\d\d?[-/.]" if order == DAY_FIRST else ""
+            has_month = is_open & matches(texts, rf"^{day}(?:0?\d|1[0-2])[-/.]")
+            seconds[has_month] = read(texts.filter(has_month), order)
+    return found
+
+
+def seconds_of(array: pa.Array) -> Array:
+    """Timestamps or durations, cut to Spark's microseconds, the same in every unit."""
+    ticks = array.cast(pa.int64()).fill_null(0).to_numpy()
+    per_second = _TICKS_A_SECOND[array.type.unit]
+    whole, rest = np.divmod(ticks, per_second)
+    seconds = whole + (rest * 10**6 // per_second) / 10**6
+    return np.where(array.is_valid().to_numpy(zero_copy_only=False), seconds, np.nan)
+
+
+def _seconds(text: str, order: str | None) -> float:
     try:
-        return _from_iso(texts)
-    except pa.ArrowInvalid:
-        return _from_iso(_rewritten(texts, _rules(order)))
+        time = _from_iso(text) or datetime.fromisoformat(_as_iso(text, order))
+    except ValueError:
+        return np.nan
+    since = (time if time.tzinfo else time.replace(tzinfo=UTC)) - _EPOCH
+    return since.days * 86_400 + since.seconds + since.microseconds / 10**6
 
 
-def _rules(order: str | None) -> list[tuple[str, str]]:
-    rules = [(_YEAR_LAST, _YEAR_FIRST[order])] if order else []
-    for number, name in enumerate(_MONTHS, 1):
-        rules += [
-            (rf"(?i)^{name}\.? (\d\d?),? (\d{{4}})\b", rf"\2-{number}-\1"),
-            (rf"(?i)^(\d\d?)[- ]{name}\.?[- ](\d{{4}})\b", rf"\2-{number}-\1"),
-        ]
-    return [
-        *rules,
-        (r"^(\d{4})[/.](\d\d?)[/.](\d\d?)\b", r"\1-\2-\3"),
-        (r"^(\d{4})-(\d)-", r"\1-0\2-"),
-        (r"^(\d{4}-\d\d)-(\d)\b", r"\1-0\2"),
-        (r"(?i) 12(:\d\d(?::\d\d)?) ?am$", r" 00\1"),
-        *((rf"(?i) 0?{hour}(:\d\d(?::\d\d)?) ?pm$", rf" {hour + 12}\1") for hour in range(1, 12)),
-        (r"(?i) (0?[1-9]|1[0-2])(:\d\d(?::\d\d)?) ?[ap]m$", r" \1\2"),
-        (r",? (\d\d?:)", r" \1"),
-        (r" (\d:)", r" 0\1"),
-    ]
+def _from_iso(text: str) -> datetime | None:
+    try:
+        return datetime.fromisoformat(text) if _ISO.match(text) else None
+    except ValueError:
+        return None
 
 
-def _from_iso(texts: Any) -> Any:
-    complete = [
-        (r"^(\d{4}-\d\d-\d\d)$", r"\1T00:00"),
-        (r"(\.\d{6})\d+", r"\1"),
-        (r"(:\d\d(?:\.\d+)?)(?: UTC)?$", r"\1Z"),
-        (r"([+-]\d\d:\d\d)Z$", r"\1"),
-    ]
-    return _rewritten(texts, complete).cast(pa.timestamp("us", "UTC"))
-
-
-def _rewritten(texts: Any, rules: list[tuple[str, str]]) -> Any:
-    for pattern, replacement in rules:
-        texts = pc.replace_substring_regex(texts, pattern, replacement)
-    return texts
+def _as_iso(text: str, order: str | None) -> str:
+    """A month alone stands for its first day, and a time alone is on the first day of 1970."""
+    match = next(filter(None, (form.fullmatch(text) for form in _FORMS)), None)
+    if match is None:
+        raise ValueError(text)
+    parts = match.groupdict("")
+    year, month, day = parts.get("year", "1970"), parts.get("month", "1"), parts.get("day", "1")
+    if "first" in parts:
+        first, other = parts["first"], parts["other"]
+        if order is None and int(first) != int(other):
+            raise ValueError(text)
+        day, month = (first, other) if order == DAY_FIRST else (other, first)
+    if month.isalpha():
+        month = str(_MONTHS.index(month[:3].lower()) + 1)
+    date = f"{year}-{month:0>2}-{day:0>2}"
+    if not parts.get("hour"):
+        return date
+    hour = int(parts["hour"])
+    if parts["half"] and hour <= 12:
+        hour = hour % 12 + 12 * (parts["half"].lower() == "pm")
+    return f"{date}T{hour:02}:{parts['minute']}:{parts['second'] or '00'}{parts['zone']}"

@@ -8,29 +8,38 @@ that its type allows.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
 from sparknorm.arrays import Array
-from sparknorm.errors import DataError
-from sparknorm.nn.tables import raw
-from sparknorm.nn.tables.codings import DATE_ORDERS, time_parts
+from sparknorm.nn.tables import dates, numerals, raw
+from sparknorm.nn.tables.codings import NOTATIONS, time_parts
 from sparknorm.nn.tables.raw import Entries, RawColumn
 from sparknorm.nn.tables.tally import Tally
+from sparknorm.nn.tables.texts import NULL_SPELLINGS, are_among, integer_hashes, matches
 from sparknorm.summaries.exact import ExactMoments
 
 # Arrays up to this length are binned element by element, and up to the next they may be scaled.
 MOST_BINNED_ELEMENTS = 256
 MOST_SCALED_ELEMENTS = 16_384
 MOST_NAMES = 256
+# Large integers that lie within this range of each other are counted from an origin.
+MOST_OFFSET_RANGE = 2.0**40
 
 _BUCKETS = 4096
-_ROWS_AT_ONCE = 1 << 16
 _DENSE_VALUES_AT_ONCE = 1 << 21
+_ORIGIN_STEP = 1 << 52
+# What people and programs write where they have no value.
+_PLACEHOLDER = (
+    r"(?i)^(?:[-?*._/\x{2013}\x{2014} ]+|n\.?[ad]\.?|n/[ad]|nil|null|none|nan|\\N|#[a-z/0]+[!?]?"
+    r"|[(<\[]?(?:unknown|missing|undefined|blank|empty|null)[)>\]]?|unk|tb[ad]|no data"
+    r"|not (?:available|applicable|known|provided|specified)|0000-00-00(?: 00:00:00)?)$"
+)
 
 
 @dataclass(frozen=True)
@@ -90,18 +99,19 @@ def profiles_of(
 ) -> dict[str, Profile]:
     """The profile of each column of a table in memory, over all rows or those that are `kept`."""
     found = {}
-    for column in raw.columns_of(table, list(treatments)):
+    columns = raw.columns_of(table, list(treatments))
+    for column, treatment in zip(columns, treatments.values(), strict=True):
         rows = column if kept is None else column.where(kept)
-        found[column.name] = merge_into({}, parts_of(rows, treatments[column.name], most_keys))
+        found[column.name] = merge_into({}, parts_of(rows, treatment, most_keys))
     return found
 
 
 def parts_of(column: RawColumn, treatment: str | None, most_keys: int) -> Parts:
     """The parts for some rows. A name may come more than once."""
-    for start in range(0, len(column), _ROWS_AT_ONCE):
-        rows = column.slice(start, _ROWS_AT_ONCE)
+    for rows in column.pieces():
+        nulls = int(rows.is_null().sum())
         yield "rows", Count(len(rows))
-        yield "nulls", Count(nulls := int(rows.is_null().sum()))
+        yield "nulls", Count(nulls)
         if nulls < len(rows):
             yield rows.holds, Count(len(rows))
             yield from _parts_of_values(rows, treatment, most_keys)
@@ -113,28 +123,130 @@ def _parts_of_values(column: RawColumn, treatment: str | None, most_keys: int) -
         yield from _categories(column, most_keys)
     elif treatment == "text":
         yield "words", Tally.of(column.words().hashes, most_keys)
+    elif holds == raw.TEXTS:
+        yield from _texts(column, treatment, most_keys)
     elif treatment == "time" or (treatment is None and holds == raw.TIMES):
-        yield from _times(column)
+        yield from _instants(column.times())
     elif holds == raw.ARRAYS:
         yield from _arrays(column, treatment, most_keys)
-    elif treatment is not None or holds != raw.TEXTS:
-        yield from _numbers(column.numbers())
     else:
+        numbers = column.numbers()
+        yield from _numbers(numbers)
+        yield from _offsets(column, numbers)
+
+
+def _categories(column: RawColumn, most_keys: int) -> Parts:
+    items = column.items
+    yield "categories", Tally.of(items.single_categories().hashes, most_keys)
+    if items is column:
+        yield "names", Names(column.category_names(MOST_NAMES))
+    _, is_number, has_fraction = items.spelled
+    yield "other than integers", _rows_with(items, ~is_number | has_fraction)
+    if items.holds == raw.NUMBERS:
+        yield "typed fractions", _rows_with(items, has_fraction)
+
+
+def _rows_with(column: RawColumn, marks: Array) -> Count:
+    """The rows that have one of the marked distinct texts."""
+    return Count(int(column.by_row(marks, False).sum()))
+
+
+def _texts(column: RawColumn, treatment: str | None, most_keys: int) -> Parts:
+    """Only all rows together tell what a text column holds, so each reading has its parts."""
+    texts = column.distinct[1]
+    if treatment is None:
         yield from _categories(column, most_keys)
         words = column.words(only_of_phrases=True)
         yield "words", Tally.of(words.hashes, most_keys)
         yield "phrases", Count(int(np.count_nonzero(words.counts)))
-        # These parts are used only if they turn out to cover every row.
-        with suppress(DataError):
-            yield from _numbers(column.numbers())
-        with suppress(DataError):
-            yield from _times(column)
+        yield "padded", _rows_with(column, matches(texts, r"^0\d+$"))
+    is_placeholder = matches(texts, _PLACEHOLDER) | are_among(texts, NULL_SPELLINGS)
+    yield "placeholders", _rows_with(column, is_placeholder)
+    if treatment != "time":
+        yield from _within("numbers", _written_numbers(column))
+    if treatment in (None, "time"):
+        yield from _within("times", _written_times(column))
 
 
-def _categories(column: RawColumn, most_keys: int) -> Parts:
-    yield "categories", Tally.of(column.categories().hashes, most_keys)
-    if column.holds not in (raw.LISTS, raw.ARRAYS):
-        yield "names", Names(column.category_names(MOST_NAMES))
+def _written_numbers(column: RawColumn) -> Parts:
+    texts = column.distinct[1]
+    (by_point, units), (by_comma, more_units) = (numerals.read(texts, n) for n in NOTATIONS)
+    yield from _by_style(column, dict(zip(NOTATIONS, (by_point, by_comma), strict=True)), _numbers)
+    is_read = ~(np.isnan(by_point) & np.isnan(by_comma))
+    yield from _cells("like", column, _matching(texts, ~is_read, numerals.QUANTITY))
+    if not is_read.any():
+        return
+    is_plain = numerals.are_plain(texts)
+    is_plain[~is_plain] = ~np.isnan(numerals.read(texts.filter(~is_plain), None)[0])
+    yield from _cells("formatted", column, is_read & ~is_plain)
+    units = np.where(np.isnan(by_point), more_units, units)
+    yield from _cells("bare", column, is_read & (units == "") & (by_point != 0))
+    for unit in set(units.tolist()) - {""}:
+        yield from _within("unit", [(unit, Names(column.category_names(1, units == unit)))])
+    yield from _offsets(column, column.by_row(np.where(is_plain, by_point, np.nan), np.nan))
+
+
+def _written_times(column: RawColumn) -> Parts:
+    texts = column.distinct[1]
+    by_order = dates.read_in_each_order(texts)
+    yield from _by_style(column, by_order, _instants)
+    is_unread = np.isnan(np.fmax(*by_order.values()))
+    yield from _cells("like", column, _matching(texts, is_unread, dates.DATE_LIKE))
+
+
+def _matching(texts: pa.Array, among: Array, pattern: str) -> Array:
+    return among & matches(texts, pattern) if among.any() else among
+
+
+def _by_style(
+    column: RawColumn, by_style: Mapping[str, Array], summarize: Callable[[Array], Parts]
+) -> Parts:
+    """For two styles of writing, and the value of each distinct text in each.
+
+    The cells on which both agree are summarized once, and the others for each style.
+    """
+    one, other = by_style.values()
+    agree, is_odd = one == other, np.isnan(one) & np.isnan(other)
+    yield from _cells("odd", column, is_odd)
+    yield from _cells("disputed", column, ~agree & ~is_odd)
+    read = {"both": np.where(agree, one, np.nan)}
+    for style, values in by_style.items():
+        read[style] = np.where(agree, np.nan, values)
+        yield from _cells(f"not {style}", column, np.isnan(values) & ~is_odd)
+    for style, values in read.items():
+        if not np.isnan(values).all():
+            yield from _within(style, summarize(column.by_row(values, np.nan)))
+
+
+def _cells(name: str, column: RawColumn, marks: Array) -> Parts:
+    """How many rows have one of the marked distinct texts, and some of those texts."""
+    if marks.any():
+        yield name, _rows_with(column, marks)
+        yield f"{name} cells", Names(column.category_names(MOST_NAMES, marks))
+
+
+def _within(group: str, parts: Iterable[tuple[str, Any]]) -> Parts:
+    return ((f"{group}:{name}", part) for name, part in parts)
+
+
+def group_of(profile: Profile, group: str) -> Profile:
+    """The parts whose names begin with that of the group and a colon, without those."""
+    prefix = f"{group}:"
+    return {k.removeprefix(prefix): part for k, part in profile.items() if k.startswith(prefix)}
+
+
+def _offsets(column: RawColumn, numbers: Array) -> Parts:
+    """For numbers that floats would merge: their distances from a round number near them."""
+    is_finite = np.isfinite(numbers)
+    finite = numbers[is_finite]
+    if not len(finite) or np.abs(finite).min() < 2.0**52 or np.abs(finite).max() > 1e38:
+        return
+    if np.ptp(finite) <= MOST_OFFSET_RANGE:
+        texts = column.where(is_finite).distinct[1].to_pylist()
+        steps = {(int(Decimal(text)) + _ORIGIN_STEP // 2) // _ORIGIN_STEP for text in texts}
+        yield "origins", Names({step: str(step * _ORIGIN_STEP) for step in sorted(steps)[:2]})
+        offsets = column.offsets(min(steps) * _ORIGIN_STEP, numbers)
+        yield from _within("offsets", _numbers(offsets))
 
 
 def _numbers(values: Array) -> Parts:
@@ -142,23 +254,14 @@ def _numbers(values: Array) -> Parts:
     yield "number/0", Tally.of_numbers(finite, _BUCKETS)
     yield "number", ExactMoments.of(finite[:, None])
     yield "fractions", Count(int(np.count_nonzero(finite != np.floor(finite))))
-    yield "distinct", Tally.of(raw.integer_hashes(finite.view(np.uint64)), _BUCKETS)
+    yield "distinct", Tally.of(integer_hashes(finite.view(np.uint64)), _BUCKETS)
 
 
-def _times(column: RawColumn) -> Parts:
-    """Only all rows together can tell the day from the month, so each order has its own parts."""
-    if not column.needs_date_order:
-        yield from _instants("time", column.times())
-        return
-    for order in DATE_ORDERS:
-        with suppress(DataError):
-            yield from _instants(order, column.times(order))
-
-
-def _instants(name: str, seconds: Array) -> Parts:
-    yield name, ExactMoments.of(seconds[:, None])
+def _instants(seconds: Array) -> Parts:
+    seconds = seconds[~np.isnan(seconds)]
+    yield "time", ExactMoments.of(seconds[:, None])
     for index, values in enumerate(time_parts(seconds).T):
-        yield f"{name}/{index}", Tally.of_numbers(values, _BUCKETS)
+        yield f"time/{index}", Tally.of_numbers(values, _BUCKETS)
 
 
 def _arrays(column: RawColumn, treatment: str | None, most_keys: int) -> Parts:

@@ -1,14 +1,13 @@
 """A column of a Spark, pandas or Arrow table, read as numbers, times, categories or words.
 
 All of them pass through Arrow and then through the same functions, which give the same values for
-every way in which a table may hold them: 7, 7.0, "7" and Decimal("7") are one number and one
-category, and NaN, None, NaT, "" and "NA" are all null.
+every way in which a table may hold them. NaN, None, NaT and empty text are null.
 """
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,29 +15,24 @@ import pyarrow.compute as pc
 
 from sparknorm.arrays import Array
 from sparknorm.core import checks
-from sparknorm.errors import DataError, SchemaError, ShapeError
-from sparknorm.hashing import GOLDEN_GAMMA, mix
-from sparknorm.nn.tables import dates
-from sparknorm.nn.tables.tally import HASH_BITS
+from sparknorm.errors import DataError, InvalidRowsError, SchemaError, ShapeError
+from sparknorm.nn.tables import dates, numerals, spellings
+from sparknorm.nn.tables.codings import MOST_NAME_LENGTH
+from sparknorm.nn.tables.conversion import TEXT, VECTOR, as_arrow
+from sparknorm.nn.tables.texts import (
+    NULL_SPELLINGS,
+    are_among,
+    integer_hashes,
+    matches,
+    places_within,
+)
 
 NUMBERS, BOOLEANS, TEXTS, TIMES = "numbers", "booleans", "text", "times"
 ARRAYS, LISTS, NULLS = "arrays", "lists of text", "nulls"
 
-_VECTOR = pa.struct(
-    {
-        "type": pa.int8(),
-        "size": pa.int32(),
-        "indices": pa.list_(pa.int32()),
-        "values": pa.list_(pa.float64()),
-    }
-)
-_TEXT = pa.large_string()
-_NO_TEXT = pa.scalar(None, _TEXT)
-# What pandas reads from a CSV file as null, while Spark keeps it as text.
-_MISSING = pa.array(
-    ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"], _TEXT
-)
-_TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_ROWS_AT_ONCE = 1 << 16
+# Of bytes of text and values of arrays. Each takes some tens of bytes while it is read.
+_SIZE_AT_ONCE = 1 << 20
 
 
 class Keys(NamedTuple):
@@ -69,10 +63,17 @@ class Entries(NamedTuple):
         return Keys(counts, integer_hashes(self.places[kept]), self.values[kept])
 
 
+class Known(NamedTuple):
+    """The sorted keys of a fit's categories, and whether it saw typed numbers with fractions."""
+
+    keys: Array
+    typed_fractions: bool
+
+
 def column_names(table: Any) -> list[str]:
     if isinstance(table, pa.Table | pa.RecordBatch):
         return list(table.schema.names)
-    if isinstance(table, Mapping) or hasattr(table, "iloc") and table.ndim == 2:  # noqa: RUF021
+    if isinstance(table, Mapping) or (hasattr(table, "iloc") and table.ndim == 2):
         return [str(name) for name in table]
     raise DataError(
         "a TableEncoder takes a pandas DataFrame, a pyarrow Table or a dict of columns, "
@@ -81,93 +82,97 @@ def column_names(table: Any) -> list[str]:
 
 
 def columns_of(table: Any, wanted: Sequence[str]) -> "list[RawColumn]":
-    """The named columns, wherever they stand."""
+    """The named columns, wherever they stand. A name that is absent may be in another case."""
     names = column_names(table)
-    uses, places = Counter(names), {name: place for place, name in enumerate(names)}
-    for name in wanted:
-        if not uses[name]:
-            raise SchemaError(f"there is no column {name!r}; {checks.suggestion(name, names)}")
-        if uses[name] > 1:
-            raise SchemaError(f"{uses[name]} columns are named {name!r}")
     if isinstance(table, pa.Table | pa.RecordBatch):
         stored = table.columns
     else:
         stored = [values for _, values in table.items()]
-    found = [RawColumn(name, _as_arrow(name, stored[places[name]])) for name in wanted]
-    if len(lengths := sorted({len(column) for column in found})) > 1:
+    places: dict[str, list[int]] = {}
+    for place, name in enumerate(names):
+        places.setdefault(name.lower(), []).append(place)
+    found = []
+    for name in map(str, wanted):
+        loose = places.get(name.lower(), [])
+        # Where "a" and "A" are both wanted, neither can stand in for the other.
+        chosen = [at for at in loose if names[at] == name] or [
+            at for at in loose if names[at] not in wanted
+        ]
+        if not chosen:
+            raise SchemaError(f"there is no column {name!r}; {checks.suggestion(name, names)}")
+        if len(chosen) > 1:
+            spelt = " or ".join(sorted({repr(names[at]) for at in chosen}))
+            raise SchemaError(f"{len(chosen)} columns are named {spelt}")
+        found.append(RawColumn(name, as_arrow(name, stored[chosen[0]])))
+    lengths = sorted({len(column) for column in found})
+    if len(lengths) > 1:
         raise DataError(f"the columns have {lengths[0]} and {lengths[-1]} rows")
     return found
 
 
-def _as_arrow(name: str, values: Any) -> Any:
-    if isinstance(values, str | bytes) or not hasattr(values, "__len__"):
-        raise DataError(f"column {name!r} needs a value for each row; put one value in a list")
-    if not isinstance(values, pa.Array | pa.ChunkedArray):
-        try:
-            values = pa.array(values, from_pandas=True)
-        except (pa.ArrowException, OverflowError, TypeError):
-            values = _from_objects(name, list(values))
-    if isinstance(values, pa.ChunkedArray):
-        values = values.cast(_TEXT) if pa.types.is_string(values.type) else values
-        values = values.combine_chunks()
-    return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
-
-
-def _from_objects(name: str, items: list[Any]) -> Any:
-    """Spark's Vectors, nested NumPy arrays, or single values of mixed types, as text."""
-    items = [None if _is_missing(item) else item for item in items]
-    if any(hasattr(item, "toArray") for item in items):
-        return pa.array([None if item is None else _vector(item) for item in items], _VECTOR)
-    if all(item is None or isinstance(item, list | np.ndarray) for item in items):
-        return pa.array([None if item is None else np.ravel(item).tolist() for item in items])
-    if odd := [item for item in items if isinstance(item, Mapping | list | np.ndarray | set)]:
-        raise SchemaError(f"column {name!r} holds {odd[0]!r:.60}, which cannot be encoded")
-    return pa.array([None if item is None else str(item) for item in items], _TEXT)
-
-
-def _is_missing(item: Any) -> bool:
-    is_nan = isinstance(item, float | np.floating) and item != item
-    return item is None or is_nan or type(item).__name__ in ("NAType", "NaTType")
-
-
-def _vector(item: Any) -> dict[str, Any]:
-    if hasattr(item, "indices"):
-        return {"type": 0, "size": item.size, "indices": item.indices, "values": item.values}
-    return {"type": 1, "values": np.asarray(item, np.float64)}
-
-
 class RawColumn:
-    """Each reading takes every type that can mean it, and otherwise names the column."""
+    """Each reading takes every type that can mean it, and otherwise names the column.
 
-    def __init__(self, name: str, array: Any) -> None:
+    A cell that cannot be read raises `InvalidRowsError`, with all rows that have such a cell.
+    """
+
+    def __init__(self, name: str, array: pa.Array) -> None:
         self.name = name
-        self._array = array
+        self.array = array
 
     def __len__(self) -> int:
-        return len(self._array)
+        return len(self.array)
 
-    def slice(self, start: int, rows: int) -> "RawColumn":
-        return RawColumn(self.name, self._array.slice(start, rows))
+    def _with(self, array: pa.Array) -> Self:
+        return type(self)(self.name, array)
 
-    def where(self, kept: Array) -> "RawColumn":
+    def slice(self, start: int, rows: int) -> Self:
+        return self._with(self.array.slice(start, rows))
+
+    def where(self, kept: Array) -> Self:
         if kept.shape != (len(self),):
             raise ShapeError(f"there are {len(self)} rows, but marks of shape {kept.shape}")
-        return RawColumn(self.name, self._array.filter(pa.array(kept)))
+        return self._with(self.array.filter(pa.array(kept)))
+
+    def pieces(self) -> Iterator[Self]:
+        """Consecutive slices, bounded in rows and in size. Only a single row can be larger."""
+        if len(self) <= _ROWS_AT_ONCE and self.array.nbytes <= _SIZE_AT_ONCE:
+            yield self
+            return
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            rows = self.slice(start, _ROWS_AT_ONCE)
+            ends, first = np.append(0, np.cumsum(rows._sizes())), 0
+            while first < len(rows):
+                fitting = int(np.searchsorted(ends, ends[first] + _SIZE_AT_ONCE, "right")) - 1
+                count = max(fitting - first, 1)
+                yield rows.slice(first, count)
+                first += count
+
+    def _sizes(self) -> Array:
+        """The bytes of text, or else the values, that each row has."""
+        if self.holds == TEXTS:
+            return np.asarray(pc.binary_length(self.array).fill_null(0).to_numpy())
+        if pa.types.is_struct(self.array.type):
+            return self._with(self.array.field("values"))._sizes()
+        if not _is_list(self.array.type):
+            return np.ones(len(self), np.int64)
+        counts, items = self._flat()
+        return counts if self.holds == ARRAYS else _sums(self._with(items)._sizes() + 1, counts)
 
     @cached_property
     def holds(self) -> str:
         """What the type says that the column holds."""
-        kind, types = self._array.type, pa.types
-        if types.is_struct(kind) and {f.name for f in kind} == {f.name for f in _VECTOR}:
+        kind, types = self.array.type, pa.types
+        if types.is_struct(kind) and {f.name for f in kind} == {f.name for f in VECTOR}:
             return ARRAYS
         if _is_list(kind):
-            items = RawColumn(self.name, self._flat()[1]).holds
-            return LISTS if items in (TEXTS, TIMES) else ARRAYS
+            items = self._with(pa.nulls(0, kind.value_type)).holds
+            return LISTS if items in (TEXTS, TIMES, LISTS) else ARRAYS
         tests = {
             NULLS: [types.is_null],
             BOOLEANS: [types.is_boolean],
             NUMBERS: [types.is_integer, types.is_floating, types.is_decimal, types.is_duration],
-            TEXTS: [types.is_string, types.is_large_string, lambda _: str(kind) == "string_view"],
+            TEXTS: [types.is_string, types.is_large_string],
             TIMES: [types.is_timestamp, types.is_date],
         }
         for holds, checks_of_type in tests.items():
@@ -177,39 +182,68 @@ class RawColumn:
 
     @property
     def holds_integer_lists(self) -> bool:
-        return _is_list(self._array.type) and pa.types.is_integer(self._flat()[1].type)
+        return _is_list(self.array.type) and pa.types.is_integer(self._flat()[1].type)
 
     @property
-    def needs_date_order(self) -> bool:
-        return self.holds == TEXTS and dates.end_in_years(self._distinct[1])
+    def items(self) -> Self:
+        """The column itself, or the values in its lists."""
+        return self._with(self._flat()[1]) if _is_list(self.array.type) else self
 
     def is_null(self) -> Array:
         if self.holds == TEXTS:
-            return np.asarray(self._distinct[0] < 0)
-        return np.asarray(self._array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False))
+            return np.asarray(self.distinct[0] < 0)
+        return np.asarray(self.array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False))
+
+    def without(self, texts: tuple[str, ...]) -> Self:
+        """With null in place of these texts."""
+        if self.holds != TEXTS:
+            return self
+        is_listed = self.by_row(are_among(self.distinct[1], texts), False)
+        if not is_listed.any():
+            return self
+        return self._with(pc.if_else(is_listed, pa.scalar(None, self.array.type), self.array))
 
     def _expect(self, wanted: str, *usable: str) -> bool:
         """Whether there is any value to read. Nulls suit every reading, whatever their type."""
-        if self._array.null_count == len(self):
+        if self.array.null_count == len(self):
             return False
         if self.holds not in usable:
             raise SchemaError(f"column {self.name!r} holds {self.holds}, where {wanted} are needed")
         return True
 
-    def numbers(self) -> Array:
-        """Float64, with NaN for null. A boolean is 0 or 1, and a duration counts seconds."""
+    def numbers(
+        self, notation: str | None = None, unit: str = "", missing: tuple[str, ...] = ()
+    ) -> Array:
+        """Float64, with NaN for null. A boolean is 0 or 1, and a duration counts seconds.
+
+        A text is in this `notation` and may carry this `unit`, or it is one of the `missing`.
+        """
         if not self._expect(NUMBERS, NUMBERS, BOOLEANS, TEXTS):
             return np.full(len(self), np.nan)
-        array = self._array
-        if self.holds == TEXTS:
-            return self._parsed(_text_as_numbers, "a number")
+        array = self.array
+        if self.holds == TEXTS or unit == "%":
+            values, units = numerals.read(
+                self.distinct[1], notation if self.holds == TEXTS else None
+            )
+            # 0.5 may mean half a percent or fifty, but an amount is the same without its currency.
+            fits = (units == unit) | (values == 0 if unit == "%" else units == "")
+            form = f" in {unit}" * bool(unit) + f" with a {notation}" * bool(notation)
+            return self._checked(np.where(fits, values, np.nan), missing, f"a number{form}")
         if pa.types.is_duration(array.type):
-            return _seconds(array)
+            return dates.seconds_of(array)
         if pa.types.is_decimal(array.type):
             array = array.cast(pa.string())  # Arrow's direct cast may be off in the last bit.
         return _floats(array)
 
-    def times(self, order: str | None = None) -> Array:
+    def offsets(self, origin: int, numbers: Array) -> Array:
+        """The column's `numbers` less `origin`, subtracted before they are rounded to floats."""
+        texts = self.distinct[1]
+        is_plain, exact = numerals.are_plain(texts), np.full(len(texts), np.nan)
+        exact[is_plain] = [Decimal(text) - origin for text in texts.filter(is_plain).to_pylist()]
+        exact = self.by_row(exact, np.nan)
+        return np.where(np.isnan(exact), numbers - float(origin), exact)
+
+    def times(self, order: str | None = None, missing: tuple[str, ...] = ()) -> Array:
         """Seconds since 1970 in UTC, with NaN for null. A time without a zone is in UTC.
 
         `order` is one of `DATE_ORDERS`, and says how to read a text such as 03/04/2024.
@@ -218,88 +252,141 @@ class RawColumn:
             return np.full(len(self), np.nan)
         if self.holds == TEXTS:
             form = f"with the {order}" if order else "in the form 2024-01-31 12:00:00"
-            return self._parsed(
-                lambda texts: _seconds(dates.timestamps(texts, order)), f"a date or a time {form}"
-            )
-        is_date = pa.types.is_date(self._array.type)
-        return _seconds(self._array.cast(pa.timestamp("ms")) if is_date else self._array)
+            seconds = dates.read(self.distinct[1], order)
+            return self._checked(seconds, missing, f"a date or a time {form}")
+        is_date = pa.types.is_date(self.array.type)
+        return dates.seconds_of(self.array.cast(pa.timestamp("ms")) if is_date else self.array)
 
-    def _parsed(self, parse: Callable[[Any], Array], expected: str) -> Array:
-        places, texts = self._distinct
-        # Most text is neither number nor date, and its first value shows that.
-        if not _can(parse, texts[:1]):
-            texts = texts[:1]
-        try:
-            return np.append(parse(texts), np.nan)[places]
-        except pa.ArrowInvalid:
-            while len(texts) > 1:  # Halve the texts down to the first that is at fault.
-                first, second = texts[: len(texts) // 2], texts[len(texts) // 2 :]
-                texts = second if _can(parse, first) else first
-            raise DataError(
-                f"column {self.name!r} holds {texts[0].as_py()!r:.60}, which is not {expected}"
-            ) from None
+    def as_times(self) -> Self:
+        """With timestamps in place of text."""
+        if self.holds != TEXTS:
+            return self
+        ticks = pa.array(np.round(self.times() * 10**6), from_pandas=True)
+        return self._with(ticks.cast(pa.int64(), safe=False).cast(pa.timestamp("us")))
+
+    def _checked(self, values: Array, missing: tuple[str, ...], expected: str) -> Array:
+        """Each row's value, if the distinct texts that gave NaN are all meant as missing."""
+        is_unread = np.isnan(values)
+        if is_unread.any():
+            names = pc.utf8_slice_codeunits(self.distinct[1], 0, MOST_NAME_LENGTH)
+            is_unread &= ~are_among(names, NULL_SPELLINGS + missing)
+        if is_unread.any():
+            self._refuse(is_unread, f"which is not {expected}")
+        return self.by_row(values, np.nan)
+
+    def _refuse(self, is_invalid: Array, reason: str) -> NoReturn:
+        places, texts = self.distinct
+        rows = np.flatnonzero(self.by_row(is_invalid, False)).tolist()
+        cell = texts[places[rows[0]]].as_py()
+        shown = repr(cell[:60]) if self.holds == TEXTS else cell
+        raise InvalidRowsError(f"holds {shown}, {reason}", rows, self.name)
+
+    def by_row(self, values: Array, null: object) -> Array:
+        """From a value for each distinct text to one for each row."""
+        return np.asarray(np.append(values, np.array(null, values.dtype))[self.distinct[0]])
 
     @cached_property
-    def _distinct(self) -> tuple[Array, Any]:
-        """Each row's place among the different texts, or -1 for null; and those texts."""
-        array = self._array
+    def distinct(self) -> tuple[Array, pa.Array]:
+        """Each row's place among the different values, or -1 for null; and those as text."""
         if not self._expect("single values", NUMBERS, BOOLEANS, TEXTS, TIMES):
-            array = pa.nulls(len(self), _TEXT)
-        elif self.holds == TIMES:
-            array = pa.array(self.times(), from_pandas=True)
-        if not pa.types.is_floating(array.type):
-            array = array.cast(_TEXT)
-        encoded = array.dictionary_encode()
-        places = encoded.indices.fill_null(-1).to_numpy()
-        texts = _canonical(encoded.dictionary)
+            return np.full(len(self), -1), pa.array([], TEXT)
+        encoded = self.array.dictionary_encode()
+        texts = self._as_texts(encoded.dictionary)
         is_null = np.append(texts.is_null().to_numpy(zero_copy_only=False), True)
-        return np.where(is_null, -1, np.cumsum(~is_null) - 1)[places], texts.drop_null()
+        places = np.where(is_null, -1, np.cumsum(~is_null) - 1)
+        return places[encoded.indices.fill_null(-1).to_numpy()], texts.drop_null()
 
-    def categories(self) -> Keys:
-        """The hash of each row's value, or of each item of its list."""
-        if _is_list(self._array.type):
-            counts, items = self._flat()
-            found = RawColumn(self.name, items).categories()
-            kept = np.concatenate([[0], np.cumsum(found.counts)])
-            return Keys(np.diff(kept[np.concatenate([[0], np.cumsum(counts)])]), found.hashes)
-        return self.single_categories()
+    def _as_texts(self, values: pa.Array) -> pa.Array:
+        """The text that stands for each value, or null."""
+        if self.holds == TIMES:
+            return pa.array(map(_written_time, self._with(values).times()), TEXT)
+        if self.holds == NUMBERS:
+            is_duration = pa.types.is_duration(values.type)
+            texts = spellings.written(pa.array(dates.seconds_of(values)) if is_duration else values)
+            return _respelled(texts, {"nan": None})
+        texts = pc.utf8_trim_whitespace(values.cast(TEXT))
+        booleans = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
+        return _respelled(texts, {"": None, **booleans})
 
-    def single_categories(self) -> Keys:
-        """The hash of each row's value."""
-        places, texts = self._distinct
-        return Keys((places >= 0).astype(np.int64), _text_hashes(texts)[places[places >= 0]])
+    @cached_property
+    def spelled(self) -> spellings.Spelled:
+        """The keys of the distinct texts."""
+        return spellings.spelled(self.distinct[1])
 
-    def category_names(self, most: int) -> dict[int, str]:
-        """The texts with the smallest hashes."""
-        texts = self._distinct[1]
-        hashes, places = np.unique(_text_hashes(texts), return_index=True)
-        names = texts.take(pa.array(places[:most])).to_pylist()
-        return {key: name[:80] for key, name in zip(hashes.tolist(), names, strict=False)}
+    def _keys(self, known: Known | None) -> Array:
+        """The key of each distinct text, or the `known` one that spells the same number."""
+        keys, is_number, has_fraction = self.spelled
+        if self.holds == NUMBERS and pa.types.is_floating(self.array.type):
+            sizes = np.abs(_floats(self.distinct[1]))
+            exact_bits = 53 if self.array.type == pa.float64() else 24
+            is_rounded = (sizes >= 2.0**exact_bits) & (sizes <= 2.0**64)
+            if is_rounded.any():
+                remedy = "give the column as integers (Int64 in pandas) or as text"
+                self._refuse(is_rounded, f"a float too large to tell ids apart; {remedy}")
+        if known is None or not len(known.keys) or not is_number.any():
+            return keys
+        count, first = spellings.same_values(keys, known.keys.astype(np.uint64))
+        if self.holds == TEXTS:
+            # Between two texts, 1.1 and 1.10 are different codes.
+            is_number = is_number & (known.typed_fractions | ~has_fraction)
+        elif not known.typed_fractions and (count > 1).any():
+            remedy = "give the column as text"
+            self._refuse(count > 1, f"a number that the fit saw in several spellings; {remedy}")
+        return np.where(is_number & (count == 1), first, keys)
+
+    def categories(self, known: Known | None = None) -> Keys:
+        """The key of each row's value, or of each item of its list."""
+        if not _is_list(self.array.type):
+            return self.single_categories(known)
+        counts, items = self._flat()
+        try:
+            found = self._with(items).single_categories(known)
+        except InvalidRowsError as error:
+            rows = np.unique(np.repeat(np.arange(len(self)), counts)[error.rows])
+            raise InvalidRowsError(error.cause, rows.tolist(), self.name) from None
+        return Keys(_sums(found.counts, counts), found.hashes)
+
+    def single_categories(self, known: Known | None = None) -> Keys:
+        """The key of each row's value."""
+        places = self.distinct[0]
+        return Keys((places >= 0).astype(np.int64), self._keys(known)[places[places >= 0]])
+
+    def category_names(self, most: int, among: Array | None = None) -> dict[int, str]:
+        """The distinct texts with the smallest keys, of all or of those that `among` marks."""
+        keys = self.spelled.keys
+        places = np.arange(len(keys)) if among is None else np.flatnonzero(among)
+        smallest, firsts = np.unique(keys[places], return_index=True)
+        names = self.distinct[1].take(places[firsts[:most]]).to_pylist()
+        pairs = zip(smallest[:most].tolist(), names, strict=True)
+        return {key: name[:MOST_NAME_LENGTH] for key, name in pairs}
 
     def words(self, *, only_of_phrases: bool = False) -> Keys:
-        """The hashes of the words in lower case. A Chinese or Japanese character is a word."""
-        places, texts = self._distinct
-        spaced = pc.replace_substring_regex(texts, r"([\p{Han}\p{Hiragana}\p{Katakana}])", r" \1 ")
+        """The keys of the words in lower case. A Chinese or Japanese character is a word."""
+        places, texts = self.distinct
+        spaced = texts
+        if not pc.all(pc.string_is_ascii(texts)).as_py():
+            ideograph = r"([\p{Han}\p{Hiragana}\p{Katakana}])"
+            spaced = pc.replace_substring_regex(texts, ideograph, r" \1 ")
         if only_of_phrases:
-            spaced = pc.if_else(pc.match_substring_regex(spaced, r"\s"), spaced, _NO_TEXT)
+            spaced = pc.if_else(matches(spaced, r"\s"), spaced, pa.scalar(None, TEXT))
         letters = pc.replace_substring_regex(pc.utf8_lower(spaced), r"[^\p{L}\p{M}\p{N}]+", " ")
-        by_text = RawColumn(self.name, pc.split_pattern(letters, " ")).categories()
+        by_text = self._with(pc.split_pattern(letters, " ")).categories()
         counts = np.append(by_text.counts, 0)[places]
         starts = np.append(np.cumsum(by_text.counts) - by_text.counts, 0)[places]
-        return Keys(counts, by_text.hashes[np.repeat(starts, counts) + _places_within(counts)])
+        return Keys(counts, by_text.hashes[np.repeat(starts, counts) + places_within(counts)])
 
     def entries(self) -> Entries:
         """Arrays or Vectors, which stay as sparse as they are."""
         if not self._expect("arrays of numbers", ARRAYS):
             nothing = np.empty(0, np.int64)
             return Entries(np.full(len(self), -1), nothing, nothing, np.empty(0))
-        is_present = self._array.is_valid().to_numpy(zero_copy_only=False)
+        is_present = self.array.is_valid().to_numpy(zero_copy_only=False)
         fields = {}
-        if pa.types.is_struct(self._array.type):
-            parts = zip(self._array.type, self._array.flatten(), strict=True)
+        if pa.types.is_struct(self.array.type):
+            parts = zip(self.array.type, self.array.flatten(), strict=True)
             fields = {field.name: RawColumn(self.name, part) for field, part in parts}
         counts, values = fields.get("values", self)._flat()
-        lengths, places = counts, _places_within(counts)
+        lengths, places = counts, places_within(counts)
         if fields:
             kinds = fields["type"].numbers()
             is_present = is_present & ~np.isnan(kinds)
@@ -313,78 +400,37 @@ class RawColumn:
         numbers = RawColumn(self.name, values).numbers()
         return Entries(np.where(is_present, lengths, -1), rows, places, numbers)
 
-    def _flat(self) -> tuple[Array, Any]:
+    def _flat(self) -> tuple[Array, pa.Array]:
         """For lists of any depth: how many single values each row has, and all those values."""
-        values, ends = self._array, np.arange(len(self) + 1)
+        values, ends = self.array, np.arange(len(self) + 1)
         while _is_list(values.type):
             lengths = pc.list_value_length(values).fill_null(0).to_numpy()
             values, ends = values.flatten(), np.concatenate([[0], np.cumsum(lengths)])[ends]
         return np.diff(ends), values
 
 
-def integer_hashes(values: Array) -> Array:
-    return mix(values.astype(np.uint64) + GOLDEN_GAMMA) >> np.uint64(64 - HASH_BITS)
+def _sums(values: Array, counts: Array) -> Array:
+    """The sum of each run of these lengths."""
+    totals = np.append(0, np.cumsum(values))
+    return np.asarray(np.diff(totals[np.append(0, np.cumsum(counts))]))
 
 
-def _text_hashes(texts: Any) -> Array:
-    """The sum of a hash of each byte and its place, mixed. Saved models depend on it."""
-    if not len(texts):
-        return np.empty(0, np.uint64)
-    _, offsets, content = texts.cast(_TEXT).buffers()
-    ends = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
-    letters = np.frombuffer(content, np.uint8)[ends[0] : ends[-1]]
-    terms = mix((_places_within(np.diff(ends)) << 8 | letters).astype(np.uint64) + GOLDEN_GAMMA)
-    return integer_hashes(np.add.reduceat(terms, ends[:-1] - ends[0]))
+def _respelled(texts: pa.Array, changes: Mapping[str, str | None]) -> pa.Array:
+    places = pc.index_in(texts, pa.array(list(changes), TEXT))
+    if places.null_count == len(texts):
+        return texts
+    return pc.if_else(places.is_null(), texts, pa.array(changes.values(), TEXT).take(places))
 
 
-def _places_within(counts: Array) -> Array:
-    """0, 1, 2, ... for each run of these lengths."""
-    return np.asarray(np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
+def _written_time(seconds: float) -> str:
+    whole, rest = divmod(seconds, 1)
+    time = np.datetime64(int(whole), "s") + np.timedelta64(round(rest * 10**6), "us")
+    return str(time).replace("T", " ").removesuffix(".000000").removesuffix(" 00:00:00")
 
 
-def _canonical(values: Any) -> Any:
-    """Text as it would be after a reader of CSV files had parsed it and it was written again."""
-    if pa.types.is_floating(values.type):
-        numbers = _floats(values)
-        is_whole = (np.abs(numbers) < 2.0**63) & (numbers == np.floor(numbers))
-        whole = pa.array(np.where(is_whole, numbers, 0).astype(np.int64)).cast(_TEXT)
-        values = pc.if_else(is_whole, whole, pa.array(numbers, from_pandas=True).cast(_TEXT))
-    texts = pc.utf8_trim_whitespace(values)
-    for pattern, plain in (
-        (r"^(-?)0*(\d+)(?:\.0*|(\.\d*[1-9])0*)?$", r"\1\2\3"),
-        ("^(?:True|TRUE)$", "true"),
-        ("^(?:False|FALSE)$", "false"),
-    ):
-        texts = pc.replace_substring_regex(texts, pattern, plain)
-    return pc.if_else(pc.is_in(texts, _MISSING), _NO_TEXT, texts)
-
-
-def _text_as_numbers(texts: Any) -> Array:
-    for word, digit in ("^true$", "1"), ("^false$", "0"):
-        texts = pc.replace_substring_regex(texts, word, digit)
-    return _floats(texts)
-
-
-def _can(parse: Callable[[Any], Array], texts: Any) -> bool:
-    try:
-        parse(texts)
-    except pa.ArrowInvalid:
-        return False
-    return True
-
-
-def _floats(array: Any) -> Array:
+def _floats(array: pa.Array) -> Array:
     return np.asarray(array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 
-def _seconds(array: Any) -> Array:
-    """Timestamps or durations, cut to Spark's microseconds, the same in every unit."""
-    ticks = array.cast(pa.int64()).fill_null(0).to_numpy()
-    per_second = _TICKS_A_SECOND[array.type.unit]
-    whole, rest = np.divmod(ticks, per_second)
-    seconds = whole + (rest * 10**6 // per_second) / 10**6
-    return np.where(array.is_valid().to_numpy(zero_copy_only=False), seconds, np.nan)
-
-
-def _is_list(kind: Any) -> bool:
+def _is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
