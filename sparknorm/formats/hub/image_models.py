@@ -269,9 +269,13 @@ def _timm_settings(config: Settings) -> Settings:
     settings: Settings = config["pretrained_cfg"] | {
         key: config[key] for key in keys if key in config
     }
-    arguments = config.get("model_args", {})
-    is_flexible = arguments.get("dynamic_img_size") or arguments.get("strict_img_size") is False
-    if arguments.get("img_size") and settings.get("fixed_input_size") and not is_flexible:
+    arguments = config.get("model_args") or {}
+    is_flexible = arguments.get("dynamic_img_size") or arguments.get("use_naflex")
+    if is_flexible or arguments.get("strict_img_size") is False:
+        settings["fixed_input_size"] = False
+    if "num_classes" in arguments:
+        settings["num_classes"] = arguments["num_classes"]
+    if arguments.get("img_size") and settings.get("fixed_input_size"):
         size = np.broadcast_to(arguments["img_size"], 2).tolist()
         settings["input_size"] = [settings["input_size"][0], *size]
     return settings
@@ -310,7 +314,7 @@ def _timm_torch_model(repository: Repository, config: Settings, settings: Settin
         # The entry point, since `create_model` has arguments that would open a checkpoint.
         build = timm.models.model_entrypoint(architecture.partition(".")[0])
         model = build(
-            pretrained=False, pretrained_cfg=dict(settings), **config.get("model_args", {})
+            pretrained=False, pretrained_cfg=dict(settings), **config.get("model_args") or {}
         )
         loader = importlib.import_module("safetensors.torch")
         model.load_state_dict(loader.load_file(repository.path("model.safetensors")))
