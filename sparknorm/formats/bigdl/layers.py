@@ -8,40 +8,40 @@ from typing import Any
 from sparknorm import nn
 from sparknorm.arrays import Array
 from sparknorm.errors import FormatError
-from sparknorm.formats.bigdl.saved import Saved
+from sparknorm.formats.bigdl.saved import SavedModule
 from sparknorm.formats.guards import check_window
 
 _NHWC = 1
 _MAX_AXES = 32
 
 
-def _is_channels_last(saved: Saved) -> bool:
+def _is_channels_last(saved: SavedModule) -> bool:
     return _NHWC in (saved.attributes.get("format"), saved.attributes.get("dataFormat"))
 
 
-def _in_saved_format(saved: Saved, layer: nn.Module) -> nn.Module:
+def _in_saved_format(saved: SavedModule, layer: nn.Module) -> nn.Module:
     if not _is_channels_last(saved):
         return layer
     return nn.Sequential(nn.Permute((0, 3, 1, 2)), layer, nn.Permute((0, 2, 3, 1)))
 
 
-def _pair(saved: Saved, prefix: str) -> tuple[int, int]:
+def _pair(saved: SavedModule, prefix: str) -> tuple[int, int]:
     pair = saved[f"{prefix}H"], saved[f"{prefix}W"]
     check_window(pair)
     return pair
 
 
-def _padding(saved: Saved) -> tuple[int, int] | str:
+def _padding(saved: SavedModule) -> tuple[int, int] | str:
     return "same" if _pair(saved, "pad") == (-1, -1) else _pair(saved, "pad")
 
 
-def _linear(saved: Saved) -> nn.Module:
+def _linear(saved: SavedModule) -> nn.Module:
     weight, bias = saved.weight_and_bias(saved["withBias"])
     outputs, inputs = weight.shape
     return nn.Linear(inputs, outputs, bias is not None, weight_init=weight, bias_init=bias)
 
 
-def _batch_norm(saved: Saved) -> nn.Module:
+def _batch_norm(saved: SavedModule) -> nn.Module:
     mean = saved.array("runningMean")
     weight, bias = saved.weight_and_bias() if saved["affine"] else (None, None)
     layer = nn.BatchNorm(
@@ -72,7 +72,7 @@ def _filtering(
     )
 
 
-def _convolution(saved: Saved) -> nn.Module:
+def _convolution(saved: SavedModule) -> nn.Module:
     weight, bias = saved.weight_and_bias(saved.attributes.get("withBias", True))
     if _is_channels_last(saved):
         weight = weight.transpose(0, 4, 3, 1, 2)
@@ -85,7 +85,7 @@ def _convolution(saved: Saved) -> nn.Module:
     return _in_saved_format(saved, _filtering(nn.Convolution, channels, weight, bias, **window))
 
 
-def _dilated_convolution(saved: Saved) -> nn.Module:
+def _dilated_convolution(saved: SavedModule) -> nn.Module:
     return _filtering(
         nn.Convolution,
         (saved["nInputPlane"], saved["nOutputPlane"]),
@@ -96,7 +96,7 @@ def _dilated_convolution(saved: Saved) -> nn.Module:
     )
 
 
-def _full_convolution(saved: Saved) -> nn.Module:
+def _full_convolution(saved: SavedModule) -> nn.Module:
     inputs, outputs, *window, groups = saved["intParams"]
     check_window(window)
     stride_w, stride_h, pad_w, pad_h, extra_w, extra_h = window[2:]
@@ -112,7 +112,7 @@ def _full_convolution(saved: Saved) -> nn.Module:
     )
 
 
-def _pooling(saved: Saved, ceil: bool) -> dict[str, Any]:
+def _pooling(saved: SavedModule, ceil: bool) -> dict[str, Any]:
     padding = _padding(saved)
     return {
         "kernel_size": _pair(saved, "k"),
@@ -122,11 +122,11 @@ def _pooling(saved: Saved, ceil: bool) -> dict[str, Any]:
     }
 
 
-def _max_pool(saved: Saved) -> nn.Module:
+def _max_pool(saved: SavedModule) -> nn.Module:
     return _in_saved_format(saved, nn.MaxPool(**_pooling(saved, saved["ceil_mode"])))
 
 
-def _average_pool(saved: Saved) -> nn.Module:
+def _average_pool(saved: SavedModule) -> nn.Module:
     window = _pooling(saved, saved["ceilMode"])
     layer: nn.Module
     if saved["globalPooling"]:
@@ -164,7 +164,7 @@ def _scale(weight: Array, bias: Array | None = None) -> nn.Module:
     )
 
 
-def _shift(saved: Saved) -> nn.Module:
+def _shift(saved: SavedModule) -> nn.Module:
     (bias,) = saved.parameters(1)
     if bias.size == 1:
         return nn.Power(shift=bias.item())
@@ -172,49 +172,49 @@ def _shift(saved: Saved) -> nn.Module:
     return layer.set_multipliers("weight", lr_mult=0, decay_mult=0)
 
 
-def _normalize(saved: Saved, scale: Array | None = None) -> nn.Module:
+def _normalize(saved: SavedModule, scale: Array | None = None) -> nn.Module:
     p = math.inf if saved["p"] == sys.float_info.max else saved["p"]
     return nn.Normalize(p, saved["eps"], scale=scale)
 
 
-def _normalize_scale(saved: Saved) -> nn.Module:
+def _normalize_scale(saved: SavedModule) -> nn.Module:
     (scale,) = saved.parameters(1)
     if _channel_axis(scale) % max(scale.ndim, 2) != 1:
         raise FormatError(f"its size {scale.shape} must be one value, or one per channel")
     return _normalize(saved, scale.ravel())
 
 
-def _cross_map_lrn(saved: Saved) -> nn.Module:
+def _cross_map_lrn(saved: SavedModule) -> nn.Module:
     return _in_saved_format(saved, nn.LRN(saved["size"], saved["alpha"], saved["beta"], saved["k"]))
 
 
-def _within_channel_lrn(saved: Saved) -> nn.Module:
+def _within_channel_lrn(saved: SavedModule) -> nn.Module:
     return nn.LRN(saved["size"], saved["alpha"], saved["beta"], within_channel=True)
 
 
-def _prelu(saved: Saved) -> nn.Module:
+def _prelu(saved: SavedModule) -> nn.Module:
     (weight,) = saved.parameters(1)
     return nn.PReLU(weight.size, weight_init=weight)
 
 
-def _threshold(saved: Saved) -> nn.Module:
+def _threshold(saved: SavedModule) -> nn.Module:
     if saved["th"] != saved["v"]:
         raise FormatError("it is supported only with equal th and v")
     return nn.Clip(low=saved["th"])
 
 
-def _dropout(saved: Saved) -> nn.Module:
+def _dropout(saved: SavedModule) -> nn.Module:
     layer = nn.Dropout(saved["initP"])
     return layer if saved["scale"] else nn.Sequential(layer, nn.MulConstant(1 - layer.p))
 
 
-def _reshape(saved: Saved) -> nn.Module:
+def _reshape(saved: SavedModule) -> nn.Module:
     if saved["batchMode"] == 1:  # Some(false)
         raise FormatError("batchMode=false would change the batch axis")
     return nn.Reshape(saved["size"])
 
 
-def _view(saved: Saved) -> nn.Module:
+def _view(saved: SavedModule) -> nn.Module:
     sizes = saved["sizes"]
     if -1 not in sizes or saved["numInputDims"]:
         return nn.Reshape(sizes)
@@ -223,7 +223,7 @@ def _view(saved: Saved) -> nn.Module:
     return nn.Reshape(sizes[1:])
 
 
-def _infer_reshape(saved: Saved) -> nn.Module:
+def _infer_reshape(saved: SavedModule) -> nn.Module:
     size = saved["size"]
     if saved["batchMode"] and 0 not in size:
         return nn.Reshape(size)
@@ -232,7 +232,7 @@ def _infer_reshape(saved: Saved) -> nn.Module:
     return nn.Reshape(size[1:])
 
 
-def _transpose(saved: Saved) -> nn.Module:
+def _transpose(saved: SavedModule) -> nn.Module:
     order, used = list(range(_MAX_AXES)), 1
     for index in range(saved["size"]):
         first, second = sorted(dimension - 1 for dimension in saved[f"permutation_{index}"])
@@ -253,7 +253,7 @@ def concat(dimension: int, row_axes: int = 0) -> nn.Module:
     return nn.Concat(axis)
 
 
-LAYERS: dict[str, Callable[[Saved], nn.Module]] = {
+LAYERS: dict[str, Callable[[SavedModule], nn.Module]] = {
     "Add": _shift,
     "AddConstant": lambda saved: nn.Power(shift=saved["constant_scalar"]),
     "BatchNormalization": _batch_norm,
@@ -299,7 +299,7 @@ LAYERS: dict[str, Callable[[Saved], nn.Module]] = {
 }
 
 # Layers that take a table, from its length.
-JOINS: dict[str, Callable[[Saved, int], nn.Module]] = {
+JOINS: dict[str, Callable[[SavedModule, int], nn.Module]] = {
     "CAddTable": lambda saved, count: nn.Add(),
     "CAveTable": lambda saved, count: nn.Add([1 / count] * count),
     "CMaxTable": lambda saved, count: nn.Maximum(),

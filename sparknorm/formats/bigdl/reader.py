@@ -10,7 +10,7 @@ from sparknorm.errors import FormatError
 from sparknorm.files import PathLike
 from sparknorm.formats import guards
 from sparknorm.formats.bigdl.layers import JOINS, LAYERS, concat
-from sparknorm.formats.bigdl.saved import Saved
+from sparknorm.formats.bigdl.saved import SavedModule
 from sparknorm.formats.bigdl.schema import module_message
 from sparknorm.formats.bigdl.storage import Storages
 
@@ -50,10 +50,10 @@ def load(path: PathLike, weights: PathLike | None = None) -> nn.Module:
             if entry.key == "global_storage":
                 for stored in entry.value.table.entries:
                     storages.add_embedded(stored.value.tensor)
-        return _Reader(budget).read(Saved(message, storages))
+        return _Reader(budget).read(SavedModule(message, storages))
 
 
-def _input_names(saved: Saved) -> list[str]:
+def _input_names(saved: SavedModule) -> list[str]:
     """Only a Graph or a ParallelTable at the start says that the input is a table."""
     members = saved.members()
     if saved.kind == "Sequential" and members:
@@ -92,7 +92,7 @@ class _Reader:
         self.problems: dict[str, list[str]] = defaultdict(list)
         self.visited = 0
 
-    def read(self, root: Saved) -> nn.Module:
+    def read(self, root: SavedModule) -> nn.Module:
         inputs = tuple(map(self._new_name, _input_names(root)))
         y = self._emit(root, inputs[0] if len(inputs) == 1 else inputs)
         guards.refuse(self.problems)
@@ -119,14 +119,14 @@ class _Reader:
         self.names.add(name)
         return name
 
-    def _add(self, saved: Saved, layer: nn.Module, reads: tuple[str, ...]) -> str:
+    def _add(self, saved: SavedModule, layer: nn.Module, reads: tuple[str, ...]) -> str:
         self.budget.spend(len(reads))
         if not saved.message.is_training:
             layer.evaluate()
         self.steps.append((layer, reads, self._new_name(saved.name)))
         return self.steps[-1][2]
 
-    def _emit(self, saved: Saved, x: Activity) -> Activity:
+    def _emit(self, saved: SavedModule, x: Activity) -> Activity:
         self.visited += 1
         if self.visited > guards.MAX_LAYERS:
             raise guards.FatalError(f"it has more than {guards.MAX_LAYERS:,} layers")
@@ -143,7 +143,7 @@ class _Reader:
             self.problems[f"{saved.kind}: {error}"].append(saved.name)
             return None
 
-    def _layer(self, saved: Saved, x: Activity) -> Activity:
+    def _layer(self, saved: SavedModule, x: Activity) -> Activity:
         if saved.kind in JOINS:
             if _is_blocked(x):
                 return None
@@ -159,7 +159,7 @@ class _Reader:
         layer.name = saved.message.name or None
         return self._add(saved, layer, reads)
 
-    def _container(self, saved: Saved, x: Activity) -> Activity:
+    def _container(self, saved: SavedModule, x: Activity) -> Activity:
         members = saved.members()
         match saved.kind:
             case "Sequential":
@@ -179,22 +179,24 @@ class _Reader:
                 return _selected(x, saved["index"])
         return self._graph(saved, x) if saved.kind in _GRAPHS else x
 
-    def _graph(self, saved: Saved, x: Activity) -> Activity:
+    def _graph(self, saved: SavedModule, x: Activity) -> Activity:
         members = {member.name: member for member in saved.members()}
         if len(members) != len(saved.message.members):
             raise FormatError("two of its layers have the same name")
         names = saved["inputNames"]
-        fed = dict(zip(names, (x,) if len(names) == 1 else _spread(x, len(names)), strict=True))
+        inputs = dict(zip(names, (x,) if len(names) == 1 else _spread(x, len(names)), strict=True))
         values: dict[str, Activity] = {}
         sources: dict[str, Any] = {name: node.message.sources for name, node in members.items()}
         for name in TopologicalSorter(sources).static_order():
             # An edge carries a whole output (-1), or one member of a table.
             edges = saved[f"{name}_edges"]
-            given = tuple(
+            incoming = tuple(
                 values[source] if edges[source] == -1 else _selected(values[source], edges[source])
                 for source in sources[name]
             )
-            values[name] = self._emit(members[name], fed[name] if name in fed else _packed(given))
+            values[name] = self._emit(
+                members[name], inputs[name] if name in inputs else _packed(incoming)
+            )
         return _packed(tuple(values[name] for name in saved["outputNames"]))
 
 

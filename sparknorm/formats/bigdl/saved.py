@@ -12,7 +12,7 @@ from sparknorm.formats.bigdl.storage import Storages
 _PACKAGE = re.compile(r"^com\.intel\.analytics\.bigdl\.(dllib\.)?(nn\.)?")
 
 
-class Saved:
+class SavedModule:
     """Indexing gives the arguments of the Scala constructor, which BigDL stores by name."""
 
     def __init__(self, message: Any, storages: Storages) -> None:
@@ -27,8 +27,8 @@ class Saved:
             raise FormatError(f"it lacks the attribute {key}")
         return self.attributes[key]
 
-    def members(self) -> list["Saved"]:
-        return [Saved(member, self._storages) for member in self.message.members]
+    def members(self) -> list["SavedModule"]:
+        return [SavedModule(member, self._storages) for member in self.message.members]
 
     def array(self, key: str) -> Array:
         if not hasattr(self[key], "storage"):

@@ -18,8 +18,13 @@ from sparknorm.formats.caffe.comparison import equal, multipliers, settings, typ
 from sparknorm.formats.caffe.converters import CONVERTERS, convert
 from sparknorm.formats.caffe.definition import Definition, Layer
 from sparknorm.formats.caffe.fillers import FillerParameter
+from sparknorm.formats.caffe.layer_reader import (
+    LayerReader,
+    UnknownShapeError,
+    UnsupportedError,
+    WeightBudget,
+)
 from sparknorm.formats.caffe.report import Finding, Report
-from sparknorm.formats.caffe.site import Allowance, Site, UnknownShapeError, UnsupportedError
 
 # These move only the borders, and ports often change them on purpose.
 _BORDER_FIELDS = ("pad", "rounding")
@@ -62,7 +67,7 @@ def audit(
     return Report(tuple(findings), checked, len(layers) - checked)
 
 
-class _StandIn(Site):
+class _ZeroWeights(LayerReader):
     """A layer on its own: two input channels for each group, and weights of zero."""
 
     def width(self, axes: slice, weights_each: int = 1, groups: int = 1) -> int:
@@ -85,7 +90,7 @@ class _Auditor:
         # By batch-norm layer, the parts of it that no layer of the prototxt has yet asked for.
         self._extras: dict[int, set[str]] = {}
         self._batch_norms: list[tuple[Layer, nn.Module]] = []
-        self._allowance = Allowance()
+        self._budget = WeightBudget()
 
     def locate(self, layer: Layer) -> nn.Module | None:
         """The module of that name, one whose weights it shares, or a BatchNorm that holds it."""
@@ -117,8 +122,8 @@ class _Auditor:
             yield _finding(layer, "type", layer.type, "not compared", "warning")
             return
         try:
-            site = _StandIn(layer, [None] * len(layer.bottoms), None, self._allowance)
-            expected = next(part for part in convert(site) if part.name)
+            reader = _ZeroWeights(layer, [None] * len(layer.bottoms), None, self._budget)
+            expected = next(part for part in convert(reader) if part.name)
         except (UnsupportedError, UnknownShapeError):
             yield _finding(layer, "settings", layer.type, "not compared", "warning")
             return

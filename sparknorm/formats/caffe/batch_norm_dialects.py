@@ -8,7 +8,7 @@ import numpy as np
 from sparknorm import nn
 from sparknorm.arrays import Array
 from sparknorm.formats.caffe.batch_norm_parameter import BatchNormParameter, complement
-from sparknorm.formats.caffe.site import Site
+from sparknorm.formats.caffe.layer_reader import LayerReader
 
 _NVCAFFE_MIN_EPS = 1e-5
 
@@ -31,32 +31,32 @@ _DIALECTS = (
 )
 
 
-def convert(site: Site) -> nn.Module:
-    block = site.layer.message.child("batch_norm_param")
+def convert(reader: LayerReader) -> nn.Module:
+    block = reader.layer.message.child("batch_norm_param")
     settings = BatchNormParameter.from_message(block)
     # In the forks a filler is enough to ask for a scale and a bias.
     if "scale_filler" in block or "bias_filler" in block:
         settings = settings.copy(scale_bias=True)
-    if site.blobs is None:
-        site.reserve(4 * site.channels())
-        module = settings.to_module(site.channels(), name=site.name)
+    if reader.blobs is None:
+        reader.reserve(4 * reader.channels())
+        module = settings.to_module(reader.channels(), name=reader.name)
     else:
-        module = _restored(site, settings, site.channels())
+        module = _restored(reader, settings, reader.channels())
     # Only NVCaffe 0.15 has two param blocks here; the others list the statistics first.
-    site.learning(module, first=0 if len(site.specs) == 2 else 3)
+    reader.with_multipliers(module, first=0 if len(reader.specs) == 2 else 3)
     return module
 
 
-def _restored(site: Site, settings: BatchNormParameter, channels: int) -> nn.BatchNorm:
-    dialect = _dialect(site, channels)
-    blobs = [blob.astype(np.float64).ravel() for blob in site.take_all()]
+def _restored(reader: LayerReader, settings: BatchNormParameter, channels: int) -> nn.BatchNorm:
+    dialect = _dialect(reader, channels)
+    blobs = [blob.astype(np.float64).ravel() for blob in reader.take_all()]
     reference_engine = dialect.name == "MyCaffe" and not settings.uses_cudnn
     holds_sums = dialect is _BVLC or reference_engine
     scale = None if reference_engine else dialect.scale
     if scale is None and settings.scale_bias and settings.uses_cudnn:
-        raise site.mismatch("has scale_bias, which needs 5 blobs, but it has 3")
+        raise reader.mismatch("has scale_bias, which needs 5 blobs, but it has 3")
     if scale is not None and not settings.scale_bias and dialect.name != "NVCaffe 0.15":
-        raise site.mismatch("has no scale_bias, so it needs 3 blobs, but it has 5")
+        raise reader.mismatch("has no scale_bias, so it needs 3 blobs, but it has 5")
     module = nn.BatchNorm(
         channels,
         max(settings.eps, _NVCAFFE_MIN_EPS) if dialect.name == "NVCaffe" else settings.eps,
@@ -64,7 +64,7 @@ def _restored(site: Site, settings: BatchNormParameter, channels: int) -> nn.Bat
         scale is not None,
         settings.use_global_stats,
         bias_corrected=holds_sums,
-        name=site.name,
+        name=reader.name,
     )
     factor = 1.0
     if holds_sums:
@@ -77,11 +77,11 @@ def _restored(site: Site, settings: BatchNormParameter, channels: int) -> nn.Bat
     return module
 
 
-def _dialect(site: Site, channels: int) -> _Dialect:
-    blobs, weights = site.blobs or [], site.weights
+def _dialect(reader: LayerReader, channels: int) -> _Dialect:
+    blobs, weights = reader.blobs or [], reader.weights
     fitting = _fitting(blobs, channels)
     if not fitting or weights is None:
-        raise site.mismatch(
+        raise reader.mismatch(
             f"needs 3 or 5 blobs of shape ({channels},), the third or fifth perhaps of shape (1,), "
             f"but they have the shapes {[blob.shape for blob in blobs]}"
         )
@@ -94,7 +94,7 @@ def _dialect(site: Site, channels: int) -> _Dialect:
     for others in weights.layers.values():
         if len(others) == 5 and len(wider := _fitting(others, others[0].size)) == 1:
             return wider[0]
-    raise site.mismatch("has five blobs of one value each, whose order differs between forks")
+    raise reader.mismatch("has five blobs of one value each, whose order differs between forks")
 
 
 def _fitting(blobs: Sequence[Array], channels: int) -> list[_Dialect]:

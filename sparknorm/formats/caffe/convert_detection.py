@@ -2,12 +2,12 @@
 
 from sparknorm import nn
 from sparknorm.formats.caffe.convert_windows import pair
+from sparknorm.formats.caffe.layer_reader import LayerReader, Modules, UnsupportedError
 from sparknorm.formats.caffe.message import enum, flag, integer, number, positive
-from sparknorm.formats.caffe.site import Modules, Site, UnsupportedError
 
 
-def prior_box(site: Site) -> Modules:
-    block = site.param("prior_box_param")
+def prior_box(reader: LayerReader) -> Modules:
+    block = reader.param("prior_box_param")
     step, image = pair(block, "step", "step", number), pair(block, "img_size", "img", integer)
     return nn.PriorBox(
         # SSD declares these as floats, but drops their fractions.
@@ -20,13 +20,13 @@ def prior_box(site: Site) -> Modules:
         step=step if step and any(step) else None,
         offset=block.get("offset", number, 0.5),
         image_size=image if image and any(image) else None,
-        name=site.name,
+        name=reader.name,
     )
 
 
-def detection_output(site: Site) -> Modules:
-    site.layer.message.ignore("transform_param")  # only for drawing the boxes
-    block = site.param("detection_output_param")
+def detection_output(reader: LayerReader) -> Modules:
+    reader.layer.message.ignore("transform_param")  # only for drawing the boxes
+    block = reader.param("detection_output_param")
     block.ignore("save_output_param", "save_file", "visualize", "visualize_threshold")
     nms = block.child("nms_param")
     nms.ignore("option", "active")
@@ -51,5 +51,5 @@ def detection_output(site: Site) -> Modules:
         code_type=code_type.lower(),
         variance_encoded_in_target=block.get("variance_encoded_in_target", flag, False),
         clip=block.get("clip", flag, False),
-        name=site.name,
+        name=reader.name,
     )

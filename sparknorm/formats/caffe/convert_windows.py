@@ -7,8 +7,8 @@ from typing import TypeVar
 from sparknorm import nn
 from sparknorm.errors import ConfigError
 from sparknorm.formats.caffe.fillers import read_filler
+from sparknorm.formats.caffe.layer_reader import LayerReader, Modules, UnsupportedError
 from sparknorm.formats.caffe.message import Message, enum, flag, integer, positive
-from sparknorm.formats.caffe.site import Modules, Site, UnsupportedError
 
 T = TypeVar("T")
 
@@ -49,8 +49,8 @@ def _window(block: Message) -> tuple[tuple[int, int] | None, tuple[int, int], tu
     )
 
 
-def convolution(site: Site) -> Modules:
-    block = site.param("convolution_param")
+def convolution(reader: LayerReader) -> Modules:
+    block = reader.param("convolution_param")
     block.ignore(*_CUDNN_HINTS)
     kernel, stride, pad = _window(block)
     outputs, groups = block.require("num_output", positive), block.get("group", positive, 1)
@@ -58,13 +58,13 @@ def convolution(site: Site) -> Modules:
         raise block.missing("kernel_size")
     if block.get("axis", integer, 1) != 1:
         raise UnsupportedError("its channels must be on axis 1")
-    inputs = site.width(slice(1, 2), outputs * math.prod(kernel), groups)
+    inputs = reader.width(slice(1, 2), outputs * math.prod(kernel), groups)
     if inputs % groups or outputs % groups:
         raise ConfigError(f"{groups} groups do not divide {inputs} inputs and {outputs} outputs")
-    transposed = site.layer.type == "Deconvolution"
+    transposed = reader.layer.type == "Deconvolution"
     channels = (inputs, outputs // groups) if transposed else (outputs, inputs // groups)
     has_bias, bias_filler = block.get("bias_term", flag, True), read_filler(block, "bias_filler")
-    return site.learning(
+    return reader.with_multipliers(
         (nn.Deconvolution if transposed else nn.Convolution)(
             inputs,
             outputs,
@@ -74,15 +74,15 @@ def convolution(site: Site) -> Modules:
             pair(block, "dilation", "dilation", positive) or 1,
             groups,
             has_bias,
-            weight_init=site.take((*channels, *kernel), read_filler(block, "weight_filler")),
-            bias_init=site.take((outputs,), bias_filler) if has_bias else None,
-            name=site.name,
+            weight_init=reader.take((*channels, *kernel), read_filler(block, "weight_filler")),
+            bias_init=reader.take((outputs,), bias_filler) if has_bias else None,
+            name=reader.name,
         )
     )
 
 
-def pooling(site: Site) -> Modules:
-    block = site.param("pooling_param")
+def pooling(reader: LayerReader) -> Modules:
+    block = reader.param("pooling_param")
     method = block.get("pool", enum("MAX", "AVE", "STOCHASTIC"), "MAX")
     if method == "STOCHASTIC":
         raise UnsupportedError("only MAX and AVE pooling are supported")
@@ -94,9 +94,9 @@ def pooling(site: Site) -> Modules:
     if block.get("global_pooling", flag, False):
         if any(pad):
             raise block.error("global pooling cannot have padding")
-        return (nn.GlobalMaxPool if method == "MAX" else nn.GlobalAvgPool)(name=site.name)
+        return (nn.GlobalMaxPool if method == "MAX" else nn.GlobalAvgPool)(name=reader.name)
     if kernel is None:
         raise block.missing("kernel_size")
     rounding = "caffe" if ceil and mode == "CEIL" else "floor"
     pool = nn.MaxPool if method == "MAX" else nn.AvgPool
-    return pool(kernel, stride, pad, rounding=rounding, name=site.name)
+    return pool(kernel, stride, pad, rounding=rounding, name=reader.name)

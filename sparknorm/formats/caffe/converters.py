@@ -14,116 +14,123 @@ from sparknorm.formats.caffe import (
     convert_windows,
 )
 from sparknorm.formats.caffe.fillers import read_filler
+from sparknorm.formats.caffe.layer_reader import LayerReader, Modules, UnsupportedError
 from sparknorm.formats.caffe.message import enum, flag, integer, number, positive
-from sparknorm.formats.caffe.site import Modules, Site, UnsupportedError
 
 
-def _inner_product(site: Site) -> Modules:
-    block = site.param("inner_product_param")
-    outputs, axis = block.require("num_output", positive), site.axis(block.get("axis", integer, 1))
-    inputs = site.width(slice(axis, None), outputs)
+def _inner_product(reader: LayerReader) -> Modules:
+    block = reader.param("inner_product_param")
+    outputs, axis = (
+        block.require("num_output", positive),
+        reader.axis(block.get("axis", integer, 1)),
+    )
+    inputs = reader.width(slice(axis, None), outputs)
     filler, bias_filler = read_filler(block, "weight_filler"), read_filler(block, "bias_filler")
     if block.get("transpose", flag, False):
-        weight = site.take((inputs, outputs), filler).T
+        weight = reader.take((inputs, outputs), filler).T
     else:
-        weight = site.take((outputs, inputs), filler)
+        weight = reader.take((outputs, inputs), filler)
     has_bias = block.get("bias_term", flag, True)
-    bias = site.take((outputs,), bias_filler) if has_bias else None
+    bias = reader.take((outputs,), bias_filler) if has_bias else None
     linear = nn.Linear(
-        inputs, outputs, has_bias, weight_init=weight, bias_init=bias, name=site.name
+        inputs, outputs, has_bias, weight_init=weight, bias_init=bias, name=reader.name
     )
-    is_flat = axis == len(site.shapes[0] or ()) - 1
-    return [site.learning(linear)] if is_flat else [nn.Flatten(axis), site.learning(linear)]
+    is_flat = axis == len(reader.shapes[0] or ()) - 1
+    return (
+        [reader.with_multipliers(linear)]
+        if is_flat
+        else [nn.Flatten(axis), reader.with_multipliers(linear)]
+    )
 
 
-def _scale(site: Site) -> Modules:
-    block = site.param("scale_param")
+def _scale(reader: LayerReader) -> Modules:
+    block = reader.param("scale_param")
     axis, axes = block.get("axis", integer, 1), block.get("num_axes", integer, 1)
     has_bias = block.get("bias_term", flag, False)
     filler, bias_filler = read_filler(block, "filler", 1.0), read_filler(block, "bias_filler")
-    if len(site.shapes) == 2:
+    if len(reader.shapes) == 2:
         if axis != 0 or has_bias:
             raise UnsupportedError("with two bottoms it needs axis: 0 and no bias_term")
-        return _gate(site)
+        return _gate(reader)
     if axes != 1:
         raise UnsupportedError("only num_axes: 1 is supported")
-    axis = site.axis(axis)
-    size = site.width(slice(axis, axis + 1 or None))
-    weight = site.take((size,), filler)
-    bias = site.take((size,), bias_filler) if has_bias else None
-    return site.learning(
-        nn.Scale(size, has_bias, axis, weight_init=weight, bias_init=bias, name=site.name)
+    axis = reader.axis(axis)
+    size = reader.width(slice(axis, axis + 1 or None))
+    weight = reader.take((size,), filler)
+    bias = reader.take((size,), bias_filler) if has_bias else None
+    return reader.with_multipliers(
+        nn.Scale(size, has_bias, axis, weight_init=weight, bias_init=bias, name=reader.name)
     )
 
 
-def _gate(site: Site) -> Modules:
+def _gate(reader: LayerReader) -> Modules:
     """The first bottom times the second, whose axes line up with its first ones."""
-    values, gate = site.shape(0), site.shape(1)
+    values, gate = reader.shape(0), reader.shape(1)
     if gate[1:] != values[1 : len(gate)]:
         raise ConfigError(f"shape {gate} is not the start of shape {values}")
     stretched = nn.Reshape((0,) * (len(gate) - 1) + (1,) * (len(values) - len(gate)))
-    graph = nn.Graph(["values", "gate"], name=site.name).add(stretched, "gate", "stretched")
+    graph = nn.Graph(["values", "gate"], name=reader.name).add(stretched, "gate", "stretched")
     return graph.add(nn.Multiply(), ["values", "stretched"])
 
 
-def _normalize(site: Site) -> Modules:
-    is_mycaffe = site.layer.type == "Normalization2"
-    block = site.param("normalization2_param" if is_mycaffe else "norm_param")
-    size = 1 if block.get("channel_shared", flag, True) else site.channels()
-    return site.learning(
+def _normalize(reader: LayerReader) -> Modules:
+    is_mycaffe = reader.layer.type == "Normalization2"
+    block = reader.param("normalization2_param" if is_mycaffe else "norm_param")
+    size = 1 if block.get("channel_shared", flag, True) else reader.channels()
+    return reader.with_multipliers(
         nn.Normalize(
             eps=block.get("esp" if is_mycaffe and "esp" in block else "eps", number, 1e-10),
             across_spatial=block.get("across_spatial", flag, True),
-            scale=site.take((size,), read_filler(block, "scale_filler", 1.0)),
-            name=site.name,
+            scale=reader.take((size,), read_filler(block, "scale_filler", 1.0)),
+            name=reader.name,
         )
     )
 
 
-def _power(site: Site) -> Modules:
-    block = site.param("power_param")
+def _power(reader: LayerReader) -> Modules:
+    block = reader.param("power_param")
     power, scale = block.get("power", number, 1.0), block.get("scale", number, 1.0)
     if (shift := block.get("shift", number, 0.0)) == 0 and power == 1:
-        return nn.MulConstant(scale, name=site.name)
-    return nn.Power(power, scale, shift, name=site.name)
+        return nn.MulConstant(scale, name=reader.name)
+    return nn.Power(power, scale, shift, name=reader.name)
 
 
-def _log(site: Site) -> Modules:
-    block = site.param("log_param")
+def _log(reader: LayerReader) -> Modules:
+    block = reader.param("log_param")
     scale, shift = block.get("scale", number, 1.0), block.get("shift", number, 0.0)
     if (base := block.get("base", number, -1.0)) != -1 and (base <= 0 or base == 1):
         raise block.error("base must be -1 for e, or positive and not 1", "base")
     before = [] if (scale, shift) == (1, 0) else [nn.Power(1, scale, shift)]
     after = [] if base == -1 else [nn.MulConstant(1 / math.log(base))]
-    return [*before, nn.Log(name=site.name), *after]
+    return [*before, nn.Log(name=reader.name), *after]
 
 
-def _relu(site: Site) -> Modules:
-    slope = site.param("relu_param").get("negative_slope", number, 0.0)
-    return nn.LeakyReLU(slope, name=site.name) if slope else nn.ReLU(name=site.name)
+def _relu(reader: LayerReader) -> Modules:
+    slope = reader.param("relu_param").get("negative_slope", number, 0.0)
+    return nn.LeakyReLU(slope, name=reader.name) if slope else nn.ReLU(name=reader.name)
 
 
-def _prelu(site: Site) -> Modules:
-    block = site.param("prelu_param")
-    size = 1 if block.get("channel_shared", flag, False) else site.channels()
-    slopes = site.take((size,), read_filler(block, "filler", 0.25))
-    return site.learning(nn.PReLU(size, weight_init=slopes, name=site.name))
+def _prelu(reader: LayerReader) -> Modules:
+    block = reader.param("prelu_param")
+    size = 1 if block.get("channel_shared", flag, False) else reader.channels()
+    slopes = reader.take((size,), read_filler(block, "filler", 0.25))
+    return reader.with_multipliers(nn.PReLU(size, weight_init=slopes, name=reader.name))
 
 
-def _plain(kind: type[nn.Module], site: Site) -> Modules:
+def _plain(kind: type[nn.Module], reader: LayerReader) -> Modules:
     """A layer without settings. Its block may still name an engine."""
-    site.param(f"{site.layer.type.lower()}_param")
-    return kind(name=site.name)
+    reader.param(f"{reader.layer.type.lower()}_param")
+    return kind(name=reader.name)
 
 
-def _softmax(site: Site) -> Modules:
+def _softmax(reader: LayerReader) -> Modules:
     return nn.Softmax(
-        site.axis(site.param("softmax_param").get("axis", integer, 1)), name=site.name
+        reader.axis(reader.param("softmax_param").get("axis", integer, 1)), name=reader.name
     )
 
 
-def _lrn(site: Site) -> Modules:
-    block = site.param("lrn_param")
+def _lrn(reader: LayerReader) -> Modules:
+    block = reader.param("lrn_param")
     region = block.get("norm_region", enum("ACROSS_CHANNELS", "WITHIN_CHANNEL"), None)
     within, k = region == "WITHIN_CHANNEL", block.get("k", number, 1.0)
     return nn.LRN(
@@ -132,28 +139,30 @@ def _lrn(site: Site) -> Modules:
         block.get("beta", number, 0.75),
         1.0 if within else k,  # Caffe uses k only across channels
         within_channel=within,
-        name=site.name,
+        name=reader.name,
     )
 
 
-def _dropout(site: Site) -> Modules:
-    return nn.Dropout(site.param("dropout_param").get("dropout_ratio", number, 0.5), name=site.name)
+def _dropout(reader: LayerReader) -> Modules:
+    return nn.Dropout(
+        reader.param("dropout_param").get("dropout_ratio", number, 0.5), name=reader.name
+    )
 
 
-def _eltwise(site: Site) -> Modules:
-    block = site.param("eltwise_param")
+def _eltwise(reader: LayerReader) -> Modules:
+    block = reader.param("eltwise_param")
     block.ignore("stable_prod_grad")
     operation = block.get("operation", enum("PROD", "SUM", "MAX"), "SUM")
     coefficients = block.all("coeff", number)
-    if coefficients and (operation != "SUM" or len(coefficients) != len(site.shapes)):
+    if coefficients and (operation != "SUM" or len(coefficients) != len(reader.shapes)):
         raise block.error("coeff needs the operation SUM, and one value for each bottom", "coeff")
     if operation == "SUM":
-        return nn.Add(coefficients or None, name=site.name)
-    return (nn.Multiply if operation == "PROD" else nn.Maximum)(name=site.name)
+        return nn.Add(coefficients or None, name=reader.name)
+    return (nn.Multiply if operation == "PROD" else nn.Maximum)(name=reader.name)
 
 
 class Converter(NamedTuple):
-    build: Callable[[Site], Modules]
+    build: Callable[[LayerReader], Modules]
     bottoms: tuple[int, float] = (1, 1)  # the fewest and the most
     most_tops: float = 1
 
@@ -189,9 +198,9 @@ CONVERTERS = {
 }
 
 
-def convert(site: Site) -> list[nn.Module]:
+def convert(reader: LayerReader) -> list[nn.Module]:
     """The modules that do a layer's work."""
-    layer = site.layer
+    layer = reader.layer
     if layer.type not in CONVERTERS:
         raise UnsupportedError("this type is not supported")
     build, (fewest, most), most_tops = CONVERTERS[layer.type]
@@ -199,6 +208,6 @@ def convert(site: Site) -> list[nn.Module]:
         raise UnsupportedError(
             f"it cannot have {len(layer.bottoms)} bottoms and {len(layer.tops)} tops"
         )
-    modules = build(site)
-    site.check_all_taken()
+    modules = build(reader)
+    reader.check_all_taken()
     return modules if isinstance(modules, list) else [modules]

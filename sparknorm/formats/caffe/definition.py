@@ -91,7 +91,7 @@ class Layer:
         return specs
 
 
-class Input(NamedTuple):
+class InputBlob(NamedTuple):
     """`shape` has the batch axis. `layer` is None for the old `input:` fields."""
 
     name: str
@@ -190,15 +190,15 @@ def _shapes(owner: Message, name: str) -> list[Shape]:
     return shapes
 
 
-def _net_inputs(root: Message) -> Iterator[Input]:
+def _net_inputs(root: Message) -> Iterator[InputBlob]:
     names, dims = root.all("input", str), root.all("input_dim", positive)
     shapes = _shapes(root, "input_shape") + [tuple(dims[i : i + 4]) for i in range(0, len(dims), 4)]
     if len(dims) % 4 or len(shapes) not in (0, len(names)):
         raise root.error("each input needs one input_shape, or four input_dim fields", "input")
-    return (Input(name, shapes[i] if shapes else None, None) for i, name in enumerate(names))
+    return (InputBlob(name, shapes[i] if shapes else None, None) for i, name in enumerate(names))
 
 
-def _layer_inputs(layer: Layer) -> Iterator[Input]:
+def _layer_inputs(layer: Layer) -> Iterator[InputBlob]:
     shapes: list[Shape] = []
     if layer.type in ("Input", "DummyData"):
         block = layer.message.child("input_param" if layer.type == "Input" else "dummy_data_param")
@@ -218,4 +218,4 @@ def _layer_inputs(layer: Layer) -> Iterator[Input]:
             [(block.get("batch_size", positive, 1), channels, *sizes)] if min(sizes) > 0 else []
         )
     for i, top in enumerate(layer.tops):
-        yield Input(top, shapes[i] if i < len(shapes) else None, layer)
+        yield InputBlob(top, shapes[i] if i < len(shapes) else None, layer)

@@ -6,8 +6,8 @@ from typing import Any
 
 from sparknorm import nn
 from sparknorm.arrays import Array, Shape
-from sparknorm.formats.caffe.site import UnsupportedError
-from sparknorm.formats.caffe.topology import Names
+from sparknorm.formats.caffe.layer_reader import UnsupportedError
+from sparknorm.formats.caffe.topology import UniqueNames
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Blob:
 class Draft:
     """The layers so far as prototxt blocks, their weights by layer, and the names in use."""
 
-    blob_names: Names
-    layer_names: Names
+    blob_names: UniqueNames
+    layer_names: UniqueNames
     layers: list[dict[str, Any]] = field(default_factory=list)
     arrays: dict[str, Sequence[Array]] = field(default_factory=dict)
 

@@ -11,9 +11,9 @@ from sparknorm.core.plus import Plus
 from sparknorm.formats.caffe.batch_norm_dialects import bvlc_blobs
 from sparknorm.formats.caffe.batch_norm_parameter import BatchNormParameter, complement
 from sparknorm.formats.caffe.draft import LayerWriter
+from sparknorm.formats.caffe.layer_reader import UnsupportedError
 from sparknorm.formats.caffe.message import Word
 from sparknorm.formats.caffe.shapes import output_shapes
-from sparknorm.formats.caffe.site import UnsupportedError
 from sparknorm.nn.layers.sliding import Sliding
 
 

@@ -10,11 +10,16 @@ from sparknorm.errors import ConfigError, FormatError, SparknormWarning
 from sparknorm.files import PathLike
 from sparknorm.formats.caffe import caffemodel as binary
 from sparknorm.formats.caffe.converters import convert
-from sparknorm.formats.caffe.definition import PHASES, Definition, Input, Layer
+from sparknorm.formats.caffe.definition import PHASES, Definition, InputBlob, Layer
+from sparknorm.formats.caffe.layer_reader import (
+    LayerReader,
+    UnknownShapeError,
+    UnsupportedError,
+    WeightBudget,
+)
 from sparknorm.formats.caffe.message import Message, enum, flag, listing, refuse_unread
-from sparknorm.formats.caffe.shapes import InputShapes, given_shapes, output_shapes
-from sparknorm.formats.caffe.site import Allowance, Site, UnknownShapeError, UnsupportedError
-from sparknorm.formats.caffe.topology import Node, Topology
+from sparknorm.formats.caffe.shapes import InputShapes, output_shapes, row_shapes
+from sparknorm.formats.caffe.topology import Topology, WiredLayer
 
 _TRANSFORMS = ("scale", "mean_value", "mean_file", "crop_size")
 
@@ -49,7 +54,7 @@ def load(
     if not wanted:
         raise definition.root.error(f"the net has no outputs in phase {phase}")
     inputs, nodes = topology.needed_for(list(wanted.values()))
-    builder = _Builder(topology, None if caffemodel is None else binary.read(caffemodel))
+    builder = _GraphBuilder(topology, None if caffemodel is None else binary.read(caffemodel))
     builder.start([definition.inputs[name] for name in inputs], input_shape)
     for node in nodes:
         builder.add(node)
@@ -60,13 +65,13 @@ def load(
     return graph if phase == "TRAIN" else graph.evaluate()
 
 
-class _Builder:
+class _GraphBuilder:
     def __init__(self, topology: Topology, weights: binary.Weights | None) -> None:
         self._topology = topology
         self._definition = topology.definition
         self._training = self._definition.phase == "TRAIN"
         self._weights = weights
-        self._allowance = Allowance()
+        self._budget = WeightBudget()
         self._shapes: dict[str, Shape | None] = {}
         self._steps: list[tuple[nn.Module, list[str], list[str]]] = []
         self._owners: dict[str, tuple[nn.Module, list[str]]] = {}
@@ -74,13 +79,13 @@ class _Builder:
         self._filled: list[str] = []
         self._lacks_shape: UnknownShapeError | None = None
 
-    def start(self, inputs: Sequence[Input], input_shape: InputShapes) -> None:
-        given = given_shapes(input_shape, [name for name, *_ in inputs]) if inputs else {}
+    def start(self, inputs: Sequence[InputBlob], input_shape: InputShapes) -> None:
+        rows = row_shapes(input_shape, [name for name, *_ in inputs]) if inputs else {}
         for name, declared, _ in inputs:
             batch = declared[0] if declared else 1
-            self._shapes[name] = (batch, *given[name]) if name in given else declared or None
+            self._shapes[name] = (batch, *rows[name]) if name in rows else declared or None
 
-    def add(self, node: Node) -> None:
+    def add(self, node: WiredLayer) -> None:
         layer = node.layer
         try:
             self._add(node)
@@ -96,12 +101,12 @@ class _Builder:
             problem = str(error).split(f" {layer.name!r}: ", 1)[-1]
             raise layer.message.error(f"{layer.label}: {problem}") from None
 
-    def _add(self, node: Node) -> None:
+    def _add(self, node: WiredLayer) -> None:
         layer, reads, writes = node
         shapes = [self._shapes.get(value) for value in reads]
         self._check_training_switches(layer)
-        site = Site(layer, shapes, self._weights, self._allowance)
-        modules = [self._adopted(module, site) for module in convert(site)]
+        reader = LayerReader(layer, shapes, self._weights, self._budget)
+        modules = [self._shared_or_own(module, reader) for module in convert(reader)]
         is_split = layer.type == "Split"
         for module in modules[:-1]:
             between = [self._topology.names.fresh(f"{layer.name}@{type(module).__name__}")]
@@ -124,11 +129,11 @@ class _Builder:
         if layer.type in ("BatchNorm", "Dropout") and (own == "TRAIN") != self._training:
             raise UnsupportedError(f"it cannot run in a phase of its own, {own}")
 
-    def _adopted(self, module: nn.Module, site: Site) -> nn.Module:
+    def _shared_or_own(self, module: nn.Module, reader: LayerReader) -> nn.Module:
         """The module, or the earlier one whose weights it shares."""
         if not (module.parameters() or isinstance(module, nn.BatchNorm)):
             return module
-        names = [spec.name for spec in site.specs]
+        names = [spec.name for spec in reader.specs]
         for name in filter(None, names):
             if name in self._owners:
                 owner, its_names = self._owners[name]
@@ -140,8 +145,8 @@ class _Builder:
                     )
                 return owner
         self._owners.update((name, (module, names)) for name in filter(None, names))
-        if self._weights and site.blobs is None:
-            self._filled.append(site.name)
+        if self._weights and reader.blobs is None:
+            self._filled.append(reader.name)
         return module
 
     def report(self, messages: Sequence[Message]) -> None:

@@ -6,6 +6,7 @@ from sparknorm import nn
 from sparknorm.errors import ConfigError
 from sparknorm.files import PathLike
 from sparknorm.formats.caffe.definition import Definition
+from sparknorm.formats.caffe.layer_reader import UnsupportedError
 from sparknorm.formats.caffe.message import (
     Message,
     enum,
@@ -15,8 +16,7 @@ from sparknorm.formats.caffe.message import (
     number,
     refuse_unread,
 )
-from sparknorm.formats.caffe.site import UnsupportedError
-from sparknorm.formats.caffe.topology import Node, Topology
+from sparknorm.formats.caffe.topology import Topology, WiredLayer
 
 # A criterion, and the factor that turns its loss into Caffe's.
 Scaled = tuple[nn.Criterion, float]
@@ -91,7 +91,7 @@ def load_criterion(prototxt: PathLike) -> nn.Criterion:
     return nn.MultiCriterion(criteria, weights)
 
 
-def _criterion(node: Node, first: Node) -> Scaled:
+def _criterion(node: WiredLayer, first: WiredLayer) -> Scaled:
     layer = node.layer
     if layer.type not in _LOSSES:
         raise UnsupportedError(f"the supported losses are {', '.join(_LOSSES)}")

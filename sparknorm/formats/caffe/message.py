@@ -27,7 +27,7 @@ class Word(str):
     __slots__ = ()
 
 
-class Source:
+class SourceText:
     """A text, and the name that errors give it."""
 
     def __init__(self, text: str, name: str) -> None:
@@ -93,7 +93,7 @@ def enum(*names: str, first: int = 0) -> Callable[[str], str]:
 class Message:
     """The fields between two braces, or those of a whole file."""
 
-    def __init__(self, source: Source, name: str = "the file", offset: int = 0) -> None:
+    def __init__(self, source: SourceText, name: str = "the file", offset: int = 0) -> None:
         self.source = source
         self.name = name
         self.offset = offset

@@ -10,7 +10,7 @@ import numpy as np
 
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.files import PathLike, located, write_atomically
-from sparknorm.formats.caffe.message import Entry, Message, Source, Word
+from sparknorm.formats.caffe.message import Entry, Message, SourceText, Word
 
 MAX_CHARACTERS = 1 << 22
 MAX_DEPTH = 32
@@ -50,13 +50,13 @@ def parse(text: str, name: str = "<text>") -> Message:
         raise FormatError(f"{name}: not a prototxt: it is binary, or text that is not UTF-8")
     if len(text) > MAX_CHARACTERS:
         raise FormatError(f"{name}: a prototxt may have at most {MAX_CHARACTERS:,} characters")
-    root = Message(Source(text, name))
+    root = Message(SourceText(text, name))
     _Parser(root.source).fields(root, "", 0)
     return root
 
 
 class _Parser:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceText) -> None:
         self._source = source
         self._text = source.text
         self._at = 0

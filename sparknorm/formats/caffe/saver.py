@@ -13,11 +13,11 @@ from sparknorm.files import PathLike, check_writable, located, write_atomically
 from sparknorm.formats.caffe import caffemodel as binary
 from sparknorm.formats.caffe.draft import Blob, Draft, LayerWriter
 from sparknorm.formats.caffe.exporters import EXPORTERS
+from sparknorm.formats.caffe.layer_reader import UnsupportedError
 from sparknorm.formats.caffe.message import listing
 from sparknorm.formats.caffe.prototxt import to_text
-from sparknorm.formats.caffe.shapes import InputShapes, given_shapes, output_shapes
-from sparknorm.formats.caffe.site import UnsupportedError
-from sparknorm.formats.caffe.topology import Names
+from sparknorm.formats.caffe.shapes import InputShapes, output_shapes, row_shapes
+from sparknorm.formats.caffe.topology import UniqueNames
 
 
 def save(
@@ -30,9 +30,9 @@ def save(
     """
     inputs = list(net.inputs) if isinstance(net, nn.Graph) else ["data"]
     outputs = list(net.output_names) if isinstance(net, nn.Graph) else []
-    rows = given_shapes(input_shape, inputs)
+    rows = row_shapes(input_shape, inputs)
     sources = [Blob(name, (1, *rows[name]) if name in rows else None) for name in inputs]
-    draft = Draft(Names(inputs + outputs), Names(inputs))
+    draft = Draft(UniqueNames(inputs + outputs), UniqueNames(inputs))
     results = _write_layers(net, sources, draft)
     layers = list(_layers(draft, sources, results, outputs))
     text = to_text({"name": net.name, "layer": layers})

@@ -19,7 +19,7 @@ MAX_AXES = 32
 InputShapes = Sequence[int] | Mapping[str, Sequence[int]] | None
 
 
-def given_shapes(input_shape: InputShapes, inputs: Sequence[str]) -> dict[str, Shape]:
+def row_shapes(input_shape: InputShapes, inputs: Sequence[str]) -> dict[str, Shape]:
     """The caller's row shapes by input. A bare shape is that of the first."""
     if input_shape is None:
         return {}

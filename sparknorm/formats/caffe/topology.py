@@ -11,7 +11,7 @@ from sparknorm.formats.caffe.definition import Definition, Layer
 _RESULTS = {"ContrastiveLoss": 2, "MultiBoxLoss": 3, "Silence": 0}
 
 
-class Node(NamedTuple):
+class WiredLayer(NamedTuple):
     layer: Layer
     reads: list[str]
     writes: list[str]
@@ -21,7 +21,7 @@ class Node(NamedTuple):
         return self.reads[: _RESULTS.get(self.layer.type, 1)]
 
 
-class Names:
+class UniqueNames:
     """Hands out names that are not yet taken."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
@@ -41,10 +41,10 @@ class Topology:
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
-        self.nodes: list[Node] = []
-        self.sinks: list[Node] = []
+        self.nodes: list[WiredLayer] = []
+        self.sinks: list[WiredLayer] = []
         last_writer = {top: layer for layer in definition.layers for top in layer.tops}
-        self.names = Names([*definition.inputs, *last_writer])
+        self.names = UniqueNames([*definition.inputs, *last_writer])
         self._blobs = {name: name for name in definition.inputs}
         for layer in definition.layers:
             reads = [self._read(layer, bottom) for bottom in layer.bottoms]
@@ -57,7 +57,7 @@ class Topology:
                 for top in layer.tops
             ]
             self._blobs.update(zip(layer.tops, writes, strict=True))
-            (self.sinks if layer.is_sink else self.nodes).append(Node(layer, reads, writes))
+            (self.sinks if layer.is_sink else self.nodes).append(WiredLayer(layer, reads, writes))
 
     def _read(self, layer: Layer, blob: str) -> str:
         if blob not in self._blobs:
@@ -68,7 +68,7 @@ class Topology:
             )
         return self._blobs[blob]
 
-    def losses(self) -> list[Node]:
+    def losses(self) -> list[WiredLayer]:
         return [node for node in self.sinks if node.layer.is_loss and node.layer.loss_weight]
 
     def default_outputs(self) -> list[str]:
@@ -90,7 +90,7 @@ class Topology:
             )
         return known[name]
 
-    def needed_for(self, values: Sequence[str]) -> tuple[list[str], list[Node]]:
+    def needed_for(self, values: Sequence[str]) -> tuple[list[str], list[WiredLayer]]:
         """The inputs and the layers on which these values depend, in order."""
         wanted, nodes = set(values), []
         for node in reversed(self.nodes):

@@ -11,14 +11,14 @@ from sparknorm import nn
 from sparknorm.arrays import Array, Shape
 from sparknorm.errors import FormatError
 from sparknorm.formats.onnx.patterns import as_gelu, as_row_norm
-from sparknorm.formats.onnx.read_row_norms import absorbing, normalized
+from sparknorm.formats.onnx.read_row_norms import normalized, with_absorbed
 from sparknorm.formats.onnx.read_shapes import Integers, fold_elementwise, reshaped
 from sparknorm.formats.onnx.rules import reads
 from sparknorm.formats.onnx.values import (
     Magnitude,
+    Operand,
     Tensor,
     Trace,
-    Value,
     constant,
     integers,
     is_known,
@@ -30,7 +30,7 @@ _ONE_AXIS_LEFT = "it must leave exactly one axis of each row"
 
 
 @reads("Add")
-def add(trace: Trace, a: Value, b: Value) -> Value:
+def add(trace: Trace, a: Operand, b: Operand) -> Operand:
     if is_known(a, b):
         return fold_elementwise(trace, np.add, a, b)
     a, b = (b, a) if is_known(a) else (a, b)
@@ -42,14 +42,14 @@ def add(trace: Trace, a: Value, b: Value) -> Value:
 
 
 @reads("Sub")
-def subtract(trace: Trace, a: Value, b: Value) -> Value:
+def subtract(trace: Trace, a: Operand, b: Operand) -> Operand:
     if is_known(a) or is_known(b):
         return add(trace, a, negate(trace, b))
     return trace.add(nn.Add([1, -1]), a, b)
 
 
 @reads("Mul")
-def multiply(trace: Trace, a: Value, b: Value) -> Value:
+def multiply(trace: Trace, a: Operand, b: Operand) -> Operand:
     if is_known(a, b):
         return fold_elementwise(trace, np.multiply, a, b)
     a, b = (b, a) if is_known(a) else (a, b)
@@ -65,7 +65,7 @@ def multiply(trace: Trace, a: Value, b: Value) -> Value:
 
 
 @reads("Div")
-def divide(trace: Trace, a: Value, b: Value) -> Value:
+def divide(trace: Trace, a: Operand, b: Operand) -> Operand:
     if is_known(a, b):
         return fold_elementwise(trace, _quotient, a, b)
     if isinstance(b, Magnitude) and b.source is a and b.is_norm:
@@ -76,12 +76,12 @@ def divide(trace: Trace, a: Value, b: Value) -> Value:
 
 
 @reads("Reciprocal")
-def reciprocal(trace: Trace, x: Value) -> Value:
+def reciprocal(trace: Trace, x: Operand) -> Operand:
     return power(trace, x, np.array(-1, np.float32))
 
 
 @reads("ai.onnx.ml.Scaler")
-def scaler(trace: Trace, x: Value, *, offset: Sequence[float], scale: Sequence[float]) -> Value:
+def scaler(trace: Trace, x: Operand, *, offset: Sequence[float], scale: Sequence[float]) -> Operand:
     centered = subtract(trace, x, np.array(offset, np.float32))
     return multiply(trace, centered, np.array(scale, np.float32))
 
@@ -92,17 +92,17 @@ def _quotient(a: Array, b: Array) -> Array:
 
 
 @reads("Neg")
-def negate(trace: Trace, x: Value) -> Value:
+def negate(trace: Trace, x: Operand) -> Operand:
     return trace.fold(np.negative, x) if is_known(x) else trace.add(nn.MulConstant(-1), x)
 
 
 @reads("Abs")
-def absolute(trace: Trace, x: Value) -> Value:
+def absolute(trace: Trace, x: Operand) -> Operand:
     return trace.fold(np.abs, x) if is_known(x) else trace.add(nn.LeakyReLU(-1), x)
 
 
 @reads("Pow")
-def power(trace: Trace, x: Value, exponent: Value) -> Value:
+def power(trace: Trace, x: Operand, exponent: Operand) -> Operand:
     if is_known(x, exponent):
         return fold_elementwise(trace, lambda a, b: np.power(a, b).astype(a.dtype), x, exponent)
     if isinstance(x, Magnitude) and not x.floor:
@@ -111,17 +111,17 @@ def power(trace: Trace, x: Value, exponent: Value) -> Value:
 
 
 @reads("Sqrt")
-def square_root(trace: Trace, x: Value) -> Value:
+def square_root(trace: Trace, x: Operand) -> Operand:
     return power(trace, x, np.array(0.5, np.float32))
 
 
 @reads("Sum")
-def total(trace: Trace, *terms: Value) -> Value:
+def total(trace: Trace, *terms: Operand) -> Operand:
     return trace.add(nn.Add(), *terms)
 
 
 @reads("Max")
-def maximum(trace: Trace, *terms: Value) -> Value:
+def maximum(trace: Trace, *terms: Operand) -> Operand:
     if len(terms) == 2 and is_known(terms[1]):
         return clip(trace, *terms)
     return trace.add(nn.Maximum(), *terms)
@@ -129,8 +129,8 @@ def maximum(trace: Trace, *terms: Value) -> Value:
 
 @reads("Clip")
 def clip(
-    trace: Trace, x: Value, min: Value | float | None = None, max: Value | float | None = None
-) -> Value:
+    trace: Trace, x: Operand, min: Operand | float | None = None, max: Operand | float | None = None
+) -> Operand:
     low = -math.inf if min is None else scalar(min)
     high = math.inf if max is None else scalar(max)
     if isinstance(x, Magnitude) and high == math.inf:
@@ -138,7 +138,7 @@ def clip(
     return trace.add(nn.Clip(high if low > high else low, high), x)
 
 
-def _with_constant(trace: Trace, x: Tensor, values: Array, adding: bool) -> Value:
+def _with_constant(trace: Trace, x: Tensor, values: Array, adding: bool) -> Operand:
     """x + values, or x * values."""
     shape = (1,) * (x.rank - values.ndim) + values.shape
     axes = [axis for axis, size in enumerate(shape) if size != 1]
@@ -151,7 +151,7 @@ def _with_constant(trace: Trace, x: Tensor, values: Array, adding: bool) -> Valu
         spread = np.broadcast_to(values.reshape(shape)[0], x.shapes[0][1:]).ravel()
         flat = _with_constant(trace, trace.add(nn.Flatten(), x), spread, adding)
         return reshaped(trace, flat, lambda _, probe: x.shapes[probe])
-    if axes and (norm := absorbing(x, values.ravel(), axes[0], adding)) is not None:
+    if axes and (norm := with_absorbed(x, values.ravel(), axes[0], adding)) is not None:
         return trace.add(norm, *x.sources)
     if adding and _awaits_bias(x, axes, values.size):
         assert isinstance(x.layer, nn.Linear | nn.Scale)
@@ -186,22 +186,24 @@ def _normalizer(norm: Magnitude) -> nn.Module:
 
 
 @reads("LpNormalization")
-def lp_normalization(trace: Trace, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+def lp_normalization(trace: Trace, x: Operand, *, axis: int = -1, p: int = 2) -> Operand:
     return divide(trace, x, _magnitude(tensor(x), [axis], p, 1 / p))
 
 
 @reads("ReduceL1", keepdims=(1,), noop_with_empty_axes=(0,))
-def reduce_l1(trace: Trace, x: Value, axes: Integers | None = None) -> Value:
+def reduce_l1(trace: Trace, x: Operand, axes: Integers | None = None) -> Operand:
     return _magnitude(tensor(x), axes, 1)
 
 
 @reads("ReduceL2", keepdims=(1,), noop_with_empty_axes=(0,))
-def reduce_l2(trace: Trace, x: Value, axes: Integers | None = None) -> Value:
+def reduce_l2(trace: Trace, x: Operand, axes: Integers | None = None) -> Operand:
     return _magnitude(tensor(x), axes, 2, 0.5)
 
 
 @reads("ReduceSum", noop_with_empty_axes=(0,))
-def reduce_sum(trace: Trace, x: Value, axes: Integers | None = None, keepdims: int = 1) -> Value:
+def reduce_sum(
+    trace: Trace, x: Operand, axes: Integers | None = None, keepdims: int = 1
+) -> Operand:
     x, p = tensor(x), 1.0
     if not keepdims:
         if (bag := _bag(x, _axes(x, axes), "sum")) is None:
@@ -217,7 +219,9 @@ def reduce_sum(trace: Trace, x: Value, axes: Integers | None = None, keepdims: i
 
 
 @reads("ReduceMax", noop_with_empty_axes=(0,))
-def reduce_max(trace: Trace, x: Value, axes: Integers | None = None, keepdims: int = 1) -> Value:
+def reduce_max(
+    trace: Trace, x: Operand, axes: Integers | None = None, keepdims: int = 1
+) -> Operand:
     x = tensor(x)
     if _is_absolute(x) and keepdims:
         return _magnitude(x.sources[0], axes, math.inf)
@@ -225,7 +229,9 @@ def reduce_max(trace: Trace, x: Value, axes: Integers | None = None, keepdims: i
 
 
 @reads("ReduceMean", noop_with_empty_axes=(0,))
-def reduce_mean(trace: Trace, x: Value, axes: Integers | None = None, keepdims: int = 1) -> Value:
+def reduce_mean(
+    trace: Trace, x: Operand, axes: Integers | None = None, keepdims: int = 1
+) -> Operand:
     x = tensor(x)
     over = _axes(x, axes)
     if not keepdims and (bag := _bag(x, over, "mean")) is not None:

@@ -13,7 +13,7 @@ from sparknorm.formats.guards import check_window
 from sparknorm.formats.onnx.patterns import ERF
 from sparknorm.formats.onnx.read_shapes import reshaped
 from sparknorm.formats.onnx.rules import reads
-from sparknorm.formats.onnx.values import Trace, Value, constant, scalar, tensor
+from sparknorm.formats.onnx.values import Operand, Trace, constant, scalar, tensor
 
 Pair = Sequence[int]
 
@@ -28,7 +28,7 @@ class _Pairs:
 _PLANAR = _Pairs()
 
 
-def _plain(kind: type[nn.Module], trace: Trace, x: Value) -> Value:
+def _plain(kind: type[nn.Module], trace: Trace, x: Operand) -> Operand:
     return trace.add(kind(), x)
 
 
@@ -42,34 +42,40 @@ reads("GlobalMaxPool")(partial(_plain, nn.GlobalMaxPool))
 
 
 @reads("Gelu")
-def gelu(trace: Trace, x: Value, *, approximate: str = "none") -> Value:
+def gelu(trace: Trace, x: Operand, *, approximate: str = "none") -> Operand:
     return trace.add(nn.GELU(approximate), x)
 
 
 @reads("Erf")
-def erf(trace: Trace, x: Value) -> Value:
+def erf(trace: Trace, x: Operand) -> Operand:
     return trace.add_step(ERF, "it is supported only as part of a GELU", tensor(x))
 
 
 @reads("LeakyRelu")
-def leaky_relu(trace: Trace, x: Value, *, alpha: float = 0.01) -> Value:
+def leaky_relu(trace: Trace, x: Operand, *, alpha: float = 0.01) -> Operand:
     return trace.add(nn.LeakyReLU(alpha), x)
 
 
 @reads("HardSigmoid")
-def hard_sigmoid(trace: Trace, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+def hard_sigmoid(trace: Trace, x: Operand, *, alpha: float = 0.2, beta: float = 0.5) -> Operand:
     return trace.add(nn.HardSigmoid(alpha, beta), x)
 
 
 @reads("LRN")
 def lrn(
-    trace: Trace, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
-) -> Value:
+    trace: Trace,
+    x: Operand,
+    *,
+    size: int,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    bias: float = 1.0,
+) -> Operand:
     return trace.add(nn.LRN(size, alpha, beta, bias), x)
 
 
 @reads("PRelu")
-def prelu(trace: Trace, x: Value, slope: Value) -> Value:
+def prelu(trace: Trace, x: Operand, slope: Operand) -> Operand:
     slope, rank = constant(slope), tensor(x).rank
     shape = (1,) * (rank - slope.ndim) + slope.shape
     if len(shape) > rank or slope.size not in (1, *shape[1:2]):
@@ -78,8 +84,8 @@ def prelu(trace: Trace, x: Value, slope: Value) -> Value:
 
 
 def _softmax(
-    kind: Callable[[int], nn.Module], trace: Trace, x: Value, *, axis: int | None = None
-) -> Value:
+    kind: Callable[[int], nn.Module], trace: Trace, x: Operand, *, axis: int | None = None
+) -> Operand:
     x = tensor(x)
     flattens = trace.opset < 13  # these opsets merge `axis` with all the axes after it
     axis = x.axis((1 if flattens else -1) if axis is None else axis)
@@ -96,12 +102,12 @@ reads("LogSoftmax")(partial(_softmax, nn.LogSoftmax))
 @reads("Dropout")
 def dropout(
     trace: Trace,
-    x: Value,
-    ratio: Value | float | None = None,
-    training: Value | None = None,
+    x: Operand,
+    ratio: Operand | float | None = None,
+    training: Operand | None = None,
     *,
     seed: int = 0,
-) -> Value:
+) -> Operand:
     if training is not None and scalar(training):
         raise FormatError("it is in training mode; export the model in evaluation mode")
     return trace.add(nn.Dropout(0.5 if ratio is None else scalar(ratio)), x)
@@ -110,15 +116,15 @@ def dropout(
 @reads("BatchNormalization", training_mode=(0,), spatial=(1,))
 def batch_normalization(
     trace: Trace,
-    x: Value,
-    weight: Value,
-    bias: Value,
-    mean: Value,
-    variance: Value,
+    x: Operand,
+    weight: Operand,
+    bias: Operand,
+    mean: Operand,
+    variance: Operand,
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-) -> Value:
+) -> Operand:
     layer = nn.BatchNorm(
         len(_vector(weight)),
         epsilon,
@@ -130,7 +136,7 @@ def batch_normalization(
     return trace.add(layer, x)
 
 
-def _vector(value: Value) -> Array:
+def _vector(value: Operand) -> Array:
     if constant(value).ndim != 1:
         raise FormatError(f"expected one value per channel, got shape {constant(value).shape}")
     return constant(value)
@@ -140,14 +146,14 @@ def _vector(value: Value) -> Array:
 @reads("Gemm", transa=(0,))
 def gemm(
     trace: Trace,
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
     transb: int = 0,
-) -> Value:
+) -> Operand:
     tensor(x).axis(-1)
     matrix = constant(weight) if transb else constant(weight).T
     if matrix.ndim != 2:
@@ -162,7 +168,7 @@ def gemm(
 
 
 def _padding(
-    x: Value, auto_pad: str, pads: Pair, kernel: Pair, strides: Pair, dilations: Pair
+    x: Operand, auto_pad: str, pads: Pair, kernel: Pair, strides: Pair, dilations: Pair
 ) -> Any:
     if tensor(x).rank != 4 or len(pads) != 4:
         raise FormatError("it supports only images of shape (N, C, H, W)")
@@ -180,7 +186,7 @@ def _padding(
     return [total - total // 2 for total in totals] + [total // 2 for total in totals]
 
 
-def _filters(weight: Value, bias: Value | None) -> dict[str, Any]:
+def _filters(weight: Operand, bias: Operand | None) -> dict[str, Any]:
     if constant(weight).ndim != 4:
         raise FormatError("it supports only two-dimensional kernels")
     return {
@@ -194,16 +200,16 @@ def _filters(weight: Value, bias: Value | None) -> dict[str, Any]:
 @reads("Conv", kernel_shape=_PLANAR)
 def convolution(
     trace: Trace,
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: Pair = (1, 1),
     group: int = 1,
     pads: Pair = (0, 0, 0, 0),
     strides: Pair = (1, 1),
-) -> Value:
+) -> Operand:
     filters, shape = _filters(weight, bias), constant(weight).shape
     layer = nn.Convolution(
         shape[1] * group,
@@ -220,16 +226,16 @@ def convolution(
 @reads("ConvTranspose", kernel_shape=_PLANAR, auto_pad=("NOTSET", "VALID"))
 def deconvolution(
     trace: Trace,
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
     *,
     dilations: Pair = (1, 1),
     group: int = 1,
     output_padding: Pair = (0, 0),
     pads: Pair = (0, 0, 0, 0),
     strides: Pair = (1, 1),
-) -> Value:
+) -> Operand:
     filters, shape = _filters(weight, bias), constant(weight).shape
     top, left, bottom, right = _padding(x, "NOTSET", pads, shape[2:], strides, dilations)
     padding = top, left, bottom - output_padding[0], right - output_padding[1]
@@ -250,7 +256,7 @@ def deconvolution(
 def _pool(
     kind: Callable[..., nn.Module],
     trace: Trace,
-    x: Value,
+    x: Operand,
     *,
     kernel_shape: Pair,
     auto_pad: str = "NOTSET",
@@ -259,7 +265,7 @@ def _pool(
     dilations: Pair = (1, 1),
     pads: Pair = (0, 0, 0, 0),
     strides: Pair = (1, 1),
-) -> Value:
+) -> Operand:
     padding = _padding(x, auto_pad, pads, kernel_shape, strides, dilations)
     layer = kind(
         kernel_shape, strides, padding, dilations, rounding="ceil" if ceil_mode else "floor"

@@ -10,7 +10,7 @@ from sparknorm.errors import FormatError
 from sparknorm.formats.onnx.patterns import RowNorm
 from sparknorm.formats.onnx.read_shapes import reshaped
 from sparknorm.formats.onnx.rules import reads
-from sparknorm.formats.onnx.values import Tensor, Trace, Value, constant, tensor
+from sparknorm.formats.onnx.values import Operand, Tensor, Trace, constant, tensor
 
 Norm = nn.LayerNorm | nn.RMSNorm | nn.GroupNorm
 
@@ -18,20 +18,20 @@ Norm = nn.LayerNorm | nn.RMSNorm | nn.GroupNorm
 @reads("LayerNormalization", stash_type=(1,))
 def layer_normalization(
     trace: Trace,
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-) -> Value:
+) -> Operand:
     return normalized(trace, _from_axis(nn.LayerNorm, tensor(x), axis, epsilon), weight, bias)
 
 
 @reads("RMSNormalization", stash_type=(1,))
 def rms_normalization(
-    trace: Trace, x: Value, weight: Value, *, axis: int = -1, epsilon: float = 1e-5
-) -> Value:
+    trace: Trace, x: Operand, weight: Operand, *, axis: int = -1, epsilon: float = 1e-5
+) -> Operand:
     return normalized(trace, _from_axis(nn.RMSNorm, tensor(x), axis, epsilon), weight)
 
 
@@ -40,8 +40,8 @@ def _from_axis(kind: type[nn.LayerNorm | nn.RMSNorm], x: Tensor, axis: int, eps:
 
 
 def normalized(
-    trace: Trace, norm: RowNorm, weight: Value | None = None, bias: Value | None = None
-) -> Value:
+    trace: Trace, norm: RowNorm, weight: Operand | None = None, bias: Operand | None = None
+) -> Operand:
     """The layers work on the last axis, so other axes are moved there and merged for them."""
     kind, x, axes, eps = norm
     sizes = [x.row[axis - 1] or 0 for axis in axes]
@@ -55,7 +55,7 @@ def normalized(
     order = (*(axis for axis in range(x.rank) if axis not in axes), *axes)
     moves = order != tuple(range(x.rank))
     moved = trace.add(nn.Permute(order), x) if moves else x
-    y: Value = trace.add(layer, trace.add(nn.Flatten(-len(axes)), moved) if axes[1:] else moved)
+    y: Operand = trace.add(layer, trace.add(nn.Flatten(-len(axes)), moved) if axes[1:] else moved)
     if axes[1:]:
         y = reshaped(trace, y, lambda _, probe: moved.shapes[probe])
     return trace.add(nn.Permute(np.argsort(order).tolist()), y) if moves else y
@@ -80,7 +80,7 @@ def with_weights(plain: Norm, weight: Array, bias: Array | None = None) -> Norm:
     return layer.set_multipliers("bias", lr_mult=0, decay_mult=0) if bias is None else layer
 
 
-def absorbing(x: Tensor, values: Array, axis: int, adding: bool) -> Norm | None:
+def with_absorbed(x: Tensor, values: Array, axis: int, adding: bool) -> Norm | None:
     """The norm that gives `x`, with `values` on `axis` as the weight or the bias that it lacks."""
     norm = x.layer
     if not isinstance(norm, Norm) or x.readers > 1 or values.size != norm.num_features:
@@ -94,8 +94,14 @@ def absorbing(x: Tensor, values: Array, axis: int, adding: bool) -> Norm | None:
 
 @reads("GroupNormalization", stash_type=(1,))
 def group_normalization(
-    trace: Trace, x: Value, weight: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5
-) -> Value:
+    trace: Trace,
+    x: Operand,
+    weight: Operand,
+    bias: Operand,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+) -> Operand:
     channels = _channels(tensor(x))
     plain = nn.GroupNorm(num_groups, channels, epsilon, affine=False)
     repeats = channels // num_groups if trace.opset < 21 else 1  # those have a value a group
@@ -106,8 +112,8 @@ def group_normalization(
 
 @reads("InstanceNormalization")
 def instance_normalization(
-    trace: Trace, x: Value, weight: Value, bias: Value, *, epsilon: float = 1e-5
-) -> Value:
+    trace: Trace, x: Operand, weight: Operand, bias: Operand, *, epsilon: float = 1e-5
+) -> Operand:
     channels = _channels(tensor(x))
     plain = nn.GroupNorm(channels, channels, epsilon, affine=False)
     return trace.add(with_weights(plain, constant(weight), constant(bias)), x)

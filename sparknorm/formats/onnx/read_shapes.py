@@ -21,9 +21,9 @@ from sparknorm.formats.onnx.values import (
     PROBES,
     PRODUCT,
     Magnitude,
+    Operand,
     Tensor,
     Trace,
-    Value,
     constant,
     integers,
     is_known,
@@ -34,7 +34,7 @@ from sparknorm.formats.onnx.values import (
     tensor,
 )
 
-Integers = Value | Sequence[int]
+Integers = Operand | Sequence[int]
 
 
 @reads("Constant")
@@ -46,7 +46,7 @@ def constant_node(
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
-) -> Value:
+) -> Operand:
     if value is not None:
         return value
     if value_int is not None or value_ints is not None:
@@ -55,12 +55,12 @@ def constant_node(
 
 
 @reads("Identity")
-def identity(trace: Trace, x: Value) -> Value:
+def identity(trace: Trace, x: Operand) -> Operand:
     return x
 
 
 @reads("Shape")
-def shape_of(trace: Trace, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+def shape_of(trace: Trace, x: Operand, *, start: int = 0, end: int | None = None) -> Operand:
     if is_known(x):
         return np.array(probed(x, 0).shape[start:end], np.int64)
     arrays = [np.array(shape[start:end], np.int64) for shape in tensor(x).shapes]
@@ -68,24 +68,26 @@ def shape_of(trace: Trace, x: Value, *, start: int = 0, end: int | None = None) 
 
 
 @reads("Cast")
-def cast(trace: Trace, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast(
+    trace: Trace, x: Operand, *, to: int, saturate: int = 1, round_mode: str = "up"
+) -> Operand:
     return _cast(trace, x, dtype_of(to))  # the other attributes concern 8-bit floats only
 
 
 @reads("CastLike")
 def cast_like(
-    trace: Trace, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
-) -> Value:
+    trace: Trace, x: Operand, like: Operand, *, saturate: int = 1, round_mode: str = "up"
+) -> Operand:
     if is_known(like):
         return _cast(trace, x, probed(like, 0).dtype)
     return _cast(trace, x, np.dtype(np.int64 if _holds_integers(like) else np.float32))
 
 
-def _holds_integers(x: Value) -> bool:
+def _holds_integers(x: Operand) -> bool:
     return isinstance(x, Tensor) and x.kind == INTEGER
 
 
-def _cast(trace: Trace, x: Value, dtype: np.dtype) -> Value:
+def _cast(trace: Trace, x: Operand, dtype: np.dtype) -> Operand:
     if is_known(x):
         # A size stays the same size in either of the usual integer types.
         apply = trace.rearrange if dtype in (np.int32, np.int64) else trace.fold
@@ -103,22 +105,22 @@ def _cast(trace: Trace, x: Value, dtype: np.dtype) -> Value:
 
 
 @reads("Equal")
-def equal(trace: Trace, a: Value, b: Value) -> Value:
+def equal(trace: Trace, a: Operand, b: Operand) -> Operand:
     return fold_elementwise(trace, np.equal, a, b)
 
 
-def fold_elementwise(trace: Trace, function: Callable[..., Any], *values: Value) -> Value:
+def fold_elementwise(trace: Trace, function: Callable[..., Any], *values: Operand) -> Operand:
     return trace.fold(function, *_sizes_only(*values))
 
 
-def _sizes_only(*values: Value) -> tuple[Value, ...]:
+def _sizes_only(*values: Operand) -> tuple[Operand, ...]:
     if not is_known(*values):
         raise FormatError("it is supported on constants and shapes only")
     return values
 
 
 @reads("Gather")
-def gather(trace: Trace, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather(trace: Trace, x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
     if isinstance(indices, Tensor):
         table = constant(x)
         if table.ndim != 2 or axis not in (0, -2) or table.dtype.kind != "f":
@@ -135,7 +137,7 @@ def gather(trace: Trace, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return trace.rearrange(take, x)
 
 
-def _picked(trace: Trace, x: Tensor, axis: int, places: Array) -> Value:
+def _picked(trace: Trace, x: Tensor, axis: int, places: Array) -> Operand:
     """Such as x[:, 0] or x[:, [0, 2]]."""
     size = x.row[axis - 1]
     if size is None or places.ndim > 1:
@@ -150,12 +152,12 @@ def _picked(trace: Trace, x: Tensor, axis: int, places: Array) -> Value:
 @reads("Slice")
 def slice_of(
     trace: Trace,
-    x: Value,
+    x: Operand,
     starts: Integers,
     ends: Integers,
     axes: Integers | None = None,
     steps: Integers | None = None,
-) -> Value:
+) -> Operand:
     count = len(integers(starts))
     ranges = map(
         slice, integers(starts), integers(ends), (1,) * count if steps is None else integers(steps)
@@ -165,7 +167,7 @@ def slice_of(
     return x
 
 
-def _slice_axis(trace: Trace, x: Value, axis: int, part: slice) -> Value:
+def _slice_axis(trace: Trace, x: Operand, axis: int, part: slice) -> Operand:
     if is_known(x):
         return trace.rearrange(lambda array: array.swapaxes(0, axis)[part].swapaxes(0, axis), x)
     if (part.start, part.step) == (0, 1) and part.stop >= MAX_ROW_VALUES - 1:
@@ -182,18 +184,18 @@ def _slice_axis(trace: Trace, x: Value, axis: int, part: slice) -> Value:
 
 
 @reads("ConstantOfShape")
-def constant_of_shape(trace: Trace, shape: Value, *, value: Array | None = None) -> Value:
+def constant_of_shape(trace: Trace, shape: Operand, *, value: Array | None = None) -> Operand:
     return expand(trace, np.zeros((), np.float32) if value is None else value.reshape(()), shape)
 
 
 @reads("Range")
-def range_of(trace: Trace, start: Value, stop: Value, step: Value) -> Value:
+def range_of(trace: Trace, start: Operand, stop: Operand, step: Operand) -> Operand:
     trace.budget.spend(math.ceil((scalar(stop) - scalar(start)) / scalar(step)))
     return np.arange(scalar(start), scalar(stop), scalar(step)).astype(constant(start).dtype)
 
 
 @reads("Expand")
-def expand(trace: Trace, x: Value, shape: Value) -> Value:
+def expand(trace: Trace, x: Operand, shape: Operand) -> Operand:
     def expanded(array: Array) -> Array:
         return np.broadcast_to(array, np.broadcast_shapes(array.shape, integers(shape)))
 
@@ -206,7 +208,7 @@ def expand(trace: Trace, x: Value, shape: Value) -> Value:
 
 
 @reads("Concat")
-def concat(trace: Trace, *parts: Value, axis: int) -> Value:
+def concat(trace: Trace, *parts: Operand, axis: int) -> Operand:
     def joined(*arrays: Array) -> Array:
         trace.budget.spend(sum(array.size for array in arrays))
         return np.concatenate(arrays, axis)
@@ -217,7 +219,7 @@ def concat(trace: Trace, *parts: Value, axis: int) -> Value:
 
 
 @reads("Transpose")
-def transpose(trace: Trace, x: Value, *, perm: Sequence[int] | None = None) -> Value:
+def transpose(trace: Trace, x: Operand, *, perm: Sequence[int] | None = None) -> Operand:
     if is_known(x):
         return trace.rearrange(lambda array: array.transpose(perm), x)
     order = tuple(reversed(range(tensor(x).rank))) if perm is None else integers(perm)
@@ -227,7 +229,7 @@ def transpose(trace: Trace, x: Value, *, perm: Sequence[int] | None = None) -> V
 
 
 @reads("Reshape")
-def reshape(trace: Trace, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+def reshape(trace: Trace, x: Operand, shape: Operand, *, allowzero: int = 0) -> Operand:
     def target(before: Shape, probe: int) -> Shape:
         wanted = integers(probed(shape, probe))
         after = [
@@ -253,14 +255,14 @@ def reshape(trace: Trace, x: Value, shape: Value, *, allowzero: int = 0) -> Valu
 
 
 @reads("Flatten")
-def flatten(trace: Trace, x: Value, *, axis: int = 1) -> Value:
+def flatten(trace: Trace, x: Operand, *, axis: int = 1) -> Operand:
     return reshaped(
         trace, x, lambda before, _: (math.prod(before[:axis]), math.prod(before[axis:]))
     )
 
 
 @reads("Squeeze")
-def squeeze(trace: Trace, x: Value, axes: Integers | None = None) -> Value:
+def squeeze(trace: Trace, x: Operand, axes: Integers | None = None) -> Operand:
     def target(before: Shape, probe: int) -> Shape:
         if axes is None:
             if not is_known(x) and None in tensor(x).row:
@@ -273,7 +275,7 @@ def squeeze(trace: Trace, x: Value, axes: Integers | None = None) -> Value:
 
 
 @reads("Unsqueeze")
-def unsqueeze(trace: Trace, x: Value, axes: Integers) -> Value:
+def unsqueeze(trace: Trace, x: Operand, axes: Integers) -> Operand:
     def target(before: Shape, probe: int) -> Shape:
         return np.expand_dims(np.broadcast_to(False, before), integers(axes)).shape
 
@@ -281,8 +283,8 @@ def unsqueeze(trace: Trace, x: Value, axes: Integers) -> Value:
 
 
 def reshaped(
-    trace: Trace, x: Value, target: Callable[[Shape, int], Shape], origins: Array | None = None
-) -> Value:
+    trace: Trace, x: Operand, target: Callable[[Shape, int], Shape], origins: Array | None = None
+) -> Operand:
     """Reshape `x` to what `target` gives for its old shape and the number of the probe.
 
     Where the model itself supplies the new sizes, `origins` says where each came from.
@@ -329,11 +331,11 @@ def reshaped(
 @reads("Pad", mode=("constant",))
 def pad(
     trace: Trace,
-    x: Value,
+    x: Operand,
     pads: Integers,
-    value: Value | float | None = None,
+    value: Operand | float | None = None,
     axes: Integers | None = None,
-) -> Value:
+) -> Operand:
     rank = tensor(x).rank
     amounts = np.zeros((2, rank), np.int64)
     amounts[:, list(range(rank) if axes is None else integers(axes))] = np.reshape(

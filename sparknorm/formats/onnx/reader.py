@@ -36,9 +36,9 @@ from sparknorm.formats.onnx.tensors import FLOATS, INTEGERS, TensorReader
 from sparknorm.formats.onnx.values import (
     MAX_ROW_VALUES,
     PROBES,
+    Operand,
     Tensor,
     Trace,
-    Value,
     scalar,
     tensor,
 )
@@ -126,7 +126,7 @@ class _Reader:
         self.readers = Counter(name for node in nodes for name in _values_read(node))
         self.readers.update(info.name for info in model.graph.output)
         # None stands for the output of a node with a problem.
-        self.values: MutableMapping[str, Value | None] = {}
+        self.values: MutableMapping[str, Operand | None] = {}
         self.problems: dict[str, list[str]] = defaultdict(list)
 
     def read(self) -> nn.Graph:
@@ -173,14 +173,14 @@ class _Reader:
         y.name = name
         return y
 
-    def _define(self, name: str, value: Value | None) -> None:
+    def _define(self, name: str, value: Operand | None) -> None:
         if name in self.values:
             raise ValueError(f"the value {name!r} is defined twice")
         self.values[name] = value
         if isinstance(value, Tensor):
             value.readers += self.readers[name]
 
-    def _value(self, name: str) -> Value | None:
+    def _value(self, name: str) -> Operand | None:
         if name not in self.values:
             raise ValueError(f"the value {name!r} is read before it is defined")
         return self.values[name]
@@ -209,7 +209,7 @@ class _Reader:
     def _report(self, node: NodeProto, problem: str) -> None:
         self.problems[problem].append(node.name or "".join(node.output[:1]))
 
-    def _convert(self, node: NodeProto, inputs: list[Any], blocked: bool) -> list[Value | None]:
+    def _convert(self, node: NodeProto, inputs: list[Any], blocked: bool) -> list[Operand | None]:
         """The node's outputs, or none. A `blocked` node's attributes are still checked."""
         domain = "" if node.domain in _STANDARD_DOMAINS else node.domain
         name = f"{domain}.{node.op_type}" if domain else node.op_type
@@ -235,7 +235,7 @@ class _Reader:
                 made.layer.name = made.layer.name or node.name or node.output[0]
         return [result]
 
-    def _branch(self, node: NodeProto, condition: Value) -> list[Value | None]:
+    def _branch(self, node: NodeProto, condition: Operand) -> list[Operand | None]:
         """Read the branch that an If takes. PyTorch writes one where it squeezes an axis."""
         if not isinstance(condition, np.ndarray):
             raise FormatError("its condition must be a constant, and not depend on a free size")

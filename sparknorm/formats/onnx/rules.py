@@ -5,16 +5,16 @@ from collections.abc import Callable, Collection, Container, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from sparknorm.core.module import Module
-from sparknorm.formats.onnx.values import Value
+from sparknorm.formats.onnx.values import Operand
 
 Rule: TypeAlias = Callable[..., str | list[str]]
 R = TypeVar("R", bound=Rule)
 
-Converter = TypeVar("Converter", bound=Callable[..., Value])
+Converter = TypeVar("Converter", bound=Callable[..., Operand])
 
 
 class Operator(NamedTuple):
-    convert: Callable[..., Value]
+    convert: Callable[..., Operand]
     parameters: Collection[str]
     allowed: Mapping[str, Container[Any]]
 

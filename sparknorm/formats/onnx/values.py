@@ -79,7 +79,7 @@ class Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Sizes:
+class ProbedSizes:
     """An array, for each probe, in which at least one number depends on a free size."""
 
     arrays: tuple[Array, ...]
@@ -106,7 +106,7 @@ class Magnitude:
 
 
 # Arrays are constants.
-Value: TypeAlias = Tensor | Sizes | Magnitude | Array
+Operand: TypeAlias = Tensor | ProbedSizes | Magnitude | Array
 
 
 class Trace:
@@ -136,7 +136,7 @@ class Trace:
 
         return tuple(origin(*each) for each in enumerate(zip(*shapes, strict=True)))
 
-    def add(self, layer: nn.Module, *sources: Value) -> Tensor:
+    def add(self, layer: nn.Module, *sources: Operand) -> Tensor:
         """Record that `layer` is applied to `sources`, and give its output."""
         tensors = tuple(map(tensor, sources))
         self.budget.spend(sum(array.size for array in layer.parameters().values()))
@@ -144,8 +144,8 @@ class Trace:
             raise FormatError(f"{layer.label} cannot take {len(tensors)} inputs")
         graph, shapes = trace(layer, in_form_for(layer, tensors)), []
         for probe in PROBES:
-            given = (TensorType(source.kind, source.shapes[probe][1:]) for source in tensors)
-            result = output_types(graph, in_form_for(layer, given))
+            types = (TensorType(source.kind, source.shapes[probe][1:]) for source in tensors)
+            result = output_types(graph, in_form_for(layer, types))
             if not isinstance(result, TensorType) or result.first_axis:
                 raise FormatError(f"{layer.label} must give one tensor, with the rows first")
             if math.prod(row := result.batch_shape[1:]) > MAX_ROW_VALUES:
@@ -174,32 +174,34 @@ class Trace:
         return y
 
     @internal
-    def fold(self, function: Callable[..., Any], *values: Value) -> Array | Sizes:
+    def fold(self, function: Callable[..., Any], *values: Operand) -> Array | ProbedSizes:
         """Compute an element-wise function of constants and sizes now."""
 
-        def paid_for(*arrays: Array) -> Any:
+        def within_budget(*arrays: Array) -> Any:
             self.budget.spend(np.broadcast(*arrays).size if arrays[1:] else 0)
             return function(*arrays)
 
-        results = self._for_each_probe(paid_for, values)
+        results = self._for_each_probe(within_budget, values)
         if not results[1:]:
             return results[0]
-        given = np.stack(np.broadcast_arrays(*map(origins_of, values)))
-        is_product = (given != COMPUTED).all(axis=0) & (function is np.multiply)
+        operands = np.stack(np.broadcast_arrays(*map(origins_of, values)))
+        is_product = (operands != COMPUTED).all(axis=0) & (function is np.multiply)
         origins = np.where(is_product, PRODUCT, COMPUTED)
-        return sizes(results, np.where((given == FIXED).all(axis=0), FIXED, origins))
+        return sizes(results, np.where((operands == FIXED).all(axis=0), FIXED, origins))
 
     @internal
-    def rearrange(self, function: Callable[..., Any], *values: Value) -> Array | Sizes:
+    def rearrange(self, function: Callable[..., Any], *values: Operand) -> Array | ProbedSizes:
         """Pick, move or repeat constants and sizes now. Each number keeps its origin."""
         results = self._for_each_probe(function, values)
         if not results[1:]:
             return results[0]
         return sizes(results, np.asarray(function(*map(origins_of, values))))
 
-    def _for_each_probe(self, function: Callable[..., Any], values: Sequence[Value]) -> list[Array]:
+    def _for_each_probe(
+        self, function: Callable[..., Any], values: Sequence[Operand]
+    ) -> list[Array]:
         """A function that enlarges its arrays must itself spend from the budget beforehand."""
-        varies = any(isinstance(value, Sizes) for value in values)
+        varies = any(isinstance(value, ProbedSizes) for value in values)
         results = []
         for probe in PROBES if varies else PROBES[:1]:
             results.append(np.asarray(function(*(probed(value, probe) for value in values))))
@@ -207,27 +209,27 @@ class Trace:
         return results
 
 
-def sizes(arrays: Sequence[Array], origins: Array) -> Array | Sizes:
+def sizes(arrays: Sequence[Array], origins: Array) -> Array | ProbedSizes:
     """The arrays of the probes as one value, which is a constant if every number is fixed."""
-    return arrays[0] if (origins == FIXED).all() else Sizes(tuple(arrays), origins)
+    return arrays[0] if (origins == FIXED).all() else ProbedSizes(tuple(arrays), origins)
 
 
-def origins_of(value: Value) -> Array:
-    if isinstance(value, Sizes):
+def origins_of(value: Operand) -> Array:
+    if isinstance(value, ProbedSizes):
         return value.origins
     return np.broadcast_to(FIXED, constant(value).shape)
 
 
-def is_known(*values: Value) -> bool:
+def is_known(*values: Operand) -> bool:
     """Whether these are all constants or sizes, so that no rows are needed to compute with them."""
-    return all(isinstance(value, np.ndarray | Sizes) for value in values)
+    return all(isinstance(value, np.ndarray | ProbedSizes) for value in values)
 
 
-def probed(value: Value, probe: int) -> Array:
-    return value.arrays[probe] if isinstance(value, Sizes) else constant(value)
+def probed(value: Operand, probe: int) -> Array:
+    return value.arrays[probe] if isinstance(value, ProbedSizes) else constant(value)
 
 
-def tensor(value: Value | None) -> Tensor:
+def tensor(value: Operand | None) -> Tensor:
     if isinstance(value, Magnitude):
         raise FormatError("a norm or sum is supported only as the divisor of its own input")
     if not isinstance(value, Tensor):
@@ -236,7 +238,7 @@ def tensor(value: Value | None) -> Tensor:
 
 
 def constant(value: object) -> Array:
-    if isinstance(value, Sizes):
+    if isinstance(value, ProbedSizes):
         raise FormatError(
             "a setting is computed from a free size; export the model with that size fixed"
         )
@@ -245,7 +247,7 @@ def constant(value: object) -> Array:
     return value
 
 
-def scalar(value: Value | float) -> float:
+def scalar(value: Operand | float) -> float:
     """A number as it was probably typed: 1e-05 for the float32 9.99999974e-06."""
     if isinstance(value, int | float):
         return float(value)
@@ -255,7 +257,7 @@ def scalar(value: Value | float) -> float:
     return float(str(number) if isinstance(number, np.float32) else number)
 
 
-def integers(value: Value | Sequence[int]) -> Shape:
+def integers(value: Operand | Sequence[int]) -> Shape:
     """The numbers in an attribute or a constant input. Which of the two depends on the opset."""
     array = np.array(value) if isinstance(value, Sequence) else constant(value)
     if array.size > 64:

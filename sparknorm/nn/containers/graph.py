@@ -128,10 +128,10 @@ class Graph(Container):
             raise ConfigError(f"{layer.label} cannot take {len(reads)} inputs")
 
     def apply(self, x: Value, ctx: Context) -> tuple[Value, Pullback]:
-        given = list(x) if isinstance(x, dict) else self.inputs
-        if set(given) != set(self.inputs) or len(arrays_in(x)) != len(self.inputs):
+        incoming = list(x) if isinstance(x, dict) else self.inputs
+        if set(incoming) != set(self.inputs) or len(arrays_in(x)) != len(self.inputs):
             raise ShapeError(f"{self.label}: expected the inputs {', '.join(self.inputs)}")
-        numbers = {name: number for number, name in enumerate(given)}
+        numbers = {name: number for number, name in enumerate(incoming)}
         inputs, operations = tuple(numbers.values()), []
         for layer, reads, writes in self.nodes():
             read = tuple(numbers[name] for name in reads)

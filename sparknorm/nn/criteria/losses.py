@@ -171,7 +171,7 @@ class ProbabilityCrossEntropy(_OverClasses):
 
 
 @dataclass(frozen=True)
-class _Elementwise(Criterion):
+class _ElementwiseLoss(Criterion):
     """A row's loss is the mean of its values' losses, or their sum."""
 
     reduction: str = setting(checks.one_of("mean", "sum"), "mean")
@@ -189,7 +189,7 @@ class _Elementwise(Criterion):
 
 
 @dataclass(frozen=True)
-class MSE(_Elementwise):
+class MSE(_ElementwiseLoss):
     """(output - target)², averaged over each row, or summed with `reduction="sum"`."""
 
     def _each(self, output: Array, target: Array) -> tuple[Array, Array]:
@@ -198,7 +198,7 @@ class MSE(_Elementwise):
 
 
 @dataclass(frozen=True)
-class SmoothL1(_Elementwise):
+class SmoothL1(_ElementwiseLoss):
     """error² / (2 beta) within `beta` of the target, and |error| - beta / 2 beyond."""
 
     beta: float = setting(checks.number(0, above=True), 1.0)
@@ -210,7 +210,7 @@ class SmoothL1(_Elementwise):
 
 
 @dataclass(frozen=True)
-class BinaryCrossEntropy(_Elementwise):
+class BinaryCrossEntropy(_ElementwiseLoss):
     """-t log(p) - (1 - t) log(1 - p), for targets from 0 to 1.
 
     p is the sigmoid of the output, or without `from_logits` the output itself.

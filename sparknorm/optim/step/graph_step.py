@@ -34,7 +34,7 @@ class StepInput(NamedTuple):
     shard_edges: Array | None = None
 
 
-class Step:
+class GradientPass:
     """Fills `buffers.message` with this worker's gradients, loss and weight."""
 
     def __init__(

@@ -11,18 +11,18 @@ from sparknorm.collective import Collective
 from sparknorm.optim.rules.optimizers import Optimizer, Update, run_update
 
 
-class _Rows(NamedTuple):
+class _RowGradient(NamedTuple):
     """A gradient that is 0 but for the rows `ids`, which are sorted and differ."""
 
     ids: Array
     values: Array
 
-    def plus(self, other: "_Rows") -> "_Rows":
+    def plus(self, other: "_RowGradient") -> "_RowGradient":
         ids = np.union1d(self.ids, other.ids)
         values = np.zeros((len(ids), self.values.shape[1]), self.values.dtype)
         values[np.searchsorted(ids, self.ids)] = self.values
         values[np.searchsorted(ids, other.ids)] += other.values
-        return _Rows(ids, values)
+        return _RowGradient(ids, values)
 
     def packed(self) -> Array:
         parts = self.ids.astype(np.int64), np.ascontiguousarray(self.values).reshape(-1)
@@ -41,8 +41,8 @@ class RowTable:
     ) -> None:
         self._weights, self._state = weights, state
         self.multipliers = multipliers
-        self._by_use: list[_Rows] = []
-        self._total = self._nothing = _Rows(np.empty(0, np.int64), weights[:0].copy())
+        self._by_use: list[_RowGradient] = []
+        self._total = self._nothing = _RowGradient(np.empty(0, np.int64), weights[:0].copy())
 
     @property
     def gradient(self) -> Array:
@@ -55,7 +55,7 @@ class RowTable:
     def add(self, ids: Array, gradients: Array) -> None:
         """This worker's gradient from one use of the layer."""
         values = gradients.astype(self._weights.dtype).reshape(len(ids), self._weights.shape[1])
-        self._by_use.append(_Rows(ids, values))
+        self._by_use.append(_RowGradient(ids, values))
 
     def exchange(self, collective: Collective) -> None:
         """Add each use up the tree of the workers, and only then the uses, as for other weights."""
@@ -63,16 +63,16 @@ class RowTable:
         if collective.size > 1:
             add = partial(collective.combined, combine=self._packed_sum)
             uses = [self._unpacked(add(use.packed())) for use in uses]
-        self._total = reduce(_Rows.plus, uses) if uses else self._nothing
+        self._total = reduce(_RowGradient.plus, uses) if uses else self._nothing
 
     def _packed_sum(self, left: Array, right: Array) -> Array:
         return self._unpacked(left).plus(self._unpacked(right)).packed()
 
-    def _unpacked(self, message: Array) -> _Rows:
+    def _unpacked(self, message: Array) -> _RowGradient:
         width, dtype = self._weights.shape[1], self._weights.dtype
         count = len(message) // (8 + width * dtype.itemsize)
         ids, values = np.split(message, [8 * count])
-        return _Rows(ids.view(np.int64), values.view(dtype).reshape(count, width))
+        return _RowGradient(ids.view(np.int64), values.view(dtype).reshape(count, width))
 
     def update(self, optimizer: Optimizer, at: Update) -> None:
         ids, tables = self._total.ids, (self._weights, *self._state)

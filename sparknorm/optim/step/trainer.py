@@ -18,7 +18,7 @@ from sparknorm.nn.criteria.losses import Criterion, check_weights
 from sparknorm.optim.data.inputs import empty_output, training_dtype, training_inputs
 from sparknorm.optim.rules.optimizers import Optimizer, Update, run_update
 from sparknorm.optim.step.buffers import FlatBuffers
-from sparknorm.optim.step.graph_step import Step, StepInput
+from sparknorm.optim.step.graph_step import GradientPass, StepInput
 from sparknorm.optim.step.training_graph import layer_uses, training_graph
 
 
@@ -63,7 +63,7 @@ class Trainer:
         if self._buffers is not None:
             buffers.continue_from(self._buffers)
         self._buffers = buffers
-        self._gradient_pass = Step(graph, self._criterion, buffers, self._collective)
+        self._gradient_pass = GradientPass(graph, self._criterion, buffers, self._collective)
         return buffers
 
     @property

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from sparknorm.errors import FormatError, SparknormWarning
 from sparknorm.formats import caffe
-from sparknorm.formats.caffe import loader, site
+from sparknorm.formats.caffe import layer_reader, loader
 from tests.formats.caffe.support import (
     DATA,
     blob,
@@ -117,7 +117,7 @@ def test_a_layer_without_weights_is_new_only_in_training(write):
 
 
 def test_copies_of_one_layers_blobs_count_towards_the_limit(write, monkeypatch):
-    monkeypatch.setattr(loader, "Allowance", lambda: site.Allowance(values=8))
+    monkeypatch.setattr(loader, "WeightBudget", lambda: layer_reader.WeightBudget(values=8))
     layer, weights = LINEAR.splitlines()[1], write(model_bytes({"fc": [WEIGHT, BIAS]}))
     assert len(caffe.load(write(LINEAR + layer), weights)) == 2
     with pytest.raises(FormatError, match="weights beyond its caffemodel's"):

@@ -39,11 +39,11 @@ class Chain(nn.Sequential):
             or kernels.active().name != "numba"
         ):
             return None
-        if self._passes is None or not self._passes.serve(x, ctx):
+        if self._passes is None or not self._passes.accept(x, ctx):
             from sparknorm.optim.step.compiled.passes import Passes
 
             self._passes = Passes(self.layers, self.buffers, x, ctx)
-        return self._passes if self._passes.suit_the_layers else None
+        return self._passes if self._passes.are_compiled else None
 
 
 def with_chains(graph: OperationGraph, buffers: FlatBuffers) -> OperationGraph:

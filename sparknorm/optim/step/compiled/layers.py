@@ -41,7 +41,7 @@ class UnsuitedError(Exception):
 
 
 @dataclass
-class Builder:
+class ChainBuilder:
     """The programs of a chain, for batches of about `rows`."""
 
     space: Workspace
@@ -71,13 +71,13 @@ class Builder:
 
 
 @singledispatch
-def append_layer(layer: Module, x: RowBuffer, build: Builder) -> Appended:
+def append_layer(layer: Module, x: RowBuffer, build: ChainBuilder) -> Appended:
     """Append the layer's forward pass to `build.forward`."""
     raise UnsuitedError
 
 
 @append_layer.register
-def _linear(layer: nn.Linear, x: RowBuffer, build: Builder) -> Appended:
+def _linear(layer: nn.Linear, x: RowBuffer, build: ChainBuilder) -> Appended:
     y = build.space.by_row(layer.out_features)
     work = product_bytes(y.array[: build.rows], x.width)
     if x.width != layer.in_features or thread_share(work // _HEAD_START) > 1:
@@ -101,16 +101,16 @@ def _linear(layer: nn.Linear, x: RowBuffer, build: Builder) -> Appended:
 
 
 @append_layer.register
-def _batch_norm_relu(layer: BatchNormReLU, x: RowBuffer, build: Builder) -> Appended:
+def _batch_norm_relu(layer: BatchNormReLU, x: RowBuffer, build: ChainBuilder) -> Appended:
     return _normalized(layer.norm, True, x, build)
 
 
 @append_layer.register
-def _batch_norm(layer: nn.BatchNorm, x: RowBuffer, build: Builder) -> Appended:
+def _batch_norm(layer: nn.BatchNorm, x: RowBuffer, build: ChainBuilder) -> Appended:
     return _normalized(layer, layer.fuse_relu, x, build)
 
 
-def _normalized(layer: nn.BatchNorm, relu: bool, x: RowBuffer, build: Builder) -> Appended:
+def _normalized(layer: nn.BatchNorm, relu: bool, x: RowBuffer, build: ChainBuilder) -> Appended:
     space, collective, channels = build.space, build.collective, x.width
     if channels != layer.num_features:
         raise UnsuitedError
@@ -155,7 +155,7 @@ def _normalized(layer: nn.BatchNorm, relu: bool, x: RowBuffer, build: Builder) -
 
 
 @append_layer.register
-def _relu(layer: nn.ReLU, x: RowBuffer, build: Builder) -> Appended:
+def _relu(layer: nn.ReLU, x: RowBuffer, build: ChainBuilder) -> Appended:
     y = build.space.by_row(x.width)
     build.forward.call(slopes.relu, x.flat, y.flat)
     arguments = x.flat.given, y.flat.given, x.flat
@@ -163,30 +163,30 @@ def _relu(layer: nn.ReLU, x: RowBuffer, build: Builder) -> Appended:
 
 
 @append_layer.register
-def _leaky_relu(layer: nn.LeakyReLU, x: RowBuffer, build: Builder) -> Appended:
+def _leaky_relu(layer: nn.LeakyReLU, x: RowBuffer, build: ChainBuilder) -> Appended:
     return _with_slopes(slopes.leaky_relu, x, build, build.space.dtype.type(layer.negative_slope))
 
 
 @append_layer.register
-def _gelu(layer: nn.GELU, x: RowBuffer, build: Builder) -> Appended:
+def _gelu(layer: nn.GELU, x: RowBuffer, build: ChainBuilder) -> Appended:
     loop = slopes.approximate_gelu if layer.approximate == "tanh" else slopes.exact_gelu
     return _with_slopes(loop, x, build, dtype=np.float64)
 
 
 @append_layer.register
-def _tanh(layer: nn.Tanh, x: RowBuffer, build: Builder) -> Appended:
+def _tanh(layer: nn.Tanh, x: RowBuffer, build: ChainBuilder) -> Appended:
     return _with_slopes(slopes.tanh, x, build)
 
 
 @append_layer.register
-def _sigmoid(layer: nn.Sigmoid, x: RowBuffer, build: Builder) -> Appended:
+def _sigmoid(layer: nn.Sigmoid, x: RowBuffer, build: ChainBuilder) -> Appended:
     return _with_slopes(slopes.sigmoid, x, build, gradient=slopes.sigmoid_gradient)
 
 
 def _with_slopes(
     loop: Callable[..., None],
     x: RowBuffer,
-    build: Builder,
+    build: ChainBuilder,
     *settings: Any,
     dtype: type | None = None,
     gradient: Callable[..., None] = slopes.times,
@@ -197,7 +197,7 @@ def _with_slopes(
 
 
 @append_layer.register
-def _dropout(layer: nn.Dropout, x: RowBuffer, build: Builder) -> Appended:
+def _dropout(layer: nn.Dropout, x: RowBuffer, build: ChainBuilder) -> Appended:
     if layer.p == 0:
         return x, lambda _: None
     space = build.space

@@ -34,13 +34,13 @@ class Loss:
 
     def _value_by_value(self, criterion: nn.Criterion) -> None:
         each = self.space.by_row(self.output.width)
-        given, results = (self.output.flat, self._target.flat), (each.flat, self.gradient.flat)
+        inputs, results = (self.output.flat, self._target.flat), (each.flat, self.gradient.flat)
         if isinstance(criterion, nn.SmoothL1):
             beta = self.space.dtype.type(criterion.beta)
-            self.program.call(losses.smooth_l1, *given, beta, *results)
+            self.program.call(losses.smooth_l1, *inputs, beta, *results)
         else:
             loop = losses.squared_error if isinstance(criterion, nn.MSE) else losses.logistic
-            self.program.call(loop, *given, *results)
+            self.program.call(loop, *inputs, *results)
         self._sum_rows(each)
 
     def _cross_entropy(self) -> None:

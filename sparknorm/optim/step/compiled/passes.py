@@ -6,14 +6,14 @@ from sparknorm.arrays import Array
 from sparknorm.core.context import Context, Pullback, Value, unread_gradient
 from sparknorm.core.module import Module
 from sparknorm.optim.step.buffers import FlatBuffers
-from sparknorm.optim.step.compiled.layers import Builder, UnsuitedError, append_layer
+from sparknorm.optim.step.compiled.layers import ChainBuilder, UnsuitedError, append_layer
 from sparknorm.optim.step.compiled.workspace import Workspace
 
 
 class Passes:
     """Built for batches like `x`, and for the layers' fields as they are now.
 
-    Unless they `suit_the_layers`, the plain path must run: it names a wrong width, and it spreads
+    Unless they `are_compiled`, the plain path must run: it names a wrong width, and it spreads
     large products over threads.
     """
 
@@ -23,7 +23,7 @@ class Passes:
         wants_gradient = ctx.wants_gradient(x)
         self.space = Workspace(x.dtype, len(x), ctx.shard_edges(len(x)))
         self._form = x.shape[1], wants_gradient
-        self._built = build = Builder(self.space, buffers, ctx.collective, len(x))
+        self._built = build = ChainBuilder(self.space, buffers, ctx.collective, len(x))
         self._input = self.output = self.space.by_row(x.shape[1])
         self.forward, self.backward, backwards = build.forward, build.backward, []
         try:
@@ -34,18 +34,18 @@ class Passes:
                     backwards.append((backward, wants_gradient))
                     wants_gradient = True
         except UnsuitedError:
-            self.suit_the_layers = False
+            self.are_compiled = False
         else:
-            self.suit_the_layers = True
+            self.are_compiled = True
             for backward, is_read in reversed(backwards):
                 backward(is_read)
 
-    def serve(self, x: Array, ctx: Context) -> bool:
+    def accept(self, x: Array, ctx: Context) -> bool:
         has_room = self.space.holds(len(x), ctx.shard_edges(len(x)))
         return has_room and self._form == (x.shape[1], ctx.wants_gradient(x))
 
     def load(self, x: Array, ctx: Context) -> None:
-        """Get ready for `forward`, on a batch that the passes `serve`."""
+        """Get ready for `forward`, on a batch that the passes `accept`."""
         rows = len(x)
         self.space.begin(rows, ctx.shard_edges(rows))
         self._input.array[:rows] = x

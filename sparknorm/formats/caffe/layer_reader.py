@@ -29,14 +29,14 @@ class UnknownShapeError(ConfigError):
 
 
 @dataclass
-class Allowance:
+class WeightBudget:
     """How many more weights a net may create that no file holds, and which it has used."""
 
     values: int = MAX_FILLED_VALUES
     used_layers: set[str] = field(default_factory=set)
 
 
-class Site:
+class LayerReader:
     """`shapes` has the shape of each bottom, batch axis included, or None where it is unknown."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Site:
         layer: Layer,
         shapes: Sequence[Shape | None],
         weights: Weights | None,
-        allowance: Allowance,
+        budget: WeightBudget,
     ) -> None:
         self.layer = layer
         self.name = layer.name
@@ -53,12 +53,12 @@ class Site:
         self.blobs = weights.layers.get(layer.name) if weights else None
         self.specs = layer.param_specs()
         self._frozen = layer.message.get("freeze_learning", flag, False)
-        self._allowance = allowance
+        self._budget = budget
         self._taken = 0
         # Layers of one name each get a copy of the same blobs.
-        if self.blobs and layer.name in allowance.used_layers:
+        if self.blobs and layer.name in budget.used_layers:
             self.reserve(sum(blob.size for blob in self.blobs))
-        allowance.used_layers.add(layer.name)
+        budget.used_layers.add(layer.name)
 
     def param(self, name: str) -> Message:
         block = self.layer.message.child(name)
@@ -101,7 +101,7 @@ class Site:
         index = self._taken - 1
         if index >= len(self.blobs):
             raise self.mismatch(f"needs shape {shape} for blob {index}, but it is missing")
-        if _core(self.blobs[index].shape) != _core(shape):
+        if _squeezed(self.blobs[index].shape) != _squeezed(shape):
             raise self.mismatch(
                 f"needs shape {shape} for blob {index}, but it has shape {self.blobs[index].shape}"
             )
@@ -115,8 +115,8 @@ class Site:
         return self.blobs or []
 
     def reserve(self, values: int) -> None:
-        self._allowance.values -= values
-        if self._allowance.values < 0:
+        self._budget.values -= values
+        if self._budget.values < 0:
             raise ConfigError(
                 f"a net may have at most {MAX_FILLED_VALUES:,} weights beyond its caffemodel's"
             )
@@ -130,7 +130,7 @@ class Site:
         where = self.weights.path if self.weights else ""
         return FormatError(f"{where}: {self.layer.label} of {self.layer.message.place()} {problem}")
 
-    def learning(self, module: nn.Module, first: int = 0) -> nn.Module:
+    def with_multipliers(self, module: nn.Module, first: int = 0) -> nn.Module:
         """Give the module's parameters the multipliers of the `param` blocks from `first` on."""
         for index, name in enumerate(module.parameters(), first):
             lr_mult, decay_mult = self.specs[index][:2] if index < len(self.specs) else (1.0, 1.0)
@@ -140,7 +140,7 @@ class Site:
         return module
 
 
-def _core(shape: Shape) -> Shape:
+def _squeezed(shape: Shape) -> Shape:
     """Without outer axes of size 1, which old files and some forks add."""
     inner = np.flatnonzero(np.not_equal(shape, 1))
     return shape[inner[0] : inner[-1] + 1] if len(inner) else ()
