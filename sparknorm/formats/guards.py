@@ -49,7 +49,7 @@ class Budget:
 
 @contextmanager
 def reading(path: PathLike, kind: str) -> Iterator[None]:
-    """Whatever is wrong with the content becomes a FormatError that names the file."""
+    """Turn any error about the content into a FormatError that names the file."""
     try:
         yield
     except SparknormError as error:
@@ -68,7 +68,7 @@ def read_file(path: PathLike) -> bytes:
 
 
 def check_window(sizes: Iterable[int]) -> None:
-    """A kernel, stride, dilation or padding costs a few bytes to state, and much to apply."""
+    """Refuse a huge kernel, stride, dilation or padding, which is cheap to state but not to run."""
     if (largest := max(sizes, default=0)) > MAX_WINDOW:
         raise FormatError(f"a window size of {largest} is over the limit of {MAX_WINDOW}")
 

@@ -29,7 +29,7 @@ class ChannelLayout:
         return cls(x.shape, axis, not x.flags.c_contiguous and x.strides[axis] == x.itemsize)
 
     def view(self, x: Array) -> Array:
-        """No copy is made of the tensor that the layout was read from, if it is dense."""
+        """x as (outer, channels, inner). A dense tensor in this layout is not copied."""
         before, after = self.shape[: self.axis], self.shape[self.axis + 1 :]
         outer, channels, inner = math.prod(before), self.shape[self.axis], math.prod(after)
         if self.moved_last:

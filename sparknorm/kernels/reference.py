@@ -9,10 +9,11 @@ here NumPy and BLAS choose the order of each sum.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from sparknorm.arrays import Array, Shape
 from sparknorm.hashing import GOLDEN_GAMMA, derive_keys, mix
@@ -218,7 +219,7 @@ class NumpyKernels:
         A float64 row whose sum leaves the safe range is first scaled by a power of two.
         """
 
-        def totals(values: Array, eps: Any) -> Array:
+        def totals(values: Array, eps: Array | float) -> Array:
             if p == math.inf:
                 return np.asarray(np.abs(values).max(axis=1, keepdims=True) + eps)
             terms = values * values if p == 2 else np.abs(values)
@@ -330,7 +331,7 @@ class NumpyKernels:
         inner_rate: float,
         outer_rate: float,
     ) -> None:
-        """Caffe has the learning rate inside the velocity, PyTorch outside."""
+        """One SGD update. Caffe's learning rate is `inner_rate`, and PyTorch's `outer_rate`."""
         step = inner_rate * (gradient * gradient_scale + decay * weight)
         velocity[:] = momentum * velocity + step
         weight -= outer_rate * (step + momentum * velocity if nesterov else velocity)
@@ -349,14 +350,16 @@ class NumpyKernels:
         rate: float,
         eps: float,
     ) -> None:
-        """`rate` and `eps` already hold the bias corrections; `shrink` is AdamW's decay."""
+        """One Adam update. `rate` and `eps` hold the bias corrections, `shrink` AdamW's decay."""
         step = gradient * gradient_scale + decay * weight
         mean[:] = betas[0] * mean + (1 - betas[0]) * step
         square[:] = betas[1] * square + (1 - betas[1]) * step * step
         weight[:] = weight * shrink - rate * mean / (np.sqrt(square) + eps)
 
 
-def _quietly(function: Any, x: Array, *others: Any, dtype: Any = None) -> Array:
+def _quietly(
+    function: Callable[..., Array], x: Array, *others: float, dtype: DTypeLike | None = None
+) -> Array:
     with np.errstate(all="ignore"):
         return np.asarray(function(x, *others), dtype)
 

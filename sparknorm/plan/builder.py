@@ -60,16 +60,11 @@ class PlanBuilder:
         for slot, instruction in self._instructions.items():
             if slot not in readers:
                 continue
-            if (
-                isinstance(instruction.run, Pointwise)
-                and readers[source := instruction.inputs[0]] == 1
-            ):
-                before = instructions.get(source)
-                if (
-                    before
-                    and isinstance(before.run, Pointwise)
-                    and (fused := before.run.then(instruction.run))
-                ):
-                    instruction = Instruction(fused, instructions.pop(source).inputs)
+            if isinstance(instruction.run, Pointwise):
+                (source,) = instruction.inputs
+                before = instructions.get(source) if readers[source] == 1 else None
+                if before and isinstance(before.run, Pointwise) and before.run.norm is None:
+                    instruction = Instruction(before.run.then(instruction.run), before.inputs)
+                    del instructions[source]
             instructions[slot] = instruction
         return Plan(instructions, output)

@@ -33,10 +33,8 @@ class Pointwise:
         self.checks = tuple(checks)
         self._prepared: tuple[object, list[tuple[Affine, int]]] = (None, [])
 
-    def then(self, following: Pointwise) -> Pointwise | None:
-        """One instruction that does both, if there is one."""
-        if self.norm is not None:
-            return None
+    def then(self, following: Pointwise) -> Pointwise:
+        """One instruction that does this one, which has no norm, and then `following`."""
         maps = self.maps + following.maps
         return Pointwise(maps, following.norm, self.checks + following.checks)
 

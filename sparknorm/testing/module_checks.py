@@ -158,7 +158,8 @@ def _round_trips(module: Module, x: Value) -> None:
     module.forward(_cast(x, np.float32))
     _require(len(pickle.dumps(module)) == size, "its pickle holds cached activations")
     with tempfile.TemporaryDirectory() as folder:
-        module.evaluate().save(path := Path(folder, "module.safetensors"))
+        path = Path(folder, "module.safetensors")
+        module.evaluate().save(path)
         copies = [module.clone(), pickle.loads(pickle.dumps(module)), load(path)]
     for copy in copies:
         _require(copy == module and hash(copy) == hash(module), "a copy is not equal")

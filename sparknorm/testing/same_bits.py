@@ -51,7 +51,8 @@ def _with_gains(module: nn.Module, x: Value) -> nn.Module:
     net, reads = nn.Graph(names), []
     for name, part in zip(names, arrays_in(x), strict=True):
         if part.dtype.kind == "f" and part.ndim > 1:
-            net.add(nn.Scale(part.shape[1]), name, name := f"scaled_{name}")
+            net.add(nn.Scale(part.shape[1]), name, f"scaled_{name}")
+            name = f"scaled_{name}"
         reads.append(name)
     outputs = [f"y{index}" for index in range(len(arrays_in(module.predict(x))))]
     return net.add(module, reads, outputs)

@@ -58,9 +58,13 @@ def _batch_norm(saved: SavedModule) -> nn.Module:
 
 
 def _filtering(
-    kind: Callable[..., nn.Module], channels: Sequence[int], weight: Array, bias: Any, **window: Any
+    kind: Callable[..., nn.Module],
+    channels: Sequence[int],
+    weight: Array,
+    bias: Array | None,
+    **window: Any,
 ) -> nn.Module:
-    """BigDL gives a weight a first axis for the groups, which we merge into the second."""
+    """A convolution or its transpose. BigDL's axis of groups is merged into the next."""
     weight = weight.reshape(-1, *weight.shape[-3:])
     return kind(
         *channels,
@@ -145,7 +149,7 @@ def _average_pool(saved: SavedModule) -> nn.Module:
 
 
 def _channel_axis(values: Array) -> int:
-    """A size such as (C,) or (C, 1, 1) leaves out the batch axis; (1, C, 1, 1) may have it."""
+    """The axis that the values lie along. (C, 1, 1) omits the batch axis, and (1, C) has it."""
     if values.size not in values.shape:
         raise FormatError(f"its size {values.shape} must be 1 on all axes but one")
     axis = values.shape.index(values.size)
@@ -244,7 +248,7 @@ def _transpose(saved: SavedModule) -> nn.Module:
 
 
 def concat(dimension: int, row_axes: int = 0) -> nn.Module:
-    """With `row_axes`, BigDL counts within the last so many axes."""
+    """A Concat along BigDL's `dimension`, which counts within the last `row_axes` if given."""
     axis = dimension - 1 if dimension > 0 else dimension
     if 0 < dimension <= row_axes:
         axis -= row_axes

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from graphlib import TopologicalSorter
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from sparknorm import nn
 from sparknorm.errors import FormatError
@@ -54,7 +54,7 @@ def load(path: PathLike, weights: PathLike | None = None) -> nn.Module:
 
 
 def _input_names(saved: SavedModule) -> list[str]:
-    """Only a Graph or a ParallelTable at the start says that the input is a table."""
+    """A name for each input. There are several only after a leading Graph or ParallelTable."""
     members = saved.members()
     if saved.kind == "Sequential" and members:
         return _input_names(members[0])
@@ -186,7 +186,9 @@ class _Reader:
         names = saved["inputNames"]
         inputs = dict(zip(names, (x,) if len(names) == 1 else _spread(x, len(names)), strict=True))
         values: dict[str, Activity] = {}
-        sources: dict[str, Any] = {name: node.message.sources for name, node in members.items()}
+        sources: dict[str, list[str]] = {
+            name: node.message.sources for name, node in members.items()
+        }
         for name in TopologicalSorter(sources).static_order():
             # An edge carries a whole output (-1), or one member of a table.
             edges = saved[f"{name}_edges"]

@@ -13,7 +13,7 @@ _PACKAGE = re.compile(r"^com\.intel\.analytics\.bigdl\.(dllib\.)?(nn\.)?")
 
 
 class SavedModule:
-    """Indexing gives the arguments of the Scala constructor, which BigDL stores by name."""
+    """A module's message. Indexing by name gives the arguments of its Scala constructor."""
 
     def __init__(self, message: Any, storages: Storages) -> None:
         self.message = message

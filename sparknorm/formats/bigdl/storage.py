@@ -29,7 +29,7 @@ class Storages:
             self._by_id[stored.id] = np.array(stored.floats or stored.doubles, dtype)
 
     def add_file(self, content: bytes) -> None:
-        """Big-endian: a magic number, a count, records of (id, type, size, data), an MD5."""
+        """Read a big-endian weights file: magic, count, records (id, type, size, data), MD5."""
         body = memoryview(content)[:-_TRAILER_BYTES]
         magic, count = struct.unpack_from(">iI", body)
         if magic != _MAGIC:

@@ -68,7 +68,7 @@ def audit(
 
 
 class _ZeroWeights(LayerReader):
-    """A layer on its own: two input channels for each group, and weights of zero."""
+    """Reads a layer without its net, with two input channels a group and weights of zero."""
 
     def width(self, axes: slice, weights_each: int = 1, groups: int = 1) -> int:
         return 2 * groups
@@ -161,7 +161,7 @@ class _Auditor:
                 yield _finding(layer, field, value, found[field], "warning" if minor else "error")
 
     def leftovers(self) -> Iterator[Finding]:
-        """A scale or a ReLU within a batch-norm layer that the prototxt has nowhere."""
+        """A finding for each scale or ReLU within a BatchNorm that the prototxt lacks."""
         for layer, module in self._batch_norms:
             for kind, field in (("Scale", "scale_bias"), ("ReLU", "fuse_relu")):
                 if kind in self._extras[id(module)]:

@@ -64,7 +64,7 @@ class BatchNormParameter(Record):
         return None if self.uses_cudnn else "the engine is set to CAFFE"
 
     def copy(self, **changes: Any) -> Self:
-        """An equal parameter, but for the given fields."""
+        """A copy with these fields changed."""
         return dataclasses.replace(self, **changes)
 
     def to_text(self) -> str:

@@ -86,7 +86,7 @@ def settings(module: nn.Module) -> dict[str, Any]:
 
 
 def _pad(module: nn.Module) -> object:
-    """(height, width) where both sides agree whatever the image."""
+    """The padding, as (height, width) if it is the same on both sides for any image."""
     padding = module.padding
     if padding == "same" and module.stride == (1, 1):
         before, after = zip(module.pads(0, 1), module.pads(1, 1), strict=True)
@@ -95,7 +95,7 @@ def _pad(module: nn.Module) -> object:
 
 
 def multipliers(module: nn.Module) -> dict[str, float]:
-    """Those of the module's own parameters. Frozen ones have no rate, so their decay is moot."""
+    """Each parameter's lr_mult and decay_mult. A frozen one has only an lr_mult of 0."""
     found = {}
     for name in arrays_of(module, Kind.PARAMETER):
         lr_mult, decay_mult = module.multipliers.get(name, (1.0, 1.0))
@@ -108,7 +108,7 @@ def multipliers(module: nn.Module) -> dict[str, float]:
 
 
 def equal(first: object, second: object) -> bool:
-    """Numbers may differ by the rounding of float32, in which Caffe prints them."""
+    """Whether two settings agree, up to the float32 rounding with which Caffe prints them."""
     if isinstance(first, tuple) and isinstance(second, tuple):
         return len(first) == len(second) and all(map(equal, first, second))
     if isinstance(first, float) and isinstance(second, float):

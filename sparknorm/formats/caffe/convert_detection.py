@@ -32,7 +32,8 @@ def detection_output(reader: LayerReader) -> Modules:
     nms.ignore("option", "active")
     classes, top_k = block.require("num_classes", positive), nms.get("top_k", integer, -1)
     background = block.get("background_label_id", integer, 0)
-    if (keep := block.get("keep_top_k", integer, -1)) < 0:
+    keep = block.get("keep_top_k", integer, -1)
+    if keep < 0:
         if top_k < 0:
             raise UnsupportedError("it needs keep_top_k, so that all rows have the same size")
         keep = top_k * (classes - (0 <= background < classes))

@@ -90,7 +90,8 @@ def _normalize(reader: LayerReader) -> Modules:
 def _power(reader: LayerReader) -> Modules:
     block = reader.param("power_param")
     power, scale = block.get("power", number, 1.0), block.get("scale", number, 1.0)
-    if (shift := block.get("shift", number, 0.0)) == 0 and power == 1:
+    shift = block.get("shift", number, 0.0)
+    if shift == 0 and power == 1:
         return nn.MulConstant(scale, name=reader.name)
     return nn.Power(power, scale, shift, name=reader.name)
 
@@ -98,7 +99,8 @@ def _power(reader: LayerReader) -> Modules:
 def _log(reader: LayerReader) -> Modules:
     block = reader.param("log_param")
     scale, shift = block.get("scale", number, 1.0), block.get("shift", number, 0.0)
-    if (base := block.get("base", number, -1.0)) != -1 and (base <= 0 or base == 1):
+    base = block.get("base", number, -1.0)
+    if base != -1 and (base <= 0 or base == 1):
         raise block.error("base must be -1 for e, or positive and not 1", "base")
     before = [] if (scale, shift) == (1, 0) else [nn.Power(1, scale, shift)]
     after = [] if base == -1 else [nn.MulConstant(1 / math.log(base))]

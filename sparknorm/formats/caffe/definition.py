@@ -92,7 +92,7 @@ class Layer:
 
 
 class InputBlob(NamedTuple):
-    """`shape` has the batch axis. `layer` is None for the old `input:` fields."""
+    """An input of the net. `shape` has the batch axis, and `input:` fields have no `layer`."""
 
     name: str
     shape: Shape | None

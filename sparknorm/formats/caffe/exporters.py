@@ -71,7 +71,7 @@ def _pool(m: nn.MaxPool | nn.AvgPool, out: LayerWriter) -> None:
 
 
 def _rounds_as_caffe(m: nn.MaxPool | nn.AvgPool, out: LayerWriter, pad: list[int]) -> bool:
-    """False if it needs `ceil_mode: false`, which BVLC Caffe does not read."""
+    """Whether Caffe's own rounding gives the layer's size. If not, it needs `ceil_mode: false`."""
     has_gaps = any(np.greater(m.stride, m.kernel_size))
     if m.rounding == "caffe" or m.stride == (1, 1) or (m.rounding == "ceil" and not has_gaps):
         return True
@@ -85,7 +85,7 @@ def _rounds_as_caffe(m: nn.MaxPool | nn.AvgPool, out: LayerWriter, pad: list[int
 
 
 def _global_pool(m: nn.GlobalMaxPool | nn.GlobalAvgPool, out: LayerWriter) -> None:
-    if (shape := out.bottoms[0].shape) and len(shape) != 4:
+    if out.bottoms[0].shape and len(out.shape()) != 4:
         raise UnsupportedError("Caffe pools only (N, C, H, W) images")
     method = Word("MAX" if isinstance(m, nn.GlobalMaxPool) else "AVE")
     out.write("Pooling", pooling_param={"pool": method, "global_pooling": True})
@@ -94,9 +94,10 @@ def _global_pool(m: nn.GlobalMaxPool | nn.GlobalAvgPool, out: LayerWriter) -> No
 
 
 def _batch_norm(m: nn.BatchNorm, out: LayerWriter) -> None:
-    """In BVLC's dialect, which all the forks read."""
+    """Write the layer in BVLC's dialect, which all the forks read."""
     order: list[int] = []
-    if m.channel_axis != 1 and (axis := m.channel_axis % len(out.shape())) != 1:
+    axis = 1 if m.channel_axis == 1 else m.channel_axis % len(out.shape())
+    if axis != 1:
         order = [0, axis, *(other for other in range(1, len(out.shape())) if other != axis)]
         out.write("Permute", "channels_first", permute_param={"order": order})
     # OpenCV takes false at its word even in inference, where `predict` does not.
@@ -133,7 +134,7 @@ def _clamped_normalize(m: nn.ClampedNormalize, out: LayerWriter) -> None:
 
 
 def _lrn(m: nn.LRN, out: LayerWriter) -> None:
-    if (shape := out.bottoms[0].shape) and len(shape) != 4:
+    if out.bottoms[0].shape and len(out.shape()) != 4:
         raise UnsupportedError("Caffe's LRN takes only (N, C, H, W) images")
     # OpenCV ignores k, and so does Caffe within a channel, so it is factored out.
     region = Word("WITHIN_CHANNEL") if m.within_channel else None
@@ -152,7 +153,8 @@ def _affine(
 
 def _clip(out: LayerWriter, low: float, high: float, part: str = "") -> str:
     """x + relu(low - x) - relu(x - high), since OpenCV does not read Caffe's Clip."""
-    terms = {(x := out.tops[0]): 1}
+    x = out.tops[0]
+    terms = {x: 1}
     for side, sign, bound in (("low", -1, low), ("high", 1, high)):
         if math.isfinite(bound):
             _affine(out, f"{side}_gap", sign, -sign * bound, x)

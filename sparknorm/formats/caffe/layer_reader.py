@@ -1,4 +1,4 @@
-"""All that a converter knows about one layer: its fields, its input shapes and its weights."""
+"""Reading one layer: its fields, the shapes of its inputs, and its weights."""
 
 import math
 from collections.abc import Sequence
@@ -30,14 +30,14 @@ class UnknownShapeError(ConfigError):
 
 @dataclass
 class WeightBudget:
-    """How many more weights a net may create that no file holds, and which it has used."""
+    """How many more weights a net may create beyond its caffemodel's, and the layers seen."""
 
     values: int = MAX_FILLED_VALUES
     used_layers: set[str] = field(default_factory=set)
 
 
 class LayerReader:
-    """`shapes` has the shape of each bottom, batch axis included, or None where it is unknown."""
+    """What a converter reads. `shapes` has each bottom's, with the batch axis, or None."""
 
     def __init__(
         self,
@@ -141,6 +141,6 @@ class LayerReader:
 
 
 def _squeezed(shape: Shape) -> Shape:
-    """Without outer axes of size 1, which old files and some forks add."""
+    """The shape without outer axes of size 1, which old files and some forks add."""
     inner = np.flatnonzero(np.not_equal(shape, 1))
     return shape[inner[0] : inner[-1] + 1] if len(inner) else ()

@@ -163,7 +163,7 @@ class _GraphBuilder:
             warnings.warn(f"{problem}, which start from fillers", SparknormWarning, stacklevel=3)
 
     def graph(self, inputs: Sequence[str], outputs: Mapping[str, str]) -> nn.Graph:
-        """`outputs` has the value behind each name that was asked for."""
+        """The finished Graph. `outputs` maps each name that was asked for to its value."""
         names = []
         for name, value in outputs.items():
             # An input that is overwritten in place keeps its name, so its last version cannot.
@@ -175,7 +175,7 @@ class _GraphBuilder:
 
 
 def _settings(module: nn.Module) -> object:
-    """All but the name, the multipliers and the values of the arrays."""
+    """The settings on which layers that share weights must agree."""
     return {k: v for k, v in module.describe().items() if k not in ("name", "multipliers")}
 
 
@@ -183,12 +183,13 @@ def _warn_of_transforms(layer: Layer | None) -> None:
     if layer is None:
         return
     blocks = (layer.message.child(key) for key in ("transform_param", "data_param"))
-    if found := [
+    found = [
         f"{key}: {value}"
         for block in blocks
         for key in _TRANSFORMS
         for value in block.all(key, str)
-    ]:
+    ]
+    if found:
         warnings.warn(
             f"{layer.message.place()}: the graph starts after {layer.label}, so apply its "
             f"transforms to the rows yourself ({', '.join(found)})",

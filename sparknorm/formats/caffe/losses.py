@@ -46,7 +46,8 @@ def _softmax(layer: Message) -> Scaled:
 
 def _smooth_l1(layer: Message) -> Scaled:
     block = layer.child("smooth_l1_loss_param")
-    if not 1e-9 <= (sigma := block.get("sigma", number, 1.0)) <= 1e9:
+    sigma = block.get("sigma", number, 1.0)
+    if not 1e-9 <= sigma <= 1e9:
         raise block.error("sigma must be from 1e-9 to 1e9", "sigma")
     return nn.SmoothL1("sum", beta=sigma**-2), 1.0
 
@@ -78,7 +79,8 @@ def load_criterion(prototxt: PathLike) -> nn.Criterion:
     for node in weighted:
         try:
             criterion, factor = _criterion(node, weighted[0])
-            if (output := node.reads[0]) in criteria:
+            output = node.reads[0]
+            if output in criteria:
                 raise UnsupportedError(f"another loss already reads {output!r}")
             criteria[output], weights[output] = criterion, factor * node.layer.loss_weight
         except (UnsupportedError, ConfigError) as reason:

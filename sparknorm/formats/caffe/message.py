@@ -61,15 +61,16 @@ def long(text: str) -> int:
 
 
 def positive(text: str) -> int:
-    if (value := integer(text)) < 1:
+    if integer(text) < 1:
         raise ExpectedError("at least 1")
-    return value
+    return int(text)
 
 
 def number(text: str) -> float:
-    if not (match := _NUMBER.fullmatch(text)) or math.isinf(value := float(match[1])):
+    match = _NUMBER.fullmatch(text)
+    if not match or math.isinf(float(match[1])):
         raise ExpectedError("a finite number")
-    return value
+    return float(match[1])
 
 
 def flag(text: str) -> bool:
@@ -169,7 +170,7 @@ class Message:
                     yield from value.unread()
 
     def complaint(self, name: str) -> str:
-        """What to say of an unread field."""
+        """The error message for an unread field."""
         hint = suggestion(name[:80], sorted(self._asked | self._ignored))
         problem = f"{self.place(name)}: unknown or unsupported field {name!r:.80} in {self.name}"
         return f"{problem}; {hint}" if hint.endswith("?") else problem
@@ -185,8 +186,8 @@ class Message:
         return self.entries.get(name, [])
 
     def _check_single(self, name: str) -> None:
-        if len(entries := self.entries.get(name, [])) > 1:
-            raise self._error_at(entries[1].offset, f"{name} is given more than once")
+        if len(self.entries.get(name, [])) > 1:
+            raise self._error_at(self.entries[name][1].offset, f"{name} is given more than once")
 
     def _error_at(self, offset: int, problem: str) -> FormatError:
         return FormatError(f"{self.source.place(offset)}: {problem}")

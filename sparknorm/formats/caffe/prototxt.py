@@ -136,7 +136,7 @@ def _unescaped(match: re.Match[bytes]) -> bytes:
 
 
 def to_text(fields: Mapping[str, Any]) -> str:
-    """A list or tuple repeats its field, and None leaves it out."""
+    """The fields as prototxt. A list or tuple repeats its field, and None leaves it out."""
     return "".join(_lines(fields, 0))
 
 

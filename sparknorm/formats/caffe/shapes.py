@@ -24,14 +24,15 @@ def row_shapes(input_shape: InputShapes, inputs: Sequence[str]) -> dict[str, Sha
     if input_shape is None:
         return {}
     by_name = input_shape if isinstance(input_shape, Mapping) else {inputs[0]: input_shape}
-    for name in by_name.keys() - set(inputs):
+    if unknown := by_name.keys() - set(inputs):
+        name = unknown.pop()
         raise ConfigError(f"input_shape: no input {name!r}; {checks.suggestion(name, inputs)}")
     sizes = checks.mapping(checks.sequence(checks.integer(1)))
     return dict(checks.checked("Caffe", "input_shape", sizes, by_name))
 
 
 def output_shapes(module: nn.Module, shapes: Sequence[Shape | None]) -> list[Shape] | None:
-    """None unless all the input shapes are known. Shapes here include the batch axis."""
+    """The shapes of the outputs, with the batch axis, or None if that of an input is unknown."""
     known = [_within_limits(shape) for shape in shapes if shape is not None]
     if len(known) < len(shapes):
         return None

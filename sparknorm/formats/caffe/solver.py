@@ -109,7 +109,8 @@ def _optimizer(root: Message, repeats: int) -> optim.Optimizer:
 
 
 def _schedule(root: Message) -> optim.Schedule | None:
-    match policy := root.get("lr_policy", str, "fixed"):
+    policy = root.get("lr_policy", str, "fixed")
+    match policy:
         case "fixed":
             return None
         case "step":

@@ -37,7 +37,7 @@ class UniqueNames:
 
 
 class Topology:
-    """A blob's last version has the blob's name, and each earlier one is "blob@layer"."""
+    """The wired layers. A blob's last version keeps its name, and earlier ones are "blob@layer"."""
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
@@ -72,7 +72,7 @@ class Topology:
         return [node for node in self.sinks if node.layer.is_loss and node.layer.loss_weight]
 
     def default_outputs(self) -> list[str]:
-        """In training, what the losses judge. Otherwise what no layer reads, targets aside."""
+        """The outputs: in training what the losses read, and otherwise what no layer reads."""
         if self.definition.phase == "TRAIN" and self.losses():
             return list(dict.fromkeys(value for node in self.losses() for value in node.results))
         used = {value for node in self.nodes for value in node.reads}

@@ -25,7 +25,7 @@ class Wire:
 
     @property
     def shape(self) -> Shape:
-        """With 0 for the number of rows."""
+        """The shape of a batch, with 0 for the number of rows."""
         return self.type.batch_shape
 
     @property
@@ -34,7 +34,7 @@ class Wire:
 
 
 class Builder:
-    """What a layer's ONNX rule writes to. `output_shapes` has those of the layer in hand."""
+    """The graph that export rules add to. `output_shapes` are those of the current layer."""
 
     def __init__(self, reserved: Iterable[str]) -> None:
         self.nodes: list[NodeProto] = []
@@ -51,7 +51,7 @@ class Builder:
 
     @internal
     def enter(self, layer: str, output_shapes: list[Shape]) -> None:
-        """What is added from now on belongs to this layer."""
+        """Start the nodes of another layer."""
         self._layer, self.output_shapes = layer, output_shapes
 
     def node(self, operator: str, *inputs: str | Wire, **attributes: Any) -> str:
@@ -81,6 +81,7 @@ class Builder:
 def _unique(name: str, taken: set[str]) -> str:
     candidate, count = name, 0
     while candidate in taken:
-        candidate = f"{name}_{(count := count + 1)}"
+        count += 1
+        candidate = f"{name}_{count}"
     taken.add(candidate)
     return candidate

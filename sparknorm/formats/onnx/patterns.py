@@ -71,7 +71,7 @@ class RowNorm(NamedTuple):
 
 
 def as_row_norm(x: Tensor, factor: Tensor) -> RowNorm | None:
-    """What x * factor is, where the factor is 1 / sqrt(mean(x²) + eps)."""
+    """The norm that x * factor computes, if the factor is 1 / sqrt(mean(x²) + eps)."""
     exponent, eps = 1.0, 0.0
     while isinstance(factor.layer, nn.Power) and factor.layer.scale == 1 and not eps:
         exponent, eps = exponent * factor.layer.power, factor.layer.shift
@@ -94,7 +94,7 @@ def _root_of_square(y: Tensor) -> Tensor | None:
 
 
 def _before_centering(y: Tensor, axes: Shape) -> Tensor | None:
-    """The x of y = x - mean(x)."""
+    """The tensor x, if `y` is x - mean(x) over these axes."""
     if isinstance(y.layer, nn.Add) and y.layer.coefficients == (1, -1):
         x, mean = y.sources
         return x if mean.mean_of == (x, axes) else None

@@ -61,7 +61,8 @@ def multiply(trace: Trace, a: Operand, b: Operand) -> Operand:
         return normalized(trace, norm)
     else:
         y = trace.add(nn.Multiply(), a, b)
-    return trace.add(*gelu) if (gelu := as_gelu(tensor(y))) else y
+    gelu = as_gelu(tensor(y))
+    return trace.add(*gelu) if gelu else y
 
 
 @reads("Div")
@@ -87,7 +88,7 @@ def scaler(trace: Trace, x: Operand, *, offset: Sequence[float], scale: Sequence
 
 
 def _quotient(a: Array, b: Array) -> Array:
-    """ONNX divides integers towards zero."""
+    """a / b, which for integers rounds towards zero as ONNX does."""
     return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
 
 
@@ -270,7 +271,7 @@ def _magnitude(x: Tensor, axes: Integers | None, p: float, exponent: float = 1.0
 def _pooled(
     trace: Trace, pool: nn.GlobalAvgPool | nn.GlobalMaxPool, x: Tensor, axes: Integers | None
 ) -> Tensor:
-    """The layers keep axis 1, so another axis to keep is moved there."""
+    """Pool over `axes`. The pooling layers keep axis 1, so the axis to keep is moved there."""
     over = _axes(x, axes)
     if len(over) != x.rank - 2:
         raise FormatError(_ONE_AXIS_LEFT)

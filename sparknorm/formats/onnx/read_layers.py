@@ -21,8 +21,8 @@ Pair = Sequence[int]
 class _Pairs:
     """Allows an attribute with one value for height and one for width."""
 
-    def __contains__(self, value: Any) -> bool:
-        return len(value) == 2
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, Sequence) and len(value) == 2
 
 
 _PLANAR = _Pairs()

@@ -42,7 +42,7 @@ def _from_axis(kind: type[nn.LayerNorm | nn.RMSNorm], x: Tensor, axis: int, eps:
 def normalized(
     trace: Trace, norm: RowNorm, weight: Operand | None = None, bias: Operand | None = None
 ) -> Operand:
-    """The layers work on the last axis, so other axes are moved there and merged for them."""
+    """Add the norm. Its layer works on the last axis, so other axes are moved there and merged."""
     kind, x, axes, eps = norm
     sizes = [x.row[axis - 1] or 0 for axis in axes]
     if 0 in sizes:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sparknorm import nn
 from sparknorm.arrays import Array, Shape
@@ -109,7 +109,7 @@ def equal(trace: Trace, a: Operand, b: Operand) -> Operand:
     return fold_elementwise(trace, np.equal, a, b)
 
 
-def fold_elementwise(trace: Trace, function: Callable[..., Any], *values: Operand) -> Operand:
+def fold_elementwise(trace: Trace, function: Callable[..., ArrayLike], *values: Operand) -> Operand:
     return trace.fold(function, *_sizes_only(*values))
 
 
@@ -130,7 +130,7 @@ def gather(trace: Trace, x: Operand, indices: Operand, *, axis: int = 0) -> Oper
     if not is_known(x):
         return _picked(trace, tensor(x), tensor(x).axis(axis), chosen)
 
-    def take(array: Array) -> Any:
+    def take(array: Array) -> Array:
         trace.budget.spend(chosen.size * math.prod(np.delete(array.shape, axis).tolist()))
         return np.take(array, chosen, axis)
 
@@ -138,7 +138,7 @@ def gather(trace: Trace, x: Operand, indices: Operand, *, axis: int = 0) -> Oper
 
 
 def _picked(trace: Trace, x: Tensor, axis: int, places: Array) -> Operand:
-    """Such as x[:, 0] or x[:, [0, 2]]."""
+    """Index a batch with constants, as in x[:, 0] or x[:, [0, 2]]."""
     size = x.row[axis - 1]
     if size is None or places.ndim > 1:
         raise FormatError("it needs an axis of fixed size, and one place or a list of them")
@@ -174,7 +174,8 @@ def _slice_axis(trace: Trace, x: Operand, axis: int, part: slice) -> Operand:
         return x  # how exporters write ":", also for the batch axis
     axis = tensor(x).axis(axis)
     size = tensor(x).row[axis - 1]
-    if size is None or part.step != 1 or not (kept := range(size)[part]):
+    kept = range(size or 0)[part] if part.step == 1 else None
+    if not kept or size is None:
         raise FormatError("it needs a step of 1, an axis of fixed size, and something to keep")
     cuts = [cut for cut in (kept.start, kept.stop) if 0 < cut < size]
     if not cuts:

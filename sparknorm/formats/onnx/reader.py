@@ -102,7 +102,7 @@ def _probe_size(axis: int, probe: int) -> int:
 
 
 def _values_read(node: NodeProto) -> Sequence[str]:
-    """Without the inputs of which the node needs only the shape or the type."""
+    """The node's inputs, except those of which it needs only the shape or the type."""
     return node.input[: {"Shape": 0, "CastLike": 1}.get(node.op_type)]
 
 

@@ -14,9 +14,10 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sparknorm import nn
 from sparknorm.arrays import Array, Shape
@@ -148,7 +149,8 @@ class Trace:
             result = output_types(graph, in_form_for(layer, types))
             if not isinstance(result, TensorType) or result.first_axis:
                 raise FormatError(f"{layer.label} must give one tensor, with the rows first")
-            if math.prod(row := result.batch_shape[1:]) > MAX_ROW_VALUES:
+            row = result.batch_shape[1:]
+            if math.prod(row) > MAX_ROW_VALUES:
                 raise FormatError(f"rows of shape {row} are over the limit of 2^31 values")
             shapes.append((tensors[0].shapes[probe][0], *row))
         if isinstance(layer, Sliding):
@@ -174,10 +176,10 @@ class Trace:
         return y
 
     @internal
-    def fold(self, function: Callable[..., Any], *values: Operand) -> Array | ProbedSizes:
+    def fold(self, function: Callable[..., ArrayLike], *values: Operand) -> Array | ProbedSizes:
         """Compute an element-wise function of constants and sizes now."""
 
-        def within_budget(*arrays: Array) -> Any:
+        def within_budget(*arrays: Array) -> ArrayLike:
             self.budget.spend(np.broadcast(*arrays).size if arrays[1:] else 0)
             return function(*arrays)
 
@@ -190,7 +192,9 @@ class Trace:
         return sizes(results, np.where((operands == FIXED).all(axis=0), FIXED, origins))
 
     @internal
-    def rearrange(self, function: Callable[..., Any], *values: Operand) -> Array | ProbedSizes:
+    def rearrange(
+        self, function: Callable[..., ArrayLike], *values: Operand
+    ) -> Array | ProbedSizes:
         """Pick, move or repeat constants and sizes now. Each number keeps its origin."""
         results = self._for_each_probe(function, values)
         if not results[1:]:
@@ -198,9 +202,9 @@ class Trace:
         return sizes(results, np.asarray(function(*map(origins_of, values))))
 
     def _for_each_probe(
-        self, function: Callable[..., Any], values: Sequence[Operand]
+        self, function: Callable[..., ArrayLike], values: Sequence[Operand]
     ) -> list[Array]:
-        """A function that enlarges its arrays must itself spend from the budget beforehand."""
+        """The results for each probe. A function that enlarges arrays must spend for it first."""
         varies = any(isinstance(value, ProbedSizes) for value in values)
         results = []
         for probe in PROBES if varies else PROBES[:1]:

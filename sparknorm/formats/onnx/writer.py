@@ -71,7 +71,7 @@ def serialize(net: nn.Module, input_shape: InputShape | None = None) -> bytes:
 
 
 def _checked(content: bytes) -> bytes:
-    """A user's rule may name an operator, an attribute or a value that does not exist."""
+    """Run ONNX's checker, since a user's rule may name something that does not exist."""
     try:
         checker.check_model(content)
     except checker.ValidationError as error:
@@ -82,7 +82,7 @@ def _checked(content: bytes) -> bytes:
 
 def _check_exportable(net: nn.Module, graph: OperationGraph, paths: Mapping[int, str]) -> None:
     refused = {
-        op.module.label + (f" at {path}" if (path := paths.get(id(op.module))) else ""): None
+        op.module.label + (f" at {paths[id(op.module)]}" if paths.get(id(op.module)) else ""): None
         for op in graph.operations
         if not rule_of(op.module)
     }

@@ -105,7 +105,8 @@ class Graph(Container):
     def validate(self) -> None:
         if not self.inputs or len(set(self.inputs)) != len(self.inputs) or self.outputs == ():
             raise ConfigError(f"{self.label}: it needs distinct inputs and at least one output")
-        for name in (self.input_types or {}).keys() - set(self.inputs):
+        if unknown := (self.input_types or {}).keys() - set(self.inputs):
+            name = min(unknown)
             hint = checks.suggestion(name, self.inputs)
             raise ConfigError(f"{self.label}: input_types names no input {name!r}; {hint}")
         if len(self.layers) != len(self.wiring):
@@ -119,7 +120,8 @@ class Graph(Container):
         return set(self.inputs).union(*(writes for _, writes in self.wiring))
 
     def _check_node(self, layer: Module, reads: Names, writes: Names, known: set[str]) -> None:
-        for name in set(reads) - known:
+        if unknown := set(reads) - known:
+            name = min(unknown)
             hint = checks.suggestion(name, known)
             raise ConfigError(f"{layer.label} reads {name!r}, which is not yet written; {hint}")
         if not writes or known.intersection(writes) or len(set(writes)) != len(writes):

@@ -10,7 +10,7 @@ from sparknorm.nn.containers.graph import Graph
 def part_of(
     graph: OperationGraph, inputs: Sequence[int], outputs: Refs, names: Sequence[str] | None = None
 ) -> Graph:
-    """The layers, not copied, that lead from `inputs`, which get these `names`, to `outputs`."""
+    """A Graph that shares the layers between `inputs` and `outputs`. `names` names the inputs."""
     needed, steps = set(numbers_in(outputs)), list[Operation]()
     for op in reversed(graph.operations):
         if not needed.isdisjoint(set(numbers_in(op.outputs)).difference(inputs)):

@@ -23,7 +23,7 @@ _LEAST_PROBABILITY = 1e-30
 
 @dataclass(frozen=True)
 class Criterion(Record):
-    """A subclass is a frozen dataclass that implements `apply`."""
+    """A loss function. A subclass is a frozen dataclass that implements `apply`."""
 
     def apply(self, output: Value, target: Array) -> tuple[Array, Value]:
         """The loss of each row, and the gradient of their sum."""
@@ -72,7 +72,8 @@ class Criterion(Record):
         output, target = map_arrays(as_float, output), np.asarray(target, np.float64)
         weights = np.ones(len(target)) if weights is None else np.asarray(weights, np.float64)
         check_weights(weights)
-        if not (rows := len(self.main_output(output))) == len(target) == len(weights):
+        rows = len(self.main_output(output))
+        if not rows == len(target) == len(weights):
             raise ShapeError(f"{rows} outputs, {len(target)} targets and {len(weights)} weights")
         self.check_targets(output, target)
         loss, gradient = self.weighted(output, target, weights)
@@ -81,7 +82,7 @@ class Criterion(Record):
 
 
 def check_weights(weights: Array) -> None:
-    """A column of weights would broadcast against the rows' losses, and give wrong numbers."""
+    """Refuse weights that are no vector, as they would broadcast against the rows' losses."""
     if weights.ndim != 1:
         raise ShapeError(f"weights must be a vector with one for each row, got {weights.shape}")
 
@@ -102,7 +103,7 @@ def _applied(criterion: Criterion, output: Value, target: Array) -> tuple[Array,
 
 @dataclass(frozen=True)
 class _OverClasses(Criterion):
-    """Axis 1 holds the classes. Further axes have a label each, and are averaged."""
+    """A loss with the classes on axis 1. Further axes have a label each, and are averaged."""
 
     def check_targets(self, output: Value, target: Array) -> None:
         shape = self.main_output(output).shape
@@ -220,7 +221,8 @@ class BinaryCrossEntropy(_ElementwiseLoss):
 
     def check_targets(self, output: Value, target: Array) -> None:
         super().check_targets(output, target)
-        if (wrong := ~((target >= 0) & (target <= 1))).any():
+        wrong = ~((target >= 0) & (target <= 1))
+        if wrong.any():
             raise DataError(f"label {target[wrong][0]:g} is out of range: it must be from 0 to 1")
 
     def _each(self, output: Array, target: Array) -> tuple[Array, Array]:

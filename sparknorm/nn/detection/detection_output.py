@@ -64,7 +64,8 @@ class DetectionOutput(Module):
             raise ShapeError(f"{self.label}: expected (offsets, scores, priors)")
         widths = [math.prod(shape[1:]) for shape in shapes]
         count, sets = widths[2] // 8, 1 if self.share_location else self.num_classes
-        if widths != (wanted := [count * sets * 4, count * self.num_classes, count * 8]):
+        wanted = [count * sets * 4, count * self.num_classes, count * 8]
+        if widths != wanted:
             raise ShapeError(
                 f"{self.label}: {count} priors and {self.num_classes} classes need rows of "
                 f"{wanted} offsets, scores and prior values, got {widths}"

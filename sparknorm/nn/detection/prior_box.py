@@ -81,7 +81,7 @@ class PriorBox(Module):
         return per_pixel * math.prod(shapes[0][2:])
 
     def _ratios(self) -> list[float]:
-        """Those other than 1, each once."""
+        """The distinct aspect ratios other than 1."""
         found = {1.0: 1.0}
         for ratio in self.aspect_ratios:
             for value in (ratio, 1 / ratio) if self.flip else (ratio,):

@@ -101,7 +101,8 @@ class _Filtering(Module, Sliding):
         return [run, Pointwise([ChannelMap(Affine.of(shift=self.bias), 1)])]
 
     def output_type(self, x: TensorType) -> TensorType:
-        self._check_images(shape := x.batch_shape, self.in_channels)
+        shape = x.batch_shape
+        self._check_images(shape, self.in_channels)
         return x.reshaped((shape[0], self.out_channels, *self._output_size(*shape[2:])))
 
 

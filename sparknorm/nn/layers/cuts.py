@@ -58,7 +58,8 @@ class Slice(Module):
         return tuple(np.split(x, edges[1:-1], axis)), lambda g: np.concatenate(g, axis)
 
     def output_type(self, x: TensorType) -> tuple[TensorType, ...]:
-        axis, edges = self._edges(shape := x.batch_shape)
+        shape = x.batch_shape
+        axis, edges = self._edges(shape)
         return tuple(
             x.reshaped((*shape[:axis], stop - start, *shape[axis + 1 :]))
             for start, stop in pairwise(edges)

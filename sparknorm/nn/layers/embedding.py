@@ -69,7 +69,8 @@ class Embedding(Module):
             self.output_type(TensorType.of(x))
             offsets = np.arange(len(x) + 1) * x[:1].size
         ids = np.ascontiguousarray(as_integers(x)).reshape(-1)
-        if (wrong := (ids < 0) | (ids >= self.num_embeddings)).any():
+        wrong = (ids < 0) | (ids >= self.num_embeddings)
+        if wrong.any():
             raise DataError(
                 f"{self.label}: id {ids[wrong][0]} is out of range: it has vectors for the ids "
                 f"0 to {self.num_embeddings - 1}"

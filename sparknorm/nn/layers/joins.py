@@ -46,7 +46,7 @@ class _Join(Module):
         return x
 
     def _output_shape(self, shapes: list[Shape]) -> Shape:
-        """Sizes of 1 stretch, but the numbers of axes must agree, so that rows stay rows."""
+        """The broadcast shape. The numbers of axes must agree, so that rows stay rows."""
         ranks_agree = len({len(shape) for shape in shapes}) == 1
         if not ranks_agree or any(len(set(sizes) - {1}) > 1 for sizes in zip(*shapes, strict=True)):
             raise ShapeError(f"{self.label}: the shapes {shapes} do not match")
@@ -134,7 +134,8 @@ class Concat(_Join):
         return np.concatenate(parts, axis), lambda g: _gradients(np.split(g, edges, axis), x)
 
     def _output_shape(self, shapes: list[Shape]) -> Shape:
-        axis = checked_axis(self, self.axis, first := shapes[0])
+        first = shapes[0]
+        axis = checked_axis(self, self.axis, first)
         if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
             raise ShapeError(f"{self.label}: the shapes {shapes} differ outside axis {axis}")
         return (*first[:axis], sum(shape[axis] for shape in shapes), *first[axis + 1 :])

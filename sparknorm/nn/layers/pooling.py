@@ -33,7 +33,8 @@ class _Pool(Module, Sliding):
         self.stride = self.stride or self.kernel_size
 
     def output_type(self, x: TensorType) -> TensorType:
-        self._check_images(shape := x.batch_shape)
+        shape = x.batch_shape
+        self._check_images(shape)
         window = self._window(*shape[2:])
         return x.reshaped((*shape[:2], window.out_h, window.out_w))
 

@@ -36,7 +36,7 @@ class Update(NamedTuple):
 
 @dataclass(frozen=True)
 class Optimizer(Record):
-    """What every optimizer takes.
+    """The base class of optimizers, with the settings that they share.
 
     `clip_value` bounds each entry of the global batch's gradient, and then `clip_norm` its
     L2 norm over all parameters. Weight decay is added after both.

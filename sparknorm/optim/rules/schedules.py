@@ -10,7 +10,7 @@ from sparknorm.optim.rules import portable
 
 @dataclass(frozen=True)
 class Schedule(Record):
-    """Lengths count optimizer steps from 0, or epochs with `unit="epoch"`.
+    """A factor on the learning rate. Lengths count steps from 0, or epochs with `unit="epoch"`.
 
     Over the first `warmup` units the factor is multiplied by a ramp that rises to 1. A subclass is
     a frozen dataclass that implements `decay`.
@@ -41,7 +41,7 @@ class Schedule(Record):
 
 @dataclass(frozen=True)
 class Constant(Schedule):
-    """1, after any warm-up."""
+    """A factor of 1, after any warm-up."""
 
     def decay(self, position: float, total: float) -> float:
         return 1.0

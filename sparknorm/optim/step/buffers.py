@@ -63,10 +63,12 @@ class FlatBuffers:
             start = end
             for _, path, owner, name in run:
                 shape, size = getattr(owner, name).shape, getattr(owner, name).size
-                place = self._places[path] = slice(end, end := end + size)
+                place = self._places[path] = slice(end, end + size)
+                end += size
                 places = [place]
                 for _ in range(1, uses.get(id(owner), 1)):
-                    places.append(slice(spare, spare := spare + size))
+                    places.append(slice(spare, spare + size))
+                    spare += size
                 by_use = [self.message[part].reshape(shape) for part in places]
                 self._by_use[id(owner), name] = by_use
                 owner.move_parameter(name, self.weights[place].reshape(shape), by_use[0])

@@ -59,7 +59,7 @@ class GradientPass:
         }
 
     def __call__(self, batch: StepInput) -> Callable[[], None]:
-        """Returns the function that updates the running statistics, once the loss proves finite."""
+        """Run both passes. The result updates the running statistics, if the caller calls it."""
         ctx = _StepContext(self._collective, batch, self._buffers, self._learners)
         if whole_step := self._whole_step(batch.x, ctx):
             whole_step(batch.x, batch.target, batch.weights, ctx)
@@ -74,7 +74,8 @@ class GradientPass:
         return ctx.commit
 
     def _whole_step(self, x: Value, ctx: Context) -> "WholeStep | None":
-        if self._only_chain is None or (passes := self._only_chain.passes_for(x, ctx)) is None:
+        passes = None if self._only_chain is None else self._only_chain.passes_for(x, ctx)
+        if passes is None:
             return None
         if self._whole is None or self._whole.passes is not passes:
             from sparknorm.optim.step.compiled.whole_step import WholeStep
@@ -136,7 +137,8 @@ class _StepContext(Context):
             super().accumulate_in_place(module, name, write)
         elif not module.frozen:
             total, is_fresh = self._next_gradient(module, name)
-            write(gradient := total if is_fresh else np.zeros_like(total))
+            gradient = total if is_fresh else np.zeros_like(total)
+            write(gradient)
             if not is_fresh:
                 total += gradient
 

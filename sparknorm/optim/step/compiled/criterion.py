@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 
 
 def compiles(criterion: nn.Criterion) -> bool:
-    """Subclasses are left out, as they may have other maths."""
+    """Whether the criterion has a compiled form. A subclass has none, as its maths may differ."""
     if type(criterion) is nn.BinaryCrossEntropy:
         return criterion.from_logits
     return type(criterion) in (nn.CrossEntropy, nn.MSE, nn.SmoothL1)
 
 
 class CompiledCriterion:
-    """Serves a net whose output comes from the plain path, or from one of several chains."""
+    """The compiled loss of a net that is not a single chain."""
 
     def __init__(self, criterion: nn.Criterion, dtype: np.dtype[Any]) -> None:
         self._criterion, self._dtype = criterion, dtype

@@ -11,7 +11,7 @@ from sparknorm.optim.step.compiled.workspace import Workspace
 
 
 class Passes:
-    """Built for batches like `x`, and for the layers' fields as they are now.
+    """Both passes of a chain, for batches like `x` and for the layers' fields as they are now.
 
     Unless they `are_compiled`, the plain path must run: it names a wrong width, and it spreads
     large products over threads.

@@ -21,7 +21,7 @@ from sparknorm.kernels.layout import aligned
 
 
 class Products:
-    """Right factors are packed a panel at a time into one buffer, which so stays in the cache."""
+    """Appends products to a program. One buffer holds each packed panel, so it stays cached."""
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self._scratch = new_scratch(dtype)

@@ -1,4 +1,4 @@
-"""What the programs of one compiled part of a step are built from."""
+"""The buffers of one compiled part of a step."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ class Workspace:
         return RowBuffer(aligned((self.capacity, width), np.dtype(dtype or self.dtype)))
 
     def stack(self, *entry: int, dtype: DTypeLike = np.float64) -> Array:
-        """For a loop of `batch_sums`, which leaves its result in the first entry."""
+        """Scratch space for a loop of `batch_sums`, which leaves its result in the first entry."""
         return aligned((stack_height(len(self.edges), self.capacity), *entry), np.dtype(dtype))
 
     def column_sums(self, program: Program, x: RowBuffer) -> Array:
