@@ -125,6 +125,13 @@ def test_numbers_that_could_be_meant_in_two_ways_are_refused(cells, message):
     assert coding_of(cells * 2, "category").account().endswith("categories")
 
 
+def test_a_cell_must_tell_its_notation_if_the_fit_could_not():
+    coding = coding_of(["5 €", "60 €"])
+    assert coding.values(column(["1,5 €", "1.5 €", "2"])).tolist() == [[1.5], [1.5], [2]]
+    with pytest.raises(InvalidRowsError, match="holds '1,500 €'"):
+        coding.values(column(["1,500 €"]))
+
+
 def test_a_bare_number_is_an_amount_but_no_percentage():
     assert coding_of(["$1.50", "$2"]).values(column([1.5])).tolist() == [[1.5]]
     with pytest.raises(InvalidRowsError, match=r"holds 0\.5, which is not a number in %"):
@@ -273,4 +280,6 @@ def test_long_rows_are_profiled_and_coded_in_pieces(kind, monkeypatch):
 def test_a_model_of_the_first_rules_gives_the_numbers_that_it_gave():
     stored = Path(__file__).parents[1] / "data" / "first_key_rules.safetensors"
     expected = np.loadtxt(stored.with_suffix(".txt"), np.float32)
-    np.testing.assert_array_equal(sparknorm.load(stored).predict(awkward(18)), expected)
+    encoder = sparknorm.load(stored)
+    np.testing.assert_array_equal(encoder.predict(awkward(18)), expected)
+    assert encoder.fingerprint().startswith("19e7def17d8039e8")

@@ -26,6 +26,8 @@ MOST_ONE_HOT = 64
 TIME_PARTS = ("instant", "day of the year", "day of the month", "weekday", "time of day")
 DATE_ORDERS = DAY_FIRST, MONTH_FIRST = "day first", "month first"
 NOTATIONS = DECIMAL_POINT, DECIMAL_COMMA = "decimal point", "decimal comma"
+# Where the fit saw no number that tells, as in "5 €", each cell must tell by itself.
+EITHER_NOTATION = "decimal point or comma"
 # A coding keeps so many characters of a cell's text.
 MOST_NAME_LENGTH = 80
 # The version of the rules by which a value gets its key.
@@ -110,7 +112,10 @@ class _Numeric(Coding):
     """
 
     notation: str | None = config(
-        checks.optional(checks.one_of(*NOTATIONS)), default=None, kw_only=True, omit_default=True
+        checks.optional(checks.one_of(*NOTATIONS, EITHER_NOTATION)),
+        default=None,
+        kw_only=True,
+        omit_default=True,
     )
     unit: str | None = config(
         checks.optional(checks.text), default=None, kw_only=True, omit_default=True

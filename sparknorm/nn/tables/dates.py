@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparknorm.arrays import Array
 from sparknorm.nn.tables.codings import DATE_ORDERS, DAY_FIRST
@@ -68,10 +69,10 @@ def read(texts: pa.Array, order: str | None) -> Array:
     for zone, pattern in _STRICT_ISO.items():
         is_iso = matches(texts, pattern)
         with suppress(pa.ArrowInvalid):  # A day such as 30 February fails them all.
-            seconds[is_iso] = seconds_of(texts.filter(is_iso).cast(pa.timestamp("us", zone)))
+            seconds[is_iso] = seconds_of(pc.filter(texts, is_iso).cast(pa.timestamp("us", zone)))
     left = np.isnan(seconds)
-    left[left] = matches(texts.filter(left), rf"^\d{{4}}-\d\d-|{_ANY_FORM}")
-    seconds[left] = [_seconds(text, order) for text in texts.filter(left).to_pylist()]
+    left[left] = matches(pc.filter(texts, left), rf"^\d{{4}}-\d\d-|{_ANY_FORM}")
+    seconds[left] = [_seconds(text, order) for text in pc.filter(texts, left).to_pylist()]
     return seconds
 
 
@@ -79,13 +80,13 @@ def read_in_each_order(texts: pa.Array) -> dict[str, Array]:
     """What `read` gives for each of the `DATE_ORDERS`."""
     is_open = matches(texts, r"^\d\d?[-/.]\d\d?[-/.]\d{4}")
     settled = np.full(len(texts), np.nan)
-    settled[~is_open] = read(texts.filter(~is_open), None)
+    settled[~is_open] = read(pc.filter(texts, ~is_open), None)
     found = {order: settled.copy() for order in DATE_ORDERS}
     if is_open.any():
         for order, seconds in found.items():
             day = r"\d\d?[-/.]" if order == DAY_FIRST else ""
             has_month = is_open & matches(texts, rf"^{day}(?:0?\d|1[0-2])[-/.]")
-            seconds[has_month] = read(texts.filter(has_month), order)
+            seconds[has_month] = read(pc.filter(texts, has_month), order)
     return found
 
 

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple, NoReturn
 
 from sparknorm.errors import DataError
 from sparknorm.nn.tables import raw
-from sparknorm.nn.tables.codings import DATE_ORDERS, DECIMAL_POINT, NOTATIONS, TIME_PARTS
+from sparknorm.nn.tables.codings import (
+    DATE_ORDERS,
+    DECIMAL_POINT,
+    EITHER_NOTATION,
+    NOTATIONS,
+    TIME_PARTS,
+)
 from sparknorm.nn.tables.profile import MOST_OFFSET_RANGE, Count, Profile, group_of, merge_into
 from sparknorm.nn.tables.tally import Tally
 
@@ -217,7 +223,9 @@ class _Reading:
         if "formatted" not in self.parts:
             return None
         notations = self._possible_styles()
-        if len(notations) > 1 and "disputed" in self.parts and unit not in _POINT_CURRENCIES:
+        if len(notations) == 1 or unit in _POINT_CURRENCIES:
+            return notations[0]
+        if "disputed" in self.parts:
             reason = "and no number in it tells whether that has a thousands mark or a decimal mark"
             self._refuse(self._cells("disputed")[0], reason)
-        return notations[0]
+        return EITHER_NOTATION

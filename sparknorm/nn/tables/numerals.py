@@ -4,9 +4,10 @@ import re
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparknorm.arrays import Array
-from sparknorm.nn.tables.codings import DECIMAL_COMMA, DECIMAL_POINT
+from sparknorm.nn.tables.codings import DECIMAL_COMMA, DECIMAL_POINT, EITHER_NOTATION, NOTATIONS
 from sparknorm.nn.tables.texts import are_among, matches
 
 _PLAIN = r"^-?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?i:inf|infinity))$"
@@ -48,9 +49,14 @@ def read(texts: pa.Array, notation: str | None) -> tuple[Array, Array]:
 
     Without a `notation`, only a number without thousands marks and such a sign is one.
     """
+    if notation == EITHER_NOTATION:
+        (by_point, units), (by_comma, more_units) = (read(texts, each) for each in NOTATIONS)
+        values = np.fmax(by_point, by_comma)
+        values[values != np.fmin(by_point, by_comma)] = np.nan
+        return values, np.where(np.isnan(by_point), more_units, units)
     values, units = np.full(len(texts), np.nan), np.full(len(texts), "", object)
     is_plain = are_plain(texts)
-    values[is_plain] = texts.filter(is_plain).cast(pa.float64()).to_numpy()
+    values[is_plain] = pc.filter(texts, is_plain).cast(pa.float64()).to_numpy()
     if notation == DECIMAL_COMMA:
         values[matches(texts, r"\.")] = np.nan
         is_plain &= ~matches(texts, r"^-?[1-9]\d{0,2}\.\d{3}$")
@@ -61,7 +67,7 @@ def read(texts: pa.Array, notation: str | None) -> tuple[Array, Array]:
     others = ~is_plain & matches(texts, _FORMATTED.pattern if notation else r"^\+[\d.eE+-]+$")
     if others.any():
         digits = _DIGITS_BY_NOTATION[notation or DECIMAL_POINT]
-        found = [_formatted(text, digits) for text in texts.filter(others).to_pylist()]
+        found = [_formatted(text, digits) for text in pc.filter(texts, others).to_pylist()]
         values[others], units[others] = zip(*found, strict=True)
     return values, units
 

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparknorm.arrays import Array
 from sparknorm.nn.tables import dates, numerals, raw
@@ -177,7 +178,7 @@ def _written_numbers(column: RawColumn) -> Parts:
     if not is_read.any():
         return
     is_plain = numerals.are_plain(texts)
-    is_plain[~is_plain] = ~np.isnan(numerals.read(texts.filter(~is_plain), None)[0])
+    is_plain[~is_plain] = ~np.isnan(numerals.read(pc.filter(texts, ~is_plain), None)[0])
     yield from _cells("formatted", column, is_read & ~is_plain)
     units = np.where(np.isnan(by_point), more_units, units)
     yield from _cells("bare", column, is_read & (units == "") & (by_point != 0))

@@ -239,7 +239,9 @@ class RawColumn:
         """The column's `numbers` less `origin`, subtracted before they are rounded to floats."""
         texts = self.distinct[1]
         is_plain, exact = numerals.are_plain(texts), np.full(len(texts), np.nan)
-        exact[is_plain] = [Decimal(text) - origin for text in texts.filter(is_plain).to_pylist()]
+        exact[is_plain] = [
+            Decimal(text) - origin for text in pc.filter(texts, is_plain).to_pylist()
+        ]
         exact = self.by_row(exact, np.nan)
         return np.where(np.isnan(exact), numbers - float(origin), exact)
 

@@ -40,7 +40,7 @@ def written(numbers: pa.Array) -> pa.Array:
         numbers = pc.add(numbers.cast(pa.float64()), 0.0)  # -0.0 counts as 0.0
     texts = numbers.cast(TEXT)
     has_exponent = matches(texts, "[eE]")
-    expanded = [f"{Decimal(text):f}" for text in texts.filter(has_exponent).to_pylist()]
+    expanded = [f"{Decimal(text):f}" for text in pc.filter(texts, has_exponent).to_pylist()]
     texts = _replaced(texts, has_exponent, pa.array(expanded, TEXT))
     if pa.types.is_decimal(numbers.type):
         return pc.replace_substring_regex(texts, r"\.0*$|(\.\d*[1-9])0+$", r"\1")
@@ -53,12 +53,12 @@ def spelled(texts: pa.Array) -> Spelled:
         return Spelled(text_hashes(texts), is_number, is_number)
     spellings, unusual = np.zeros(len(texts), np.uint64), is_number & matches(texts, _UNUSUAL)
     if unusual.any():
-        plain, spellings[unusual] = _plain(texts.filter(unusual))
+        plain, spellings[unusual] = _plain(pc.filter(texts, unusual))
         texts = _replaced(texts, unusual, plain)
     has_fraction = is_number & matches(texts, r"\.")
     if has_fraction.any():
         is_widened = has_fraction.copy()
-        is_widened[has_fraction], narrow = _widened(texts.filter(has_fraction))
+        is_widened[has_fraction], narrow = _widened(pc.filter(texts, has_fraction))
         texts, spellings[is_widened] = _replaced(texts, is_widened, narrow), _WIDENED
     return Spelled(text_hashes(texts) ^ spellings, is_number, has_fraction)
 
@@ -66,7 +66,7 @@ def spelled(texts: pa.Array) -> Spelled:
 def _plain(numerals: pa.Array) -> tuple[pa.Array, Array]:
     """Each as `written` gives it, and a number for its spelling, which is 0 for that one."""
     has_exponent = matches(numerals, "[eE]")
-    expanded = written(numerals.filter(has_exponent).cast(pa.float64()))
+    expanded = written(pc.filter(numerals, has_exponent).cast(pa.float64()))
     numerals = _replaced(numerals, has_exponent, expanded)
     sign, head, whole, fraction, tail = pc.extract_regex(numerals, _PARTS).flatten()
     signs, zeros, digits, decimals, extra = (
@@ -89,13 +89,13 @@ def _widened(fractions: pa.Array) -> tuple[Array, pa.Array]:
     values = fractions.cast(pa.float64())
     narrow = values.cast(pa.float32(), safe=False)
     fits = values.to_numpy() == narrow.to_numpy()
-    full, short = fractions.filter(fits), narrow.filter(fits).cast(TEXT)
+    full, short = pc.filter(fractions, fits), pc.filter(narrow, fits).cast(TEXT)
     if not fits.any():
         return fits, short
     short = written(short.cast(pa.float64()))
-    shortens = pc.and_(pc.equal(full, written(values.filter(fits))), pc.not_equal(full, short))
+    shortens = pc.and_(pc.equal(full, written(pc.filter(values, fits))), pc.not_equal(full, short))
     fits[fits] = shortens.to_numpy(zero_copy_only=False)
-    return fits, short.filter(shortens)
+    return fits, pc.filter(short, shortens)
 
 
 def same_values(keys: Array, known: Array) -> tuple[Array, Array]:
