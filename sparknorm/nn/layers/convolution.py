@@ -11,7 +11,6 @@ from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback, Value, unread_gradient
 from sparknorm.core.fields import InitialValues, Size, config, initializer, parameter, size
 from sparknorm.core.initializers import Initializer, fan_in_uniform
-from sparknorm.core.module import Module
 from sparknorm.core.signature import TensorType
 from sparknorm.errors import ConfigError, ShapeError
 from sparknorm.kernels.affine import Affine
@@ -26,7 +25,7 @@ def _by_fan_in(layer: "_Filtering") -> Initializer:
     return fan_in_uniform(math.prod(layer.weight_shape()[1:]))
 
 
-class _Filtering(Module, Sliding):
+class _Filtering(Sliding):
     """What a convolution and its transpose share. Subclasses work on channels-last arrays."""
 
     in_channels: Size = size(1)

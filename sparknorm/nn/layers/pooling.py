@@ -20,7 +20,7 @@ from sparknorm.nn.layers.sliding import Padding, Pair, Sizes, Sliding, as_paddin
 from sparknorm.nn.layers.sums import sums_by_channel
 
 
-class _Pool(Module, Sliding):
+class _Pool(Sliding):
     kernel_size: Sizes = config(as_sizes)
     stride: Converted[Pair, int | Sequence[int] | None] = config(
         checks.optional(as_sizes), default=None

@@ -1,11 +1,12 @@
 """The geometry that convolution and pooling share."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TypeAlias
 
 from sparknorm.arrays import Shape
 from sparknorm.core import checks
 from sparknorm.core.fields import Converted
+from sparknorm.core.module import Module
 from sparknorm.errors import ShapeError
 from sparknorm.kernels.window import Window
 
@@ -32,17 +33,8 @@ Padding: TypeAlias = Converted[tuple[int, int, int, int] | str, int | Sequence[i
 as_sizes = checks.pair(checks.integer(1))
 
 
-class Sliding:
-    """Mixed into a layer whose window slides over (N, C, H, W) images."""
-
-    if TYPE_CHECKING:
-        kernel_size: Any
-        stride: Any
-        padding: Any
-        dilation: Any
-
-        @property
-        def label(self) -> str: ...
+class Sliding(Module):
+    """A layer whose window slides over (N, C, H, W) images. Its subclass declares the sizes."""
 
     def _check_images(self, shape: Shape, channels: int | None = None) -> None:
         if len(shape) != 4 or channels not in (None, shape[1]):
