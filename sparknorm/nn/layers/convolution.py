@@ -2,7 +2,7 @@
 
 import math
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from sparknorm.errors import ConfigError, ShapeError
 from sparknorm.kernels.affine import Affine
 from sparknorm.kernels.convolution import Filters
 from sparknorm.kernels.layout import to_channels_first, to_channels_last
-from sparknorm.kernels.window import Window
 from sparknorm.nn.layers.sliding import Padding, Sizes, Sliding, as_padding, as_sizes
 from sparknorm.plan import ChannelMap, Instructions, Pointwise
 
@@ -26,7 +25,9 @@ def _by_fan_in(layer: "_Filtering") -> Initializer:
 
 
 class _Filtering(Sliding):
-    """What a convolution and its transpose share. Subclasses work on channels-last arrays."""
+    """What a convolution and its transpose share. Filters take channels-last arrays."""
+
+    _is_transposed: ClassVar[bool] = False
 
     in_channels: Size = size(1)
     out_channels: int = config(checks.integer(1))
@@ -57,13 +58,10 @@ class _Filtering(Sliding):
         raise NotImplementedError
 
     def _filter(self, filters: Filters, x: Array) -> Array:
-        raise NotImplementedError
-
-    def _input_gradient(self, filters: Filters, x: Array, g: Array) -> Array:
-        raise NotImplementedError
-
-    def _weight_gradient(self, filters: Filters, x: Array, g: Array, edges: Array | None) -> Array:
-        raise NotImplementedError
+        if not self._is_transposed:
+            return filters.convolve(x, self._window(*x.shape[1:3]))
+        size = self._output_size(*x.shape[1:3])
+        return filters.transposed(x, self._window(*size), (len(x), *size, self.out_channels))
 
     def _filters(self, dtype: np.dtype[Any]) -> Filters:
         return Filters(self.weight.astype(dtype, copy=False), self.groups)
@@ -77,14 +75,19 @@ class _Filtering(Sliding):
 
         def pullback(g: Array) -> Value:
             g = to_channels_last(g)
+            # The transpose swaps the roles of the input and the output.
+            covered, summed = (g, images) if self._is_transposed else (images, g)
+            window = self._window(*covered.shape[1:3])
             if not self.frozen:
-                gradient = self._weight_gradient(filters, images, g, ctx.shard_edges(len(g)))
+                gradient = filters.weight_gradient(covered, summed, window, ctx.shard_edges(len(g)))
                 ctx.accumulate(self, "weight", gradient)
                 if self.use_bias:
                     ctx.accumulate_sum(self, "bias", g.reshape(-1, self.out_channels))
             if not ctx.wants_gradient(x):
                 return unread_gradient(x)
-            return to_channels_first(self._input_gradient(filters, images, g))
+            if self._is_transposed:
+                return to_channels_first(filters.convolve(g, window))
+            return to_channels_first(filters.transposed(g, window, images.shape))
 
         return to_channels_first(y), pullback
 
@@ -119,21 +122,14 @@ class Convolution(_Filtering):
         window = self._window(height, width)
         return window.out_h, window.out_w
 
-    def _filter(self, filters: Filters, x: Array) -> Array:
-        return filters.convolve(x, self._window(*x.shape[1:3]))
-
-    def _input_gradient(self, filters: Filters, x: Array, g: Array) -> Array:
-        return filters.transposed(g, self._window(*x.shape[1:3]), x.shape)
-
-    def _weight_gradient(self, filters: Filters, x: Array, g: Array, edges: Array | None) -> Array:
-        return filters.weight_gradient(x, g, self._window(*x.shape[1:3]), edges)
-
 
 class Deconvolution(_Filtering):
     """The transpose of a convolution, with `weight` (in, out / groups, height, width).
 
     A size n becomes (n - 1) * stride + the dilated kernel - the padding on both sides.
     """
+
+    _is_transposed = True
 
     def validate(self) -> None:
         super().validate()
@@ -153,16 +149,3 @@ class Deconvolution(_Filtering):
                 f"{self.label}: the padding leaves nothing of an image of {(height, width)}"
             )
         return enlarged
-
-    def _enlarged(self, x: Array) -> tuple[Window, Shape]:
-        height, width = self._output_size(*x.shape[1:3])
-        return self._window(height, width), (len(x), height, width, self.out_channels)
-
-    def _filter(self, filters: Filters, x: Array) -> Array:
-        return filters.transposed(x, *self._enlarged(x))
-
-    def _input_gradient(self, filters: Filters, x: Array, g: Array) -> Array:
-        return filters.convolve(g, self._enlarged(x)[0])
-
-    def _weight_gradient(self, filters: Filters, x: Array, g: Array, edges: Array | None) -> Array:
-        return filters.weight_gradient(g, x, self._enlarged(x)[0], edges)
