@@ -14,53 +14,45 @@ from sparknorm.errors import ConfigError, ShapeError
 from sparknorm.nn.layers.sums import sums_by_channel
 
 
-def _weight_shape(layer: "LayerNorm | RMSNorm | GroupNorm") -> Shape | None:
+def _weight_shape(layer: "_OverLastAxis | GroupNorm") -> Shape | None:
     return (layer.num_features,) if layer.affine else None
 
 
-class LayerNorm(Module):
-    """y = weight * (x - mean) / sqrt(variance + eps) + bias, over the last axis.
-
-    The variance is the biased one, as in PyTorch. Without `affine` there are no parameters.
-    """
-
+class _OverLastAxis(Module):
     keeps_shape = True
 
     num_features: Size = size(-1)
     eps: float = config(checks.number(0), default=1e-5)
     affine: bool = config(checks.flag, default=True)
     weight_init: InitialValues = initializer(default=None)
-    bias_init: InitialValues = initializer(default=None)
     weight: Array | None = parameter(_weight_shape, initial=1)
-    bias: Array | None = parameter(_weight_shape, initial=0)
 
     def check_shape(self, shape: Shape) -> None:
         _check_features(self, shape, -1)
 
+
+class LayerNorm(_OverLastAxis):
+    """y = weight * (x - mean) / sqrt(variance + eps) + bias, over the last axis.
+
+    The variance is the biased one, as in PyTorch. Without `affine` there are no parameters.
+    """
+
+    bias_init: InitialValues = initializer(default=None)
+    bias: Array | None = parameter(_weight_shape, initial=0)
+
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
-        self.check_shape(x.shape)
         return _normalized(self, x, ctx, self.num_features, -1, self.bias, centered=True)
 
 
-class RMSNorm(Module):
+class RMSNorm(_OverLastAxis):
     """y = weight * x / sqrt(mean(x²) + eps), over the last axis.
 
     PyTorch's default eps depends on the float type. Here it does not, so give it to match a model.
     """
 
-    keeps_shape = True
-
-    num_features: Size = size(-1)
     eps: float = config(checks.number(0), default=1e-6)
-    affine: bool = config(checks.flag, default=True)
-    weight_init: InitialValues = initializer(default=None)
-    weight: Array | None = parameter(_weight_shape, initial=1)
-
-    def check_shape(self, shape: Shape) -> None:
-        _check_features(self, shape, -1)
 
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
-        self.check_shape(x.shape)
         return _normalized(self, x, ctx, self.num_features, -1, None, centered=False)
 
 
@@ -91,12 +83,11 @@ class GroupNorm(Module):
         _check_features(self, shape, 1)
 
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
-        self.check_shape(x.shape)
         width = math.prod(x.shape[1:]) // self.groups
         return _normalized(self, x, ctx, width, 1, self.bias, centered=True)
 
 
-def _check_features(layer: LayerNorm | RMSNorm | GroupNorm, shape: Shape, axis: int) -> None:
+def _check_features(layer: _OverLastAxis | GroupNorm, shape: Shape, axis: int) -> None:
     if axis >= len(shape) or shape[axis] != layer.num_features:
         raise ShapeError(
             f"{layer.label}: expected {layer.num_features} features on axis {axis}, "
@@ -105,7 +96,7 @@ def _check_features(layer: LayerNorm | RMSNorm | GroupNorm, shape: Shape, axis: 
 
 
 def _normalized(
-    layer: LayerNorm | RMSNorm | GroupNorm,
+    layer: _OverLastAxis | GroupNorm,
     x: Array,
     ctx: Context,
     width: int,
@@ -119,6 +110,7 @@ def _normalized(
     With x̂ the standardized run and h = g * weight, the backward pass is
     dx = (h - mean(h) - x̂ * mean(h * x̂)) / deviation, without mean(h) unless `centered`.
     """
+    layer.check_shape(x.shape)
     engine = kernels.active()
 
     def as_runs(values: Array) -> Array:
