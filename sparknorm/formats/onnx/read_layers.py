@@ -186,19 +186,8 @@ def _padding(
     return [total - total // 2 for total in totals] + [total // 2 for total in totals]
 
 
-def _filters(weight: Operand, bias: Operand | None) -> dict[str, Any]:
-    if constant(weight).ndim != 4:
-        raise FormatError("it supports only two-dimensional kernels")
-    return {
-        "kernel_size": constant(weight).shape[2:],
-        "bias": bias is not None,
-        "weight_init": weight,
-        "bias_init": None if bias is None else _vector(bias),
-    }
-
-
-@reads("Conv", kernel_shape=_PLANAR)
-def convolution(
+def _convolution(
+    kind: type[nn.Convolution | nn.Deconvolution],
     trace: Trace,
     x: Operand,
     weight: Operand,
@@ -207,48 +196,26 @@ def convolution(
     auto_pad: str = "NOTSET",
     dilations: Pair = (1, 1),
     group: int = 1,
-    pads: Pair = (0, 0, 0, 0),
-    strides: Pair = (1, 1),
-) -> Operand:
-    filters, shape = _filters(weight, bias), constant(weight).shape
-    layer = nn.Convolution(
-        shape[1] * group,
-        shape[0],
-        stride=strides,
-        padding=_padding(x, auto_pad, pads, shape[2:], strides, dilations),
-        dilation=dilations,
-        groups=group,
-        **filters,
-    )
-    return trace.add(layer, x)
-
-
-@reads("ConvTranspose", kernel_shape=_PLANAR, auto_pad=("NOTSET", "VALID"))
-def deconvolution(
-    trace: Trace,
-    x: Operand,
-    weight: Operand,
-    bias: Operand | None = None,
-    *,
-    dilations: Pair = (1, 1),
-    group: int = 1,
     output_padding: Pair = (0, 0),
     pads: Pair = (0, 0, 0, 0),
     strides: Pair = (1, 1),
 ) -> Operand:
-    filters, shape = _filters(weight, bias), constant(weight).shape
-    top, left, bottom, right = _padding(x, "NOTSET", pads, shape[2:], strides, dilations)
-    padding = top, left, bottom - output_padding[0], right - output_padding[1]
-    if min(padding) < 0 or min(output_padding) < 0:
-        raise FormatError("its output_padding must be from 0 to its pads")
-    layer = nn.Deconvolution(
-        shape[0],
-        shape[1] * group,
-        stride=strides,
-        padding=padding,
-        dilation=dilations,
-        groups=group,
-        **filters,
+    shape = constant(weight).shape
+    if len(shape) != 4:
+        raise FormatError("it supports only two-dimensional kernels")
+    channels = shape[1] * group, shape[0]
+    if kind is nn.Convolution:
+        padding = _padding(x, auto_pad, pads, shape[2:], strides, dilations)
+    else:
+        top, left, bottom, right = _padding(x, "NOTSET", pads, shape[2:], strides, dilations)
+        padding = top, left, bottom - output_padding[0], right - output_padding[1]
+        if min(padding) < 0 or min(output_padding) < 0:
+            raise FormatError("its output_padding must be from 0 to its pads")
+        channels = channels[::-1]
+    window = shape[2:], strides, padding, dilations
+    biases = None if bias is None else _vector(bias)
+    layer = kind(
+        *channels, *window, group, bias is not None, weight_init=constant(weight), bias_init=biases
     )
     return trace.add(layer, x)
 
@@ -275,5 +242,9 @@ def _pool(
     return trace.add(layer, x)
 
 
+reads("Conv", kernel_shape=_PLANAR)(partial(_convolution, nn.Convolution))
+reads("ConvTranspose", kernel_shape=_PLANAR, auto_pad=("NOTSET", "VALID"))(
+    partial(_convolution, nn.Deconvolution)
+)
 reads("MaxPool", kernel_shape=_PLANAR, storage_order=(0, 1))(partial(_pool, nn.MaxPool))
 reads("AveragePool", kernel_shape=_PLANAR)(partial(_pool, nn.AvgPool))
