@@ -1,6 +1,7 @@
 """A report of drift as columns, and that of a table model on a frame in memory."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 
 import numpy as np
 import pandas as pd
@@ -25,8 +26,6 @@ BIN_SCHEMA = (
 )
 BIN_COLUMNS = [field.split()[0] for field in BIN_SCHEMA]
 
-_ROWS_AT_ONCE = 10_000
-
 
 def drift_report(
     net: Module, frame: pd.DataFrame | pa.Table, *, bins: bool = False
@@ -35,9 +34,8 @@ def drift_report(
     baselines = baselines_of(net)
     observed: dict[str, Observed] = {}
     for name, column in zip(baselines, columns_of(frame, list(baselines)), strict=True):
-        for start in range(0, len(column), _ROWS_AT_ONCE):
-            part = baselines[name].observe(column.slice(start, _ROWS_AT_ONCE))
-            observed[name] = observed[name].merge(part) if start else part
+        if len(column):
+            observed[name] = reduce(Observed.merge, map(baselines[name].observe, column.pieces()))
     fields = [field.split() for field in (*DRIFT_SCHEMA, *BIN_SCHEMA)]
     report = pd.DataFrame(report_rows(baselines, observed), columns=[name for name, _ in fields])
     report = report.astype({name: float for name, kind in fields if kind == "double"})

@@ -9,7 +9,7 @@ from sparknorm.frames.drift import drift_report
 from sparknorm.summaries.drift import compare_summaries
 from sparknorm.summaries.histograms import COARSE, FINE, MEDIUM
 from sparknorm.summaries.summary import Summary
-from tests.tables.support import fitted
+from tests.tables.support import fitted, mixed
 
 DISTRIBUTIONS = {
     "normal": lambda rng, size: rng.normal(100, 10, size),
@@ -130,3 +130,11 @@ def test_categories_dates_and_arrays(rng):
     assert report.unseen_share[0] == pytest.approx(0.25, abs=0.05)
     assert (report.mean_shift[3:] > 1.5).all()
     assert drift_report(encoder, table(0)).empty
+
+
+def test_a_table_of_every_type_has_not_drifted_from_itself():
+    table = mixed()
+    report = drift_report(fitted(table), table, bins=True)
+    assert {name.partition("[")[0] for name in report.column} == set(table)
+    assert_allclose(report.psi, 0, atol=1e-12)
+    assert not alarms(drift_report(fitted(table), mixed(seed=1), bins=True)).any()

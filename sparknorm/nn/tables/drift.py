@@ -195,9 +195,8 @@ class _KeyBaseline:
 
     def observe(self, column: RawColumn) -> Observed:
         coding = self._coding
-        keys = coding.keys_in(column) if isinstance(coding, Bag) else column.single_categories()
-        bins = self._bin_of_slot[coding.slots(keys.hashes)]
-        presence = ExactMoments.of(np.where(column.is_null(), np.nan, 0)[:, None])
+        bins = self._bin_of_slot[coding.slots(coding.keys_in(column).hashes)]
+        presence = ExactMoments.of(np.where(coding.is_null(column), np.nan, 0)[:, None])
         return Observed(presence, np.bincount(bins, minlength=len(self._commonest) + 2))
 
     def drift(self, observed: Observed) -> Drift:

@@ -36,4 +36,5 @@ def table_drift(net: Module, df: DataFrame) -> DataFrame:
 
 def _observed(baselines: dict[str, Baseline], batches: Batches) -> Iterator[tuple[str, Observed]]:
     for _, column in raw_columns(list(baselines), batches):
-        yield column.name, baselines[column.name].observe(column)
+        for piece in column.pieces():
+            yield column.name, baselines[column.name].observe(piece)
