@@ -1,7 +1,9 @@
 """The links between workers, on loopback and without a JVM."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,8 +11,9 @@ import zmq
 from numpy.testing import assert_array_equal
 
 from sparknorm.errors import CommunicationError, DataError
-from sparknorm.spark.training import addresses, cluster, shared_memory
+from sparknorm.spark.training import addresses, cluster, meeting, shared_memory
 from sparknorm.spark.training.channel import Channel, Credentials
+from sparknorm.spark.training.driver_link import Listener, driver_link
 from sparknorm.spark.training.peers import Peers
 
 
@@ -156,3 +159,42 @@ def test_the_network_follows_sparks_settings():
     assert plain.credentials.secret != secured.credentials.secret
     apart = cluster.network_of(Session({cluster.SHARED_MEMORY_SETTING: "False"}), 1)
     assert (plain.shares_memory, apart.shares_memory) == (True, False)
+
+
+@pytest.mark.parametrize("name", cluster._ENCRYPTION_SETTINGS)
+def test_under_sparks_encryption_nothing_goes_through_shared_memory(name):
+    network = cluster.network_of(SimpleNamespace(conf={name: "true"}), 1)
+    assert (network.credentials.encrypt, network.shares_memory) == (True, False)
+
+
+def driver_network(host, binds):
+    conf = {"spark.master": "yarn", "spark.driver.host": host, "spark.driver.bindAddress": binds}
+    return cluster.network_of(SimpleNamespace(conf=conf, sparkContext=object()), 20)
+
+
+@pytest.mark.parametrize("binds", ["0.0.0.0", "::", "127.0.0.3"])
+def test_the_driver_binds_one_address_and_advertises_another(binds, monkeypatch):
+    monkeypatch.setattr(meeting, "Channel", lambda _, address, __, ___, host: (address, host))
+    assert driver_network("driver.invalid", binds).driver_channel() == (binds, "driver.invalid")
+
+
+def test_a_slow_callback_does_not_keep_the_worker_waiting():
+    network, ended = driver_network("localhost", "127.0.0.1"), threading.Event()
+    written, epochs = {}, []
+
+    def stall(record):
+        assert ended.wait(30)
+        epochs.append(record["epoch"])
+
+    def work():
+        with driver_link(network, listener.contact) as link:
+            for epoch in range(3):
+                link.reporter({"epoch": epoch})
+                link.write("checkpoint", bytes([epoch]))
+        ended.set()
+
+    listener = Listener(network, stall, SimpleNamespace(write=written.__setitem__))
+    with closing(listener), ThreadPoolExecutor(1) as pool:
+        assert listener.contact.endpoint.startswith("tcp://localhost:")
+        listener.serve_until(pool.submit(work))
+    assert (written, epochs) == ({"checkpoint": b"\2"}, [0, 1, 2])

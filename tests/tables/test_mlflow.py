@@ -1,12 +1,10 @@
 import json
 
 import numpy as np
-import pandas as pd
 import pytest
 
 from sparknorm import nn, optim
 from sparknorm.ml import NNClassificationModel
-from sparknorm.optim.fitting.reporting import reporters
 from tests.spark.support import needs_classic
 from tests.tables.support import mixed, small_net
 
@@ -56,15 +54,3 @@ def test_the_model_takes_raw_columns_as_a_spark_udf(saved, frame, spark):
     )
     assert found.predictedLabel.tolist() == saved[1].predictedLabel.tolist()
     np.testing.assert_array_equal(np.stack(found.probability), np.stack(saved[1].probability))
-
-
-@pytest.mark.slow
-def test_each_epoch_reaches_the_active_run_as_it_ends(saved):
-    seen = []
-
-    def look(record):
-        seen.append(len(mlflow.MlflowClient().get_metric_history(run.info.run_id, "loss")))
-
-    with mlflow.start_run() as run, reporters(look) as report:
-        optim.fit(nn.Linear(1, 2), pd.DataFrame([0.0, 1]), [0, 1], on_progress=report, **OPTIONS)
-    assert seen == [0, 1, 2]

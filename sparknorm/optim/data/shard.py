@@ -22,7 +22,7 @@ class Rows(NamedTuple):
     target: Array
     weights: Array
 
-    def select(self, rows: Any) -> "Rows":
+    def select(self, rows: Array | slice) -> "Rows":
         pick = itemgetter(rows)
         return Rows(map_arrays(pick, self.x), pick(self.target), pick(self.weights))
 
@@ -43,7 +43,12 @@ class Shard:
     """
 
     def __init__(
-        self, types: RowTypes, virtual_shards: int, budget_bytes: int, folder: str | None = None
+        self,
+        types: RowTypes,
+        virtual_shards: int,
+        budget_bytes: int,
+        folder: str | None = None,
+        encrypt: bool = False,
     ) -> None:
         self.types = types
         self._inputs: list[TensorType] = arrays_in(types.inputs)
@@ -53,8 +58,10 @@ class Shard:
         ]
         self._record = np.dtype([*fields, ("target", "f8", types.target), ("weights", "f8")], True)
         heap_bytes = budget_bytes * 3 // 4 if any(map(_in_heap, self._inputs)) else 0
-        self._records = RecordStore(self._record.itemsize, budget_bytes - heap_bytes, folder)
-        self._heap = RecordStore(1, heap_bytes, folder)
+        self._records = RecordStore(
+            self._record.itemsize, budget_bytes - heap_bytes, folder, encrypt
+        )
+        self._heap = RecordStore(1, heap_bytes, folder, encrypt)
         self.virtual_sizes = np.zeros(virtual_shards, np.int64)
         self.id_counts = np.zeros(len(self._inputs), np.int64)
         self.checksum = 0
@@ -66,16 +73,20 @@ class Shard:
         return {FLOAT: self.types.dtype, INTEGER: np.dtype("i8")}.get(kind.kind, np.dtype("u1"))
 
     def append(self, rows: Rows, hashes: Array) -> None:
+        """Adding 0 turns -0.0 into 0.0: the two hash and sort alike, so they come in any order."""
         if not len(hashes):
             return
         records = np.zeros(len(hashes), self._record)
         for i, (kind, values) in enumerate(zip(self._inputs, arrays_in(rows.x), strict=True)):
-            records[str(i)] = self._heaped(kind, values) if _in_heap(kind) else values
+            if _in_heap(kind):
+                records[str(i)] = self._heaped(kind, values)
+            else:
+                np.add(values, 0, out=records[str(i)])
             if kind.kind == INTEGER:
                 ids = np.concatenate(list(values), axis=None) if values.dtype == object else values
                 largest = min(int(ids.max(initial=-1)), 2**63 - 2)
                 self.id_counts[i] = max(self.id_counts[i], largest + 1)
-        records["target"], records["weights"] = rows.target, rows.weights
+        records["target"], records["weights"] = rows.target + 0, rows.weights + 0
         self._records.append(records.view(np.uint8).reshape(len(records), -1))
         np.add.at(self.virtual_sizes, shards_of(hashes, len(self.virtual_sizes)), 1)
         weighted = hashes * (records["weights"].copy().view(np.int64) | 1)
@@ -88,7 +99,7 @@ class Shard:
         elif kind.kind == BYTES:
             contents = list(values)
         else:
-            contents = [np.asarray(value, self._dtype(kind)).tobytes() for value in values]
+            contents = [(np.asarray(value, self._dtype(kind)) + 0).tobytes() for value in values]
         lengths = np.array([len(content) for content in contents])
         starts = len(self._heap) + np.cumsum(lengths) - lengths
         self._heap.append(np.frombuffer(b"".join(contents), np.uint8)[:, None])

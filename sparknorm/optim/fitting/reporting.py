@@ -3,9 +3,12 @@
 import logging
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from queue import SimpleQueue
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
@@ -14,6 +17,7 @@ from sparknorm.errors import SparknormWarning
 from sparknorm.optim.fitting.loop import MID_EPOCH, ProgressCallback
 
 _log = logging.getLogger("sparknorm")
+_SECONDS_FOR_MLFLOW = 10.0
 
 
 @contextmanager
@@ -35,7 +39,7 @@ def reporters(own: ProgressCallback | None) -> Iterator[ProgressCallback | None]
             chosen.append(stack.enter_context(progress_bar(console)))
         # Whoever has an active run has imported MLflow, and the import takes seconds.
         if "mlflow" in sys.modules and (run := sys.modules["mlflow"].active_run()):
-            chosen.append(_CurvesInMlflow(run.info.run_id))
+            chosen.append(stack.enter_context(_curves_in_mlflow(run.info.run_id)))
 
         def report(record: Mapping[str, float]) -> None:
             for callback in chosen:
@@ -75,20 +79,51 @@ def _to_log(record: Mapping[str, float]) -> None:
     )
 
 
-class _CurvesInMlflow:
-    """Logs each epoch as it ends. A tracking server that fails does not end the fit."""
+@contextmanager
+def _curves_in_mlflow(run_id: str) -> Iterator[ProgressCallback]:
+    """Log each epoch on a thread, so that a server that fails or hangs does not stop the fit."""
+    # None marks the end of the fit.
+    epochs: SimpleQueue[Mapping[str, float] | None] = SimpleQueue()
+    failure: Future[str | None] = Future()
 
-    def __init__(self, run_id: str) -> None:
-        self._run_id: str | None = run_id
-
-    def __call__(self, record: Mapping[str, float]) -> None:
-        if self._run_id is None or MID_EPOCH in record:
-            return
-        mlflow = sys.modules["mlflow"]
-        curves = {k: v for k, v in record.items() if k not in ("epoch", "total_steps")}
+    def send() -> None:
         try:
-            mlflow.log_metrics(curves, step=int(record["epoch"]), run_id=self._run_id)
-        except mlflow.MlflowException as error:
-            self._run_id = None
-            message = f"the fit goes on without logging to MLflow: {error}"
+            _log_epochs(run_id, epochs)
+            failure.set_result(None)
+        except Exception as error:
+            failure.set_result(str(error))
+
+    def report(record: Mapping[str, float]) -> None:
+        if MID_EPOCH not in record:
+            epochs.put(dict(record))
+
+    threading.Thread(target=send, daemon=True).start()
+    try:
+        yield report
+    finally:
+        epochs.put(None)
+        try:
+            cause = failure.result(_SECONDS_FOR_MLFLOW)
+        except TimeoutError:
+            cause = f"its server did not answer within {_SECONDS_FOR_MLFLOW:g} s"
+        if cause is not None:
+            message = f"the fit went on without logging all its epochs to MLflow: {cause}"
             warnings.warn(message, SparknormWarning, stacklevel=2)
+
+
+def _log_epochs(run_id: str, epochs: SimpleQueue[Mapping[str, float] | None]) -> None:
+    """Send all waiting epochs in one request, so that a slow server does not fall behind."""
+    mlflow = sys.modules["mlflow"]
+    client = mlflow.MlflowClient()
+    while True:
+        waiting = [epochs.get()]
+        waiting += [epochs.get() for _ in range(epochs.qsize())]
+        metrics = [
+            mlflow.entities.Metric(name, value, int(1000 * time.time()), int(record["epoch"]))
+            for record in filter(None, waiting)
+            for name, value in record.items()
+            if name not in ("epoch", "total_steps")
+        ]
+        client.log_batch(run_id, metrics, synchronous=True)
+        if waiting[-1] is None:
+            return

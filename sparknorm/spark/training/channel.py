@@ -6,15 +6,17 @@ import secrets
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeAlias
 
 import zmq
 from zmq.utils import z85
 
 from sparknorm.errors import CommunicationError
-from sparknorm.spark.training.addresses import SETTING
+from sparknorm.spark.training.addresses import SETTING, resolve
 
 PORTS_SETTING = "spark.sparknorm.ports"
+
+Socket: TypeAlias = "zmq.Socket[bytes]"
 
 _ZAP_ENDPOINT = "inproc://zeromq.zap.01"
 _FLUSH_MILLISECONDS = 5000
@@ -42,7 +44,8 @@ class Credentials:
 class Channel:
     """An inbox of this process, and links to those of others.
 
-    An inbox of the `kind` ROUTER can also answer, over links of the kind DEALER.
+    An inbox of the `kind` ROUTER can also answer, over links of the kind DEALER. It listens on
+    `address`, and others know it by `advertised_host` if that is given.
     """
 
     def __init__(
@@ -51,18 +54,18 @@ class Channel:
         address: str,
         ports: range | None = None,
         kind: int = zmq.PULL,
+        advertised_host: str | None = None,
     ) -> None:
         self._credentials = credentials
-        self._context: Any = zmq.Context()
-        self._links: list[Any] = []
+        self._context = zmq.Context()
+        self._links: list[Socket] = []
         self._used_nonces: set[bytes] = set()
         self.endpoint = ""
         requests = self._context.socket(zmq.REP)
         requests.linger = 0
         requests.bind(_ZAP_ENDPOINT)
         threading.Thread(target=self._answer, args=[requests], daemon=True).start()
-        host = f"tcp://[{address}]" if ":" in address else f"tcp://{address}"
-        self.inbox = self._socket(kind, host)
+        self.inbox = self._socket(kind, _url(address))
         self.inbox.zap_domain = b"sparknorm"
         if credentials.encrypt:
             self.inbox.curve_publickey, self.inbox.curve_secretkey = credentials.key_pair()
@@ -75,30 +78,32 @@ class Channel:
                 if ports
                 else {}
             )
-            self.endpoint = f"{host}:{self.inbox.bind_to_random_port(host, **limits)}"
+            port = self.inbox.bind_to_random_port(_url(address), **limits)
         except zmq.ZMQBaseError as error:
             self.close()
             raise CommunicationError(
                 f"cannot listen on {address} ({error}); check {SETTING} and {PORTS_SETTING}"
             ) from None
+        self.endpoint = f"{_url(advertised_host or address)}:{port}"
 
-    def _socket(self, kind: int, address: str) -> Any:
-        link = self._context.socket(kind)
+    def _socket(self, kind: int, address: str) -> Socket:
+        link: Socket = self._context.socket(kind)
         link.ipv6 = "[" in address
         link.linger = _FLUSH_MILLISECONDS
         self._links.append(link)
         return link
 
-    def connect(self, endpoint: str, kind: int = zmq.PUSH) -> Any:
+    def connect(self, endpoint: str, kind: int = zmq.PUSH) -> Socket:
         """A socket that sends to the inbox at `endpoint`, which must already listen."""
-        link = self._socket(kind, endpoint)
+        url = f"{_url(resolve(host_of(endpoint)))}:{endpoint.rpartition(':')[2]}"
+        link = self._socket(kind, url)
         # A link that came back after a cut could have lost messages without saying so.
         link.reconnect_ivl = -1
         self._prove(link, endpoint)
-        link.connect(endpoint)
+        link.connect(url)
         return link
 
-    def _prove(self, link: Any, endpoint: str) -> None:
+    def _prove(self, link: Socket, endpoint: str) -> None:
         if self._credentials.encrypt:
             link.curve_publickey, link.curve_secretkey = self._credentials.key_pair()
             link.curve_serverkey = self._credentials.key_pair()[0]
@@ -107,7 +112,7 @@ class Channel:
             link.plain_username = nonce
             link.plain_password = self._credentials.proof(endpoint, nonce).hex().encode()
 
-    def _answer(self, requests: Any) -> None:
+    def _answer(self, requests: Socket) -> None:
         """Answer ZeroMQ's question, for each new connection, whether to admit it."""
         with requests, suppress(zmq.ContextTerminated):
             while True:
@@ -129,3 +134,11 @@ class Channel:
         for link in self._links:
             link.close()
         self._context.term()
+
+
+def host_of(endpoint: str) -> str:
+    return endpoint.removeprefix("tcp://").rpartition(":")[0].strip("[]")
+
+
+def _url(host: str) -> str:
+    return f"tcp://[{host.strip('[]')}]" if ":" in host else f"tcp://{host}"

@@ -6,9 +6,9 @@ import time
 
 from pyspark.sql import SparkSession
 
-from sparknorm.errors import CommunicationError, ConfigError
+from sparknorm.errors import ConfigError
 from sparknorm.spark.platform.internals import classic_context, setting
-from sparknorm.spark.training.addresses import LOOPBACK, resolve
+from sparknorm.spark.training.addresses import LOOPBACK
 from sparknorm.spark.training.channel import PORTS_SETTING, Credentials
 from sparknorm.spark.training.meeting import Network
 from sparknorm.spark.training.slots import slots
@@ -17,6 +17,7 @@ SHARED_MEMORY_SETTING = "spark.sparknorm.sharedMemory"
 
 _SECONDS_FOR_EXECUTORS = 10
 _ENCRYPTION_SETTINGS = (
+    "spark.io.encryption.enabled",
     "spark.network.crypto.enabled",
     "spark.authenticate.enableSaslEncryption",
     "spark.ssl.rpc.enabled",
@@ -56,7 +57,7 @@ def most_workers(
     if network.driver_host is None:
         return 1, (
             "without barrier stages, as under dynamic allocation, workers meet at the driver, "
-            "which they cannot reach under Spark Connect or behind a port mapping"
+            "which they cannot reach under Spark Connect"
         )
     return wanted, ""
 
@@ -73,21 +74,15 @@ def network_of(spark: SparkSession, timeout: float) -> Network:
     local = _setting(spark, "spark.master").startswith("local")
     if (shares := _setting(spark, SHARED_MEMORY_SETTING)) not in ("", "true", "false"):
         raise ConfigError(f"{SHARED_MEMORY_SETTING} must be true or false, got {shares!r}")
-    driver_host = driver_address(spark, local)
-    return Network(Credentials(encrypt), local, ports, timeout, shares != "false", driver_host)
+    # Shared memory would hold gradients in the clear.
+    shares_memory = shares != "false" and not encrypt
+    binds = "" if local else _setting(spark, "spark.driver.bindAddress")
+    host = driver_address(spark, local)
+    return Network(Credentials(encrypt), local, ports, timeout, shares_memory, host, binds)
 
 
 def driver_address(spark: SparkSession, local: bool) -> str | None:
-    """Where executors can reach this process, or None if that is unknown, as under Connect."""
+    """The name by which executors reach this process, or None if they cannot, as under Connect."""
     if classic_context(spark) is None:
         return None
-    if local:
-        return LOOPBACK
-    host = _setting(spark, "spark.driver.host")
-    # Behind a port mapping only Spark's own ports are forwarded.
-    bound = _setting(spark, "spark.driver.bindAddress")
-    try:
-        address = resolve(host) if host else None
-        return address if bound in ("", "0.0.0.0") or resolve(bound) == address else None
-    except CommunicationError:
-        return None
+    return LOOPBACK if local else _setting(spark, "spark.driver.host") or None

@@ -127,26 +127,29 @@ def _warn(message: str) -> None:
 
 
 def _run(
-    rows: DataFrame, job: TrainingJob, patience: float | None, on_progress: ProgressCallback | None
+    rows: DataFrame,
+    job: TrainingJob,
+    worker_wait: float | None,
+    on_progress: ProgressCallback | None,
 ) -> tuple[FitResult, Criterion]:
-    shards = placement.by_owner(rows, job.workers, shard_count(job.task.settings.batch_size))
+    placed = placement.by_owner(rows, job.workers, shard_count(job.task.settings.batch_size))
     spark = rows.sparkSession
     checkpoints = _kept_by_driver(spark, job.task.settings.checkpoint_dir, job.network)
 
     def action_for(network: Network, barrier: bool) -> Callable[[], list[Row]]:
-        receive = ship(dataclasses.replace(job, network=network, driver=listener.address), spark)
-        return shards.mapInArrow(lambda batches: receive()(batches), RESULT_SCHEMA, barrier).collect
+        receive = ship(dataclasses.replace(job, network=network, driver=listener.contact), spark)
+        return placed.mapInArrow(lambda batches: receive()(batches), RESULT_SCHEMA, barrier).collect
 
     with closing(Listener(job.network, on_progress, checkpoints)) as listener:
         results = run_together(
-            spark, job.network, job.workers, patience, action_for, listener.serve_until
+            spark, job.network, job.workers, worker_wait, action_for, listener.serve_until
         )
     parts = [bytes(row.content) for row in sorted(results)]
     if not parts:
         raise DataError(f"{job.features.label} has no valid rows to train on")
     history, criterion, alerts = json.loads(parts[0])
     for alert in alerts:
-        warnings.warn(alert, SparknormWarning, stacklevel=2)
+        _warn(alert)
     listener.catch_up(history)
     classes = tree.flatten(job.task.module).classes
     module = from_bytes(b"".join(parts[1:]) or listener.model, "the trained model", classes)
@@ -184,7 +187,7 @@ def _kept_by_driver(
     if network.driver_host is None:
         raise ConfigError(
             f"checkpoints in {folder} pass through the driver, which workers cannot reach under "
-            "Spark Connect or behind a port mapping; give a folder that every executor mounts"
+            "Spark Connect; give a folder that every executor mounts"
         )
     try:
         (path / FILE_NAME).try_writing()

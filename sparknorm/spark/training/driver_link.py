@@ -6,8 +6,10 @@ but the reports. Losing a report never harms the fit.
 """
 
 import json
+import threading
+from collections import deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -15,20 +17,20 @@ import zmq
 
 from sparknorm.errors import CommunicationError
 from sparknorm.optim.fitting.checkpoint import CheckpointFiles
-from sparknorm.optim.fitting.loop import ProgressCallback
+from sparknorm.optim.fitting.loop import MID_EPOCH, ProgressCallback
 from sparknorm.optim.fitting.settings import History
 from sparknorm.spark.training.addresses import LOOPBACK
-from sparknorm.spark.training.channel import PORTS_SETTING, Channel
+from sparknorm.spark.training.channel import PORTS_SETTING, Channel, Socket
 from sparknorm.spark.training.meeting import Network
 
 _HELLO, _REPORT, _READ, _WRITE, _MODEL = b"hello", b"report", b"read", b"write", b"model"
-_POLL_MILLISECONDS = 20
+_POLL_SECONDS = 0.02
 _SECONDS_FOR_HELLO = 30
 # An encrypted frame is copied as a whole, and has a limit.
 _FRAME_BYTES = 64 << 20
 
 
-class DriverAddress(NamedTuple):
+class DriverContact(NamedTuple):
     """Where the driver listens, and for what besides a large model."""
 
     endpoint: str
@@ -39,8 +41,9 @@ class DriverAddress(NamedTuple):
 class Listener:
     """The driver's end. It calls `callback` only on the thread that calls its methods.
 
-    That thread holds the user's context, such as the active MLflow run. If workers cannot reach
-    the driver, every report waits for `catch_up`.
+    That thread holds the user's context, such as the active MLflow run. Another one answers the
+    worker, so a slow callback delays no checkpoint. If workers cannot reach the driver, every
+    report waits for `catch_up`.
     """
 
     def __init__(
@@ -52,49 +55,75 @@ class Listener:
         self._callback = callback
         self._checkpoints = checkpoints
         self._channel: Channel | None = None
+        self._reports: deque[dict[str, float]] = deque()
         self._latest: Mapping[str, float] = {}
         # The file of the trained model, if it came this way.
         self.model = b""
-        if (host := network.driver_host) is not None:
+        if network.driver_host is not None:
             try:
-                self._channel = Channel(network.credentials, host, network.ports, zmq.ROUTER)
+                self._channel = network.driver_channel()
             except CommunicationError:
                 if checkpoints is not None:  # Reports and the model can come with the result.
                     raise
 
     @property
-    def address(self) -> DriverAddress | None:
+    def contact(self) -> DriverContact | None:
         """What the first worker needs to know, if it can reach the driver."""
         if self._channel is None:
             return None
-        return DriverAddress(self._channel.endpoint, bool(self._callback), bool(self._checkpoints))
+        return DriverContact(self._channel.endpoint, bool(self._callback), bool(self._checkpoints))
 
     def serve_until(self, outcome: Future[Any]) -> None:
         """Deal with the worker's messages as they come, until the job has ended."""
-        if self._channel is None:
-            while not outcome.done():
+        stop = threading.Event()
+        with ThreadPoolExecutor(1) as pool:
+            server = pool.submit(self._serve, stop)
+            try:
                 # A wait with no limit would miss a Ctrl-C that the system gave to another thread.
-                wait([outcome], 0.25)
-            return
-        inbox = self._channel.inbox
-        while (waiting := inbox.poll(_POLL_MILLISECONDS)) or not outcome.done():
-            if waiting:
-                sender, kind, name, *frames = inbox.recv_multipart(copy=False)
-                answer = self._answer(kind.bytes, name.bytes.decode(), b"".join(frames))
-                if kind.bytes != _REPORT:
-                    inbox.send_multipart([sender, b"", *_frames(answer)], copy=False)
+                while not wait([outcome, server], _POLL_SECONDS, FIRST_COMPLETED).done:
+                    self._deliver_reports()
+            finally:
+                stop.set()
+        server.result()
+        while self._answer_next(0):
+            pass
+        self._deliver_reports()
+
+    def _serve(self, stop: threading.Event) -> None:
+        if self._channel is None:
+            stop.wait()
+        while not stop.is_set():
+            self._answer_next(_POLL_SECONDS)
+
+    def _answer_next(self, seconds: float) -> bool:
+        """Deal with one message, if one comes in time."""
+        if self._channel is None or not self._channel.inbox.poll(int(1000 * seconds)):
+            return False
+        sender, kind, name, *frames = self._channel.inbox.recv_multipart(copy=False)
+        content = b"".join(frame.buffer for frame in frames)
+        if kind.bytes == _REPORT:
+            self._reports.append(json.loads(content))
+        else:
+            answer = self._answer(kind.bytes, name.bytes.decode(), content)
+            self._channel.inbox.send_multipart([sender, b"", *_frames(answer)], copy=False)
+        return True
 
     def _answer(self, kind: bytes, name: str, content: bytes) -> bytes | None:
-        if kind == _REPORT and self._callback is not None:
-            self._latest = json.loads(content)
-            self._callback(dict(self._latest))
-        elif kind == _READ and self._checkpoints is not None:
+        if kind == _READ and self._checkpoints is not None:
             return self._checkpoints.read(name)
-        elif kind == _WRITE and self._checkpoints is not None:
+        if kind == _WRITE and self._checkpoints is not None:
             self._checkpoints.write(name, content)
         elif kind == _MODEL:
             self.model = content
         return None
+
+    def _deliver_reports(self) -> None:
+        """Pass on the waiting reports, except those from within an epoch that are out of date."""
+        for _ in range(len(self._reports)):
+            self._latest = self._reports.popleft()
+            is_stale = MID_EPOCH in self._latest and bool(self._reports)
+            if self._callback is not None and not is_stale:
+                self._callback(dict(self._latest))
 
     def catch_up(self, history: History) -> None:
         """Report the epochs that ended after the last report that arrived."""
@@ -111,17 +140,17 @@ class Listener:
 class DriverLink:
     """The worker's end. It serves as the fit's `CheckpointFiles` where the driver keeps those."""
 
-    def __init__(self, socket: Any, address: DriverAddress, timeout: float) -> None:
-        self._socket, self._address, self._timeout = socket, address, timeout
+    def __init__(self, socket: Socket, driver: DriverContact, timeout: float) -> None:
+        self._socket, self._driver, self._timeout = socket, driver, timeout
         self._awaits_answer = False
 
     @property
     def reporter(self) -> ProgressCallback | None:
-        return self._report if self._address.wants_reports else None
+        return self._report if self._driver.wants_reports else None
 
     @property
     def checkpoints(self) -> CheckpointFiles | None:
-        return self if self._address.keeps_checkpoints else None
+        return self if self._driver.keeps_checkpoints else None
 
     def _report(self, record: Mapping[str, float]) -> None:
         with suppress(zmq.Again):
@@ -169,22 +198,22 @@ class DriverLink:
         if not self._socket.poll(int(1000 * seconds)):
             raise self._silence()
         _, *frames = self._socket.recv_multipart(copy=False)
-        return b"".join(frames) if frames else None
+        return b"".join(frame.buffer for frame in frames) if frames else None
 
     def _silence(self) -> CommunicationError:
         return CommunicationError(
-            f"the driver does not answer at {self._address.endpoint}; let executors reach a range "
+            f"the driver does not answer at {self._driver.endpoint}; let executors reach a range "
             f"of its ports and name that in {PORTS_SETTING}, or raise timeout if storage is slow"
         )
 
 
 @contextmanager
-def driver_link(network: Network, address: DriverAddress) -> Iterator[DriverLink]:
-    """A link to the `Listener` at `address`. The block ends once the driver has caught up."""
+def driver_link(network: Network, driver: DriverContact) -> Iterator[DriverLink]:
+    """A link to the driver's `Listener`. The block ends once the driver has caught up."""
     with closing(Channel(network.credentials, LOOPBACK)) as channel:
-        socket = channel.connect(address.endpoint, zmq.DEALER)
+        socket = channel.connect(driver.endpoint, zmq.DEALER)
         socket.sndtimeo = int(1000 * min(network.timeout, _SECONDS_FOR_HELLO))
-        link = DriverLink(socket, address, network.timeout)
+        link = DriverLink(socket, driver, network.timeout)
         yield link
         link.settle()
 

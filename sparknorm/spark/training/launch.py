@@ -6,12 +6,10 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import ExitStack, closing, suppress
 from typing import Any, TypeVar
 
-import zmq
 from pyspark.sql import SparkSession
 
 from sparknorm.errors import CommunicationError
 from sparknorm.spark.training.background import in_background
-from sparknorm.spark.training.channel import Channel
 from sparknorm.spark.training.failures import explained
 from sparknorm.spark.training.meeting import Network
 from sparknorm.spark.training.roll_call import RollCall, TooFewWorkersError
@@ -23,15 +21,15 @@ def run_together(
     spark: SparkSession,
     network: Network,
     workers: int,
-    patience: float | None,
+    worker_wait: float | None,
     action_for: Callable[[Network, bool], Callable[[], T]],
     wait_for: Callable[[Future[Any]], object] = Future.result,
 ) -> T:
     """The result of a Spark action whose tasks each enter a `meeting`.
 
     Args:
-        patience: None for a barrier stage. Otherwise the tasks are ordinary ones, and this is how
-            many seconds the first waits for the others.
+        worker_wait: None for a barrier stage. Otherwise the tasks are ordinary ones, and this is
+            how many seconds the first waits for the others.
         action_for: Builds the action from the tasks' network, and whether it needs a barrier.
         wait_for: Keeps the calling thread busy until the future that it gets is done.
     """
@@ -43,12 +41,9 @@ def run_together(
 
     roll_call = None
     with ExitStack() as stack:
-        if patience is not None and workers > 1:
-            assert network.driver_host is not None
-            channel = Channel(network.credentials, network.driver_host, network.ports, zmq.ROUTER)
-            roll_call = RollCall(
-                stack.enter_context(closing(channel)), workers, patience, network.timeout
-            )
+        if worker_wait is not None and workers > 1:
+            channel = stack.enter_context(closing(network.driver_channel()))
+            roll_call = RollCall(channel, workers, worker_wait, network.timeout)
             stack.enter_context(roll_call.running())
             roll_call.trouble.add_done_callback(end)
             network = dataclasses.replace(network, roll_call=channel.endpoint)

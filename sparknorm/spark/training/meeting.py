@@ -6,12 +6,13 @@ from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
+import zmq
 from pyspark import BarrierTaskContext, TaskContext
 
 from sparknorm.collective import Collective
 from sparknorm.errors import CommunicationError, SparknormError, TrainingError
-from sparknorm.spark.training.addresses import LOOPBACK, own_address
-from sparknorm.spark.training.channel import Channel, Credentials
+from sparknorm.spark.training.addresses import LOOPBACK, own_address, resolve
+from sparknorm.spark.training.channel import Channel, Credentials, host_of
 from sparknorm.spark.training.peers import Peers
 from sparknorm.spark.training.roll_call import Attendance
 
@@ -20,8 +21,9 @@ from sparknorm.spark.training.roll_call import Attendance
 class Network:
     """What the driver tells its workers about reaching each other.
 
-    `driver_host` is where they can reach the driver, if that is known. `roll_call` is the endpoint
-    at which ordinary tasks meet. Barrier tasks have none.
+    `driver_host` is the name by which they reach the driver, if they can, and `driver_binds` the
+    address on which it listens. `roll_call` is the endpoint at which ordinary tasks meet. Barrier
+    tasks have none.
     """
 
     credentials: Credentials
@@ -30,7 +32,14 @@ class Network:
     timeout: float
     shares_memory: bool
     driver_host: str | None
+    driver_binds: str = ""
     roll_call: str | None = None
+
+    def driver_channel(self) -> Channel:
+        """A new inbox on the driver, which can answer the workers."""
+        assert self.driver_host is not None
+        address = resolve(self.driver_binds or self.driver_host)
+        return Channel(self.credentials, address, self.ports, zmq.ROUTER, self.driver_host)
 
 
 @contextmanager
@@ -68,7 +77,7 @@ def _address(network: Network, rank: int) -> str:
     if network.local:
         return LOOPBACK
     if network.roll_call:  # Only barrier tasks know their hosts, so take the way to the driver.
-        return own_address(LOOPBACK, [network.roll_call.removeprefix("tcp://").rpartition(":")[0]])
+        return own_address(LOOPBACK, [host_of(network.roll_call)])
     hosts = [info.address.rpartition(":")[0] for info in BarrierTaskContext.get().getTaskInfos()]
     return own_address(hosts[rank], hosts)
 

@@ -16,7 +16,7 @@ from sparknorm.errors import CommunicationError, SparknormError
 from sparknorm.spark.platform.remote_errors import error_named
 from sparknorm.spark.training import shared_memory
 from sparknorm.spark.training.addresses import SETTING
-from sparknorm.spark.training.channel import PORTS_SETTING, Channel
+from sparknorm.spark.training.channel import PORTS_SETTING, Channel, host_of
 
 # The sender's rank, and whether an error follows instead of numbers. Eight bytes keep the
 # numbers aligned.
@@ -50,7 +50,7 @@ class Peers(Collective):
             if shared_memory.AVAILABLE:
                 outbox = stack.enter_context(closing(shared_memory.Outbox(self.size)))
             address = np.frombuffer(outbox.address.encode() if outbox else b"", np.uint8)
-            hosts = [endpoint.rpartition(":")[0] for endpoint in self._endpoints]
+            hosts = [host_of(endpoint) for endpoint in self._endpoints]
             pipes = [
                 shared_memory.pipe_from(theirs.tobytes().decode(), self.rank)
                 if host == hosts[self.rank]

@@ -12,7 +12,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import zmq
 
@@ -37,16 +36,16 @@ class TooFewWorkersError(TrainingError):
 class RollCall:
     """The driver's end. `trouble` gets the error with which the job must be given up, if any.
 
-    The wait for `workers` begins when the first arrives, and lasts `patience` seconds.
+    The wait for `workers` begins when the first arrives, and lasts `worker_wait` seconds.
     """
 
-    def __init__(self, channel: Channel, workers: int, patience: float, timeout: float) -> None:
+    def __init__(self, channel: Channel, workers: int, worker_wait: float, timeout: float) -> None:
         self.trouble: Future[None] = Future()
         self.anyone_arrived = False
         self._inbox = channel.inbox
         # Sending to a worker whose connection has closed then raises, which tells that it is gone.
         self._inbox.router_mandatory = True
-        self._workers, self._patience, self._timeout = workers, patience, timeout
+        self._workers, self._worker_wait, self._timeout = workers, worker_wait, timeout
         # By connection: the rank and endpoint of each worker, and the tasks that came too late.
         self._present: dict[bytes, tuple[int, str]] = {}
         self._latecomers: set[bytes] = set()
@@ -120,10 +119,10 @@ class RollCall:
                 self._tell(who, endpoints)
             self._has_met, self._deadline = True, None
         elif is_late:
-            reason = f"{len(by_rank)} arrived within {self._patience:g} s (workerWait)"
+            reason = f"{len(by_rank)} arrived within {self._worker_wait:g} s (workerWait)"
             raise TooFewWorkersError(max(len(by_rank), 1), reason)
         elif by_rank and self._deadline is None:
-            self._deadline = time.monotonic() + self._patience
+            self._deadline = time.monotonic() + self._worker_wait
 
 
 class Attendance:
@@ -131,7 +130,7 @@ class Attendance:
 
     def __init__(self, channel: Channel, driver: str, rank: int) -> None:
         self._driver = driver
-        self._link: Any = channel.connect(driver, zmq.DEALER)
+        self._link = channel.connect(driver, zmq.DEALER)
         self._say(_HERE, [rank, channel.endpoint])
 
     def endpoints(self, timeout: float) -> list[str]:

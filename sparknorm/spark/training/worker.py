@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from sparknorm import kernels
+from sparknorm.arrays import Array
 from sparknorm.collective import ALONE, Collective
 from sparknorm.core.context import arrays_in, map_arrays
 from sparknorm.core.model_file import to_bytes
@@ -31,7 +32,7 @@ from sparknorm.optim.data.virtual_shards import shard_count
 from sparknorm.optim.fitting.loop import Fit, FitResult, TargetError
 from sparknorm.optim.fitting.scales import scale_warnings
 from sparknorm.optim.fitting.settings import FitSettings
-from sparknorm.spark.training.driver_link import DriverAddress, DriverLink, driver_link
+from sparknorm.spark.training.driver_link import DriverContact, DriverLink, driver_link
 from sparknorm.spark.training.meeting import Network, meeting, reportable
 
 RESULT_SCHEMA = "part int, content binary"
@@ -65,9 +66,9 @@ class TrainingJob:
     network: Network
     memory_budget: int
     engine: str
-    driver: DriverAddress | None = None
+    driver: DriverContact | None = None
 
-    def __call__(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         with kernels.engine(self.engine):
             if self.workers > 1:
                 with meeting(self.network) as join:
@@ -83,7 +84,7 @@ class TrainingJob:
             )
 
     def _train(
-        self, batches: Iterator[Any], join: Callable[[], Collective]
+        self, batches: Iterator[pa.RecordBatch], join: Callable[[], Collective]
     ) -> list[bytes | memoryview]:
         """The parts of the task's result, which only rank 0 has."""
         with ExitStack() as stack:
@@ -144,9 +145,13 @@ class TrainingJob:
         # Validation rows are read once an epoch and in order, so they suffer least on disk.
         budgets = self.memory_budget * 7 // 8, self.memory_budget // 8
         count = shard_count(self.task.settings.batch_size)
-        return [stack.enter_context(closing(Shard(types, count, b, folder))) for b in budgets]
+        encrypt = self.network.credentials.encrypt
+        shards = (Shard(types, count, budget, folder, encrypt) for budget in budgets)
+        return [stack.enter_context(closing(shard)) for shard in shards]
 
-    def _read(self, batches: Iterable[Any]) -> Iterator[tuple[Rows, RowTypes, Any, Any]]:
+    def _read(
+        self, batches: Iterable[pa.RecordBatch]
+    ) -> Iterator[tuple[Rows, RowTypes, Array, Array]]:
         """Runs of valid rows, each with its types, its validation marks and its hashes."""
         features = reader_for(self.features)
         targets, weights = Reader(self.target), Reader(self.weight)
