@@ -1,5 +1,6 @@
 """A pandas column as the Arrow column that Spark would send for it."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,16 +10,18 @@ import pyarrow as pa
 
 from sparknorm.frames.reader import VECTOR_FIELDS
 
+# In a struct from Spark, the end of the name of a field that holds JSON, and the name of a field
+# that stands for the whole column.
+JSON_SUFFIX = "_sparknorm_json"
+ONLY_COLUMN = "_sparknorm_only"
+
 
 def to_arrow(column: pd.Series | pd.DataFrame) -> pa.Array:
     """A series as an Arrow column. A Vector or a struct may come as a frame, or as objects."""
     if isinstance(column, pd.DataFrame):
-        names = [str(name) for name in column.columns]
-        if names == VECTOR_FIELDS:
-            return _vectors(column)
-        return pa.StructArray.from_arrays([to_arrow(column[name]) for name in names], names)
+        return _vectors(column) if list(column) == VECTOR_FIELDS else _struct(column)
     if isinstance(column.dtype, pd.StringDtype):
-        return pa.array(column.to_numpy(object, na_value=None), pa.large_string())
+        return pa.array(column.to_numpy(object), pa.large_string(), from_pandas=True)
     if isinstance(column.array, pd.arrays.IntegerArray | pd.arrays.BooleanArray):
         return pa.array(column)  # With a null, NumPy would round integers to floats.
     if column.dtype != object:
@@ -30,6 +33,29 @@ def to_arrow(column: pd.Series | pd.DataFrame) -> pa.Array:
     if isinstance(first, dict):
         return to_arrow(pd.DataFrame([item or dict.fromkeys(first) for item in items]))
     return _nested(items)
+
+
+def _struct(frame: pd.DataFrame) -> pa.Array:
+    fields = {}
+    for name, column in frame.items():
+        if not str(name).endswith(JSON_SUFFIX):
+            fields[str(name)] = to_arrow(column)
+        elif column.notna().all():
+            values = [value for (value,) in json.loads(f"[{','.join(column)}]")]
+            fields[str(name).removesuffix(JSON_SUFFIX)] = _with_timestamps(pa.array(values))
+    if ONLY_COLUMN in fields:
+        return fields[ONLY_COLUMN]
+    return pa.StructArray.from_arrays(list(fields.values()), list(fields))
+
+
+def _with_timestamps(values: pa.Array) -> pa.Array:
+    """Text in the JSON is a time in UTC. Arrow would not parse one in the year 10000."""
+    if pa.types.is_list(values.type):
+        items = _with_timestamps(values.values)
+        return pa.ListArray.from_arrays(values.offsets, items, mask=values.is_null())
+    if pa.types.is_string(values.type):
+        return pa.array(np.array(values.to_pylist(), "datetime64[us]"))
+    return values
 
 
 def _vector_fields(vector: Any) -> tuple[object, ...]:

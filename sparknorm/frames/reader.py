@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -60,21 +60,21 @@ class ColumnSpec:
 
 
 class Reader:
-    """Reads the batches of one task as floats, and holds all its rows to one shape."""
+    """Reads Arrow columns as floats, and holds all their rows to one shape."""
 
     def __init__(self, spec: ColumnSpec, *, from_pandas: bool = False) -> None:
         self._spec = spec
         self._nan_cause = "holds NaN or a null" if from_pandas else "holds NaN"
         self._list_lengths: list[int] = []  # those of the first row, from the outside in
-        self._width = 0
+        self._width = math.prod(spec.shape) if spec.shape else 0
 
-    def stream(self, columns: Iterable[Any]) -> Iterator[Tile]:
+    def stream(self, columns: Iterable[pa.Array]) -> Iterator[Tile]:
         """The tiles of all the Arrow columns that Spark sends to a task."""
         fetch = self._spec.fetch
         for column in columns if fetch is None else fetch(columns):
             yield from self.tiles(column)
 
-    def tiles(self, column: Any) -> Iterator[Tile]:
+    def tiles(self, column: pa.Array) -> Iterator[Tile]:
         """One Arrow column, cut into tiles of about `TILE_BYTES`."""
         start = 0
         while start < len(column):
@@ -83,13 +83,13 @@ class Reader:
             yield self.read(column.slice(start, rows))
             start += rows
 
-    def row_width(self, column: Any) -> int:
+    def row_width(self, column: pa.Array) -> int:
         """How many values a row has once it is read, or 0 if no row has told that yet."""
         if not self._width and len(first := np.flatnonzero(present_rows(column))[:1]):
             self.read(column.slice(first[0], 1))
         return self._width
 
-    def read(self, column: Any) -> Tile:
+    def read(self, column: pa.Array) -> Tile:
         """One Arrow column as one tile.
 
         An invalid row is an error if the spec is `strict`. A row of the wrong length always is.
@@ -121,7 +121,7 @@ class Reader:
             names = self._spec.names
             raise DataError(invalid_message(names[place if len(names) > 1 else 0], cause))
 
-    def _values(self, column: Any) -> Array:
+    def _values(self, column: pa.Array) -> Array:
         """The rows as floats, with NaN for a null element or an unreadable image."""
         kind = column.type
         if self._spec.image is not None:
@@ -133,7 +133,7 @@ class Reader:
             return np.stack(columns, axis=1)
         return self._lists(column, 0) if is_list(kind) else self._numbers(column)[:, None]
 
-    def _numbers(self, values: Any, place: int = 0) -> Array:
+    def _numbers(self, values: pa.Array, place: int = 0) -> Array:
         kind = values.type
         numeric = (
             pa.types.is_integer,
@@ -151,7 +151,7 @@ class Reader:
         cast = values.cast(pa.from_numpy_dtype(dtype), safe=False)
         return np.asarray(cast.to_numpy(zero_copy_only=False))
 
-    def _lists(self, lists: Any, depth: int) -> Array:
+    def _lists(self, lists: pa.Array, depth: int) -> Array:
         if not is_list(lists.type):
             return self._numbers(lists)
         if lists.null_count:
@@ -169,7 +169,9 @@ class Reader:
         values = self._lists(lists.flatten(), depth + 1)
         return values.reshape(len(lists), length, *values.shape[1:])
 
-    def _vectors(self, kinds: Any, sizes: Any, indices: Any, values: Any) -> Array:
+    def _vectors(
+        self, kinds: pa.Array, sizes: pa.Array, indices: pa.Array, values: pa.Array
+    ) -> Array:
         dense = kinds.to_numpy() == 1
         counts = np.diff(values.offsets.to_numpy())
         lengths = np.where(dense, counts, sizes.fill_null(0).to_numpy())
@@ -184,7 +186,7 @@ class Reader:
         x[rows, indices.filter(pa.array(~dense)).flatten().to_numpy()] = numbers[~in_dense]
         return x
 
-    def _images(self, files: Any, options: ImageOptions) -> Array:
+    def _images(self, files: pa.Array, options: ImageOptions) -> Array:
         # Stored channels last, which is how convolutions want them.
         channels, height, width = options.shape
         x = np.empty((len(files), height, width, channels), self._spec.dtype or np.float32)
@@ -203,11 +205,10 @@ class Reader:
                 math.prod(self._spec.shape or ()) if whole_row else int(lengths[0])
             )
         expected = self._list_lengths[depth]
-        if (wrong := lengths[lengths != expected]).size:
-            raise DataError(
-                f"{self._spec.label} has {'an inner array' if depth else 'a row'} of length "
-                f"{wrong[0]}, where {expected} is expected"
-            )
+        wrong = lengths[lengths != expected]
+        if wrong.size:
+            what = "an inner array" if depth else "a row"
+            raise wrong_length(self._spec, wrong[0], expected, what)
         if expected == 0:
             raise DataError(f"{self._spec.label} has an array of length 0")
         return expected
@@ -226,6 +227,10 @@ class Reader:
         return x.reshape(len(x), *shape)
 
 
+def wrong_length(spec: ColumnSpec, found: int, expected: int, what: str = "a row") -> DataError:
+    return DataError(f"{spec.label} has {what} of length {found}, where {expected} is expected")
+
+
 def invalid_message(column: str, cause: str) -> str:
     """The error for an invalid row, which every route words alike."""
     return (
@@ -233,12 +238,12 @@ def invalid_message(column: str, cause: str) -> str:
     )
 
 
-def present_rows(column: Any) -> Array:
+def present_rows(column: pa.Array) -> Array:
     """A writable mask of the rows that are not null."""
     if not column.null_count:
         return np.ones(len(column), bool)
     return np.array(column.is_valid().to_numpy(zero_copy_only=False))
 
 
-def is_list(kind: Any) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)

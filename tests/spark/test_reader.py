@@ -12,10 +12,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from pyspark.ml.linalg import Vectors
 
-from sparknorm.errors import ConfigError, DataError, SchemaError
+from sparknorm import nn
+from sparknorm.errors import ConfigError, DataError, SchemaError, ShapeError
 from sparknorm.frames.from_pandas import to_arrow
 from sparknorm.frames.outputs import Output
 from sparknorm.frames.reader import TILE_BYTES, ColumnSpec, Reader
+from sparknorm.frames.scorer import Scorer, column_per_tensor
+from sparknorm.frames.streaming import scored_tiles
 from sparknorm.spark import ImageOptions
 
 FLOATS = pa.list_(pa.float32())
@@ -136,3 +139,25 @@ def test_an_unreadable_image_is_an_invalid_row():
     assert read(column, image=ImageOptions(2), strict=False).valid.tolist() == [True, False, False]
     with pytest.raises(DataError, match="not a readable image"):
         read(column, image=ImageOptions(2))
+
+
+def scored(net, columns, **spec):
+    outputs = [Output("y", "array<float>")]
+    scorer = Scorer(net, ColumnSpec(("x",), **spec), outputs, column_per_tensor, "numpy")
+    return [row for (tile,) in scored_tiles(scorer, columns) for row in tile.to_pylist()]
+
+
+@given(st.lists(st.none() | st.lists(st.integers(-9, 9), min_size=1, max_size=3)), st.integers(0))
+def test_rows_of_any_length_are_scored_however_they_are_split(rows, cut):
+    column, cut = pa.array(rows, FLOATS), cut % (len(rows) + 1)
+    found = scored(nn.MulConstant(2), [column[:cut], column[cut:]], strict=False)
+    assert found == [row and [2 * value for value in row] for row in rows]
+
+
+def test_a_net_or_a_shape_that_fixes_the_length_refuses_another():
+    column = pa.array([[1, 2], [3], [4, 5, 6]], FLOATS)
+    for net, shape in [(nn.Linear(2, 1), None), (nn.Normalize(), (2,))]:
+        with pytest.raises(DataError, match="'x' has a row of length 1, where 2"):
+            scored(net, [column], shape=shape)
+    with pytest.raises(ShapeError, match=r"'x'.* 2 .* 1"):
+        scored(nn.Linear(2, 1), [column[1:]])

@@ -274,3 +274,11 @@ def test_onnxruntime_engine(spark):
     pytest.importorskip("onnxruntime")
     out = stage(engine="onnxruntime").transform(table(spark, X))
     assert_allclose(column(out), EXPECTED, atol=1e-6)
+
+
+@pytest.mark.oldest
+def test_a_net_of_no_fixed_width_takes_each_row_at_its_own_length(spark, route):
+    rows = [[3.0, 4.0], [2.0], [0.0, 5.0], [1.0, 1.0, 1.0, 1.0]]
+    df = spark.createDataFrame(list(enumerate(rows)), "id long, x array<double>").coalesce(1)
+    out = stage(module=nn.Normalize(eps=0), route=route).transform(df).collect()
+    assert [np.round(row.y, 9).tolist() for row in out] == [[0.6, 0.8], [1], [0, 1], [0.5] * 4]

@@ -30,12 +30,12 @@ _SPARK_TYPES = {
 }
 
 
-def travel_type(output: Output, *, contains_null: bool) -> DataType:
+def travel_type(output: Output) -> DataType:
     """The type that leaves Python. Spark reads an array faster if it can hold no nulls."""
     if output.kind == VECTOR:
         return VectorUDT()
     value = _SPARK_TYPES[output.element]
-    return ArrayType(value, contains_null) if output.is_array else value
+    return ArrayType(value, containsNull=False) if output.is_array else value
 
 
 def from_travel_type(output: Output, arrived: Column) -> Column:

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
 from sparknorm.core.signature import TABLE
 from sparknorm.errors import SchemaError
 from sparknorm.frames.reader import ColumnSpec
+from sparknorm.spark.columns.for_pandas import packed
 from sparknorm.spark.columns.sources import Source, element_of, find, is_number, vector_parts
 
 _TIMES = (st.DateType, st.TimestampType, st.TimestampNTZType, st.DayTimeIntervalType)
@@ -32,15 +32,20 @@ class _TableSource(Source):
 
     def converted(self, *, for_pandas: bool = False) -> list[Column]:
         pairs = zip(self.columns, self.types, strict=True)
-        return [_as_sent(column, kind, for_pandas) for column, kind in pairs]
+        return [_as_sent(column, kind) for column, kind in pairs]
+
+    def column(self, *, for_pandas: bool = False) -> Column:
+        return packed(self.converted(), self.types) if for_pandas else super().column()
 
 
-def table_source(df: DataFrame, names: Sequence[str], dtype: Any = None) -> Source:
+def table_source(
+    df: DataFrame, names: Sequence[str], dtype: type[np.floating] | None = None
+) -> Source:
     """Find the columns, and check that their types can be encoded."""
     columns, types = zip(*(find(df, name) for name in names), strict=True)
     for name, kind in zip(names, types, strict=True):
         element, depth = element_of(kind)
-        usable = _TEXTS if depth else (*_TEXTS, *_TIMES, VectorUDT)
+        usable = (*_TEXTS, *_TIMES) if depth else (*_TEXTS, *_TIMES, VectorUDT)
         if not (is_number(element) or isinstance(element, usable)):
             remedy = "select its fields" if isinstance(kind, st.StructType) else "convert it"
             raise SchemaError(
@@ -58,16 +63,10 @@ def is_assembled(df: DataFrame) -> bool:
     return any("attrs" in f.metadata.get("ml_attr", {}) for f in df.schema if f.name == "features")
 
 
-def _as_sent(column: Column, kind: st.DataType, for_pandas: bool) -> Column:
+def _as_sent(column: Column, kind: st.DataType) -> Column:
     element, depth = element_of(kind)
     if isinstance(kind, VectorUDT):
         return vector_parts(column)
-    if for_pandas and isinstance(kind, st.TimestampType):
-        # Spark would hand pandas the time of the session's zone, without naming the zone.
-        seconds = sf.unix_micros(column).cast("decimal(20,0)") / 1_000_000
-        since = sf.make_dt_interval(sf.lit(0), sf.lit(0), sf.lit(0), seconds.cast("decimal(18,6)"))
-        return sf.lit("1970-01-01").cast("timestamp_ntz") + since
-    # One null would make pandas round 64-bit integers to floats.
-    if isinstance(element, _TEXTS) or (for_pandas and kind == st.LongType()):
+    if isinstance(element, _TEXTS):
         return column.cast("array<" * depth + "string" + ">" * depth)
     return column

@@ -120,20 +120,24 @@ def _with_factor(
     columns. So no filter on an output is moved below a join, or grows by the text of every stage
     before it. The error is raised after the generator, so only if an output is used.
     """
+    # With `coalesce`, the generated code need not test for null at every step, and so is shorter.
     is_finite = _finite([f"coalesce({x}, float('nan'))" for x in inputs])
     valid = sf.lit(True) if source.spec.keeps_invalid_cells else sf.expr(is_finite)
-    unchecked, fault = f"{name}_unchecked", f"{name}_fault"
-    parts = {unchecked if source.spec.strict else name: sf.when(valid, sf.expr(inverse_norm))}
-    if source.spec.strict:
-        parts[fault] = sf.when(~valid, _first_fault(inputs))
-    # Spark puts a generator's arguments and all that follows it into one method, which the JVM
-    # compiles only if it is short. So the parts are computed in a projection of their own.
-    before = {f"{part}_before": value for part, value in parts.items()}
-    df = df.withColumns(before).select("*", sf.stack(sf.lit(1), *before).alias(*parts))
+    factor = sf.when(valid, sf.expr(inverse_norm))
     if not source.spec.strict:
-        return df
+        return _through_generator(df, {name: factor})
+    unchecked, fault = f"{name}_unchecked", f"{name}_fault"
+    df = _through_generator(df, {unchecked: factor, fault: sf.when(~valid, _first_fault(inputs))})
     error = _error_for(sf.col(fault), source.spec.names)
     return df.withColumn(name, sf.when(sf.col(fault).isNull(), sf.col(unchecked)).otherwise(error))
+
+
+def _through_generator(df: DataFrame, columns: dict[str, Column]) -> DataFrame:
+    """Add `columns` as the output of a generator of one row."""
+    # Spark puts a generator's arguments and all that follows it into one method, which the JVM
+    # compiles only if it is short. So the arguments are computed in a projection of their own.
+    before = {f"{name}_before": value for name, value in columns.items()}
+    return df.withColumns(before).select("*", sf.stack(sf.lit(1), *before).alias(*columns))
 
 
 def _mapped(formula: Formula, column: int, value: str) -> str:

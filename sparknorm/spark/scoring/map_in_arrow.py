@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
@@ -10,7 +9,8 @@ from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
 from sparknorm.frames.scorer import Scorer
-from sparknorm.frames.typed_readers import as_sent, reader_for
+from sparknorm.frames.streaming import scored_tiles
+from sparknorm.frames.typed_readers import as_sent
 from sparknorm.spark.columns.outputs import from_travel_type, travel_type
 from sparknorm.spark.columns.sources import Source, element_of, matching, scratch_name
 from sparknorm.spark.platform.shipping import ship
@@ -38,10 +38,7 @@ def through_map_in_arrow(
     df: DataFrame, source: Source, scorer: Scorer
 ) -> tuple[DataFrame, list[Column]]:
     """`df` with a scratch column for each output, and the outputs in terms of them."""
-    added = [
-        st.StructField(scratch_name(), travel_type(out, contains_null=False))
-        for out in scorer.outputs
-    ]
+    added = [st.StructField(scratch_name(), travel_type(out)) for out in scorer.outputs]
     schema = st.StructType([*df.schema.fields, *added])
     # A name may be quoted, or begin with the alias of its table.
     resolved = df.select(*source.columns).columns
@@ -60,12 +57,11 @@ class _BatchScorer:
     inputs: list[int]
     names: list[str]
 
-    def __call__(self, batches: Iterator[Any]) -> Iterator[Any]:
-        reader = reader_for(self.scorer.spec)
+    def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in batches:
             column = as_sent(self.scorer.spec, map(batch.column, self.inputs))
             start = 0
-            for tile in reader.tiles(column):
-                passed = batch.slice(start, len(tile.valid)).columns
-                yield pa.RecordBatch.from_arrays([*passed, *self.scorer.encoded(tile)], self.names)
-                start += len(tile.valid)
+            for outputs in scored_tiles(self.scorer, [column]):
+                passed = batch.slice(start, len(outputs[0])).columns
+                yield pa.RecordBatch.from_arrays([*passed, *outputs], self.names)
+                start += len(outputs[0])

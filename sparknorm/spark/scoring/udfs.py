@@ -1,23 +1,28 @@
 """A `Scorer` as a UDF, on Arrow arrays or on pandas series. Other columns stay in the JVM."""
 
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 from pyspark.sql.pandas import functions as udfs
 
 from sparknorm.frames.from_pandas import to_arrow
-from sparknorm.frames.outputs import TENSOR_TYPES, Output
+from sparknorm.frames.outputs import Output
 from sparknorm.frames.scorer import Scorer
+from sparknorm.frames.streaming import scored_tiles
 from sparknorm.spark.columns.outputs import from_array, from_travel_type, travel_type
 from sparknorm.spark.columns.sources import Source, scratch_name
 from sparknorm.spark.platform.shipping import ship
+
+# What `scored_tiles` is once it has its scorer.
+Score: TypeAlias = Callable[..., Iterator[list[pa.Array]]]
 
 
 def through_udf(
@@ -45,68 +50,73 @@ def through_udf(
 
 def udf_of(scorer: Scorer, *, pandas: bool, spark: SparkSession | None = None) -> Any:
     """A UDF of one column. It gives the scorer's only output, or several in a struct."""
-    return _pandas_udf(scorer, spark) if pandas else _arrow_udf(scorer, spark)
+    if pandas:
+        scorer = dataclasses.replace(scorer, outputs=[out.as_array for out in scorer.outputs])
+    fields = [out._replace(name=f"c{i}") for i, out in enumerate(scorer.outputs)]
+    return streaming_udf(partial(scored_tiles, scorer), fields, pandas=pandas, spark=spark)
 
 
 def output_columns(result: Column, outputs: Sequence[Output], *, pandas: bool) -> list[Column]:
     """The columns that the user gets, from what the UDF returned."""
     parts = [result] if len(outputs) == 1 else [result[f"c{i}"] for i in range(len(outputs))]
-    return list(map(_from_pandas if pandas else from_travel_type, outputs, parts))
+    return list(map(from_array if pandas else from_travel_type, outputs, parts))
 
 
-def _from_pandas(output: Output, arrived: Column) -> Column:
-    """Within an array, Spark takes pandas' NaN for null. This puts it back."""
-    if output.kind not in TENSOR_TYPES:
-        return from_array(output, arrived)
-    nan = sf.lit(math.nan).cast("float")
-    # A search that finds nothing gives null if the array holds a null. It is cheaper than a lambda.
-    has_nulls = sf.array_contains(arrived, nan).isNull()
-    mended = sf.transform(arrived, lambda value: sf.coalesce(value, nan))
-    return from_array(output, sf.when(has_nulls, mended).otherwise(arrived))
+def streaming_udf(
+    score: Score,
+    outputs: Sequence[Output],
+    *,
+    pandas: bool,
+    spark: SparkSession | None,
+) -> Any:
+    """A UDF that runs `score` over its batches.
 
-
-def _result_type(outputs: Sequence[Output], *, pandas: bool) -> st.DataType:
-    kinds = [travel_type(out, contains_null=pandas) for out in outputs]
-    fields = [st.StructField(f"c{i}", kind) for i, kind in enumerate(kinds)]
-    return kinds[0] if len(kinds) == 1 else st.StructType(fields)
-
-
-def _arrow_udf(scorer: Scorer, spark: SparkSession | None) -> Any:
-    receive = ship(scorer, spark)
+    A UDF that is called with several columns passes each batch as a tuple of them.
+    """
+    names = [out.name for out in outputs]
+    kinds = [travel_type(out) for out in outputs]
+    result = kinds[0] if len(kinds) == 1 else st.StructType(list(map(st.StructField, names, kinds)))
+    run: Callable[..., Iterator[Any]] = _on_pandas if pandas else _on_arrow
+    receive = ship(partial(run, score, names), spark)
 
     def sparknorm_arrow(columns: Iterator[pa.Array]) -> Iterator[pa.Array]:
-        for arrays in receive().stream(columns):
-            names = [f"c{i}" for i in range(len(arrays))]
-            yield arrays[0] if len(arrays) == 1 else pa.StructArray.from_arrays(arrays, names)
-
-    return udfs.arrow_udf(sparknorm_arrow, _result_type(scorer.outputs, pandas=False))  # type: ignore[call-overload]
-
-
-@dataclasses.dataclass
-class _PandasScorer:
-    scorer: Scorer
-
-    def __call__(self, columns: Iterator[Any]) -> Iterator[Any]:
-        for arrays in self.scorer.stream(map(to_arrow, columns), from_pandas=True):
-            series = {f"c{i}": _to_series(array) for i, array in enumerate(arrays)}
-            yield series["c0"] if len(series) == 1 else pd.DataFrame(series)
-
-
-def _pandas_udf(scorer: Scorer, spark: SparkSession | None) -> Any:
-    scorer = dataclasses.replace(scorer, outputs=[out.as_array for out in scorer.outputs])
-    receive = ship(_PandasScorer(scorer), spark)
+        yield from receive()(columns)
 
     def sparknorm_pandas(columns: Iterator[pd.Series]) -> Iterator[pd.Series]:
         yield from receive()(columns)
 
-    return udfs.pandas_udf(sparknorm_pandas, _result_type(scorer.outputs, pandas=True))  # type: ignore[call-overload]
+    if pandas:
+        return udfs.pandas_udf(sparknorm_pandas, result)  # type: ignore[call-overload]
+    return udfs.arrow_udf(sparknorm_arrow, result)  # type: ignore[call-overload]
+
+
+def _on_arrow(score: Score, names: list[str], batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
+    for arrays in score(batches):
+        yield arrays[0] if len(arrays) == 1 else pa.StructArray.from_arrays(arrays, names)
+
+
+def _on_pandas(
+    score: Score, names: list[str], batches: Iterator[pd.Series]
+) -> Iterator[pd.Series | pd.DataFrame]:
+    columns = (tuple(map(to_arrow, b)) if isinstance(b, tuple) else to_arrow(b) for b in batches)
+    for arrays in score(columns, from_pandas=True):
+        series = list(map(_to_series, arrays))
+        yield series[0] if len(series) == 1 else pd.DataFrame(dict(zip(names, series, strict=True)))
 
 
 def _to_series(array: pa.Array) -> pd.Series:
-    """An Arrow column as a series. A column of numbers keeps NaN apart from null."""
+    """An Arrow column as a series from which Spark reads NaN as NaN, and not as null."""
     nulls = array.is_null().to_numpy(zero_copy_only=False)
     if pa.types.is_integer(array.type):
         return pd.Series(pd.arrays.IntegerArray(array.fill_null(0).to_numpy(), nulls))
-    if not pa.types.is_floating(array.type):
-        return array.to_pandas()
-    return pd.Series(pd.arrays.FloatingArray(array.to_numpy(zero_copy_only=False), nulls))
+    if pa.types.is_floating(array.type):
+        return pd.Series(pd.arrays.FloatingArray(array.to_numpy(zero_copy_only=False), nulls))
+    rows: pd.Series = array.to_pandas()
+    if pa.types.is_list(array.type) and pa.types.is_floating(array.type.value_type):
+        is_nan = pc.is_nan(array.flatten())
+        if pc.any(is_nan).as_py():
+            mended = rows.tolist()
+            for row in pc.list_parent_indices(array).filter(is_nan).unique().to_pylist():
+                mended[row] = list(array[row])  # Arrow's own scalars pass unchanged.
+            return pd.Series(mended, dtype=object)
+    return rows
