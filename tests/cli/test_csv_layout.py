@@ -1,49 +1,40 @@
 import pytest
 
-from sparknorm.cli.csv.layout import CsvLayout
-from sparknorm.cli.csv.numbers import Notation
+from sparknorm.cli.csv.layout import Layout
 from sparknorm.cli.job import config
-from sparknorm.errors import ConfigError, DataError
+from sparknorm.errors import DataError
 
 NAMES = ["id", "a b", "c.d"]
 
 
 def layout(text, **keys):
-    return CsvLayout.of(text.split("\n"), config.Input(**keys))
-
-
-def decimal_mark(found, columns, **keys):
-    cells = [cell for row in found.rows for cell in found.cells(row, columns)]
-    return Notation.of(config.Input(**keys), cells).decimal
+    return Layout.of(text.split("\n"), config.Input(**keys))
 
 
 @pytest.mark.parametrize(
-    ("text", "separator", "mark"),
+    ("text", "separator"),
     [
-        ("id,a b,c.d\n007,1.5,2\n008,3,4", ",", "."),
-        ("\ufeffid, a b , c.d\n007,1.5,2\n008,3,4", ",", "."),
-        ("id;a b;c.d\n007;1,5;2,5\n008;3,5;4,5", ";", ","),
-        ("id\ta b\tc.d\n007\t1,5\t2\n008\t3\t4", "\t", ","),
-        ('id,a b,c.d\n007,"1,5",2\n008,3,4', ",", ","),
-        ("sep=;\nid;a b;c.d\n007;1.5;2\n008;3;4", ";", "."),
-        ("Sales, by region\n\nid|a b|c.d\n007|1.5|2\n008|3|4", "|", "."),
-        ("Sales, by region\nid,a b,c.d\n007,1.5,2\n008,3,4", ",", "."),
-        ("Report;;\n;;\nid;a b;c.d\n007;1,5;\n;;\n008;3;4", ";", ","),
-        ("id;a b;c.d\n007;1,234;2\n008;3;4", ";", "."),  # then an error for that cell
+        ("id,a b,c.d\n007,1.5,2\n008,3,4", ","),
+        ("\ufeffid, a b , c.d\n007,1.5,2\n008,3,4", ","),
+        ("id;a b;c.d\n007;1,5;2,5\n008;3,5;4,5", ";"),
+        ("id\ta b\tc.d\n007\t1,5\t2\n008\t3\t4", "\t"),
+        ('id,a b,c.d\n007,"1,5",2\n008,3,4', ","),
+        ("sep=;\nid;a b;c.d\n007;1.5;2\n008;3;4", ";"),
+        ("Sales, by region\n\nid|a b|c.d\n007|1.5|2\n008|3|4", "|"),
+        ("Sales, by region\nid,a b,c.d\n007,1.5,2\n008,3,4", ","),
+        ("Report;;\n;;\nid;a b;c.d\n007;1,5;\n;;\n008;3;4", ";"),
+        ("id;a b;c.d\n007;1,234;2\n008;3;4", ";"),
+        ("id,a b,c.d\n007,x,y,\n008,z,w,", ","),
     ],
 )
-def test_files_as_people_save_them(text, separator, mark):
+def test_files_as_people_save_them(text, separator):
     found = layout(text)
-    assert (found.names, found.separator, decimal_mark(found, NAMES[1:])) == (
-        NAMES,
-        separator,
-        mark,
-    )
+    assert (found.names, found.separator) == (NAMES, separator)
 
 
 def test_one_column_an_unnamed_index_and_numbered_columns():
     single = layout("value\n1,5\n2,5", separator=";")
-    assert (single.names, decimal_mark(single, ["value"])) == (["value"], ",")
+    assert single.names == ["value"]
     assert layout(",0,1\n0,5,7\n1,9,2").names == ["_c0", "0", "1"]
 
 
@@ -88,13 +79,6 @@ def test_each_guess_can_be_overruled(text, keys, names, rows):
 
 def test_a_cell_may_hold_a_whole_document():
     assert layout('id,text\n1,"' + "a, b " * 40_000 + '"').rows == [["1", "a, b " * 40_000]]
-
-
-def test_a_thousands_mark_settles_the_decimal_mark():
-    found = layout("a;b\n1.352;2")
-    assert decimal_mark(found, ["a"], thousands=".") == ","
-    with pytest.raises(ConfigError, match="cannot both be"):
-        decimal_mark(found, ["a"], thousands=",", decimal=",")
 
 
 def test_the_wrong_number_of_names_is_refused():

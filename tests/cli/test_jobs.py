@@ -208,6 +208,17 @@ def test_a_caffe_model_fine_tunes_from_its_solver_and_reads_a_folder_of_images(r
     assert tuned.predict(pixels[:, None] / 255).shape == (8, 10)
 
 
+def test_a_hidden_image_is_scored_and_an_empty_one_is_invalid(run, tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    Image.new("L", (1, 1), 7).save(folder / "_DSC0001.png")
+    (folder / "empty.png").touch()
+    nn.GlobalAvgPool().save("m.safetensors")
+    flags = "--input", folder, "--shape", "1,1,1", "--output", tmp_path / "out.csv"
+    assert "not a readable image" in run("predict", "--model", "m.safetensors", *flags, code=1)
+    run("predict", "--model", "m.safetensors", *flags, "--handle-invalid", "keep")
+    assert read_csv(tmp_path / "out.csv").sort_values("path").output_0.tolist() == ["7.0", ""]
+
+
 def test_fit_gives_unit_deviation_whatever_the_unit_of_a_column(run, tmp_path, rng):
     values = rng.normal(size=(30, 4)) * [1, 1e-3, 1e-6, 0] + [0, 0, 0, 0.1]
     pd.DataFrame(values, columns=list("abcd")).to_csv(tmp_path / "t.csv", index=False)

@@ -1,13 +1,17 @@
 """Which rows a job's input gives. Each case is a Spark job, so a file holds several hazards."""
 
+import datetime
 import os
 import re
 import time
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from sparknorm import nn
+from sparknorm.cli.csv.reading import Roles
 from sparknorm.cli.io.reading import read_table
 from sparknorm.cli.job import config
 from sparknorm.cli.job.failures import cause_of
@@ -118,6 +122,116 @@ def test_an_existing_path_is_taken_literally(rows, put, tmp_path):
     assert rows(tmp_path / "t[0-9].csv") == [(1,)]
     assert rows(put("{x} 10:15/100%25 at 10:15.csv", "a\n3\n")) == [(3,)]
     assert "among names with a colon" in refusal(rows, tmp_path / "*.csv")
+
+
+def test_executors_read_what_the_driver_reads(rows, put, tmp_path, monkeypatch):
+    put(
+        "in/day=01/1.csv", '\ufeffA title\r\n\r\nn;a;b\r\nNA;1,5;x\r\n;;\r\n"p\nq";NA;\r\nn;a;b\r\n'
+    )
+    put("in/day=02/2.csv", "B;n;A;\n007;é;-inf;\n")
+    expected = [
+        ("NA", 1.5, "x", "01"),
+        ("p\nq", None, None, "01"),
+        ("é", -float("inf"), "007", "02"),
+    ]
+    assert rows(tmp_path / "in") == expected
+    monkeypatch.setattr("sparknorm.cli.csv.reading._SMALL_CHARACTERS", 0)
+    assert rows(tmp_path / "in") == expected
+
+
+@pytest.mark.parametrize("place", [0, 1500])
+def test_the_place_of_an_odd_row_does_not_matter(spark, put, place):
+    lines = ["1;2;3;4;0;1"] * 1500
+    lines.insert(place, "?;007;2,5;9007199254740993;1;NA")
+    path = put("t.csv", "\n".join(["odd;code;comma;id;label;gap", *lines]))
+    source, roles = config.Input(columns=["*"]), Roles("label", features=None)
+    df = read_table(spark, source, str(path), roles=roles, to_learn_from=True).df
+    assert set(map(repr, map(tuple, df.collect()))) == {
+        "('1', '2', 3.0, '4', 0, 1.0)",
+        "('?', '007', 2.5, '9007199254740993', 1, None)",
+    }
+
+
+def test_a_table_model_gets_its_categories_and_digits_as_written(spark, put):
+    def read(text):
+        source, roles = config.Input(columns=["*"]), Roles("label", ["land"], "numeral")
+        table = read_table(spark, source, str(put("t.csv", text)), roles=roles)
+        return list(map(tuple, table.df.collect()))
+
+    assert read("land,x,label\nNA,1.10,NA\nDE,-,EU\n") == [("NA", "1.10", "NA"), ("DE", None, "EU")]
+    assert "holds: 52,300.00 (give --thousands" in refusal(read, 'land,x,label\nDE,"52,300.00",a')
+
+
+@pytest.mark.parametrize("ending", ["csv", "parquet"])
+def test_files_must_have_the_same_columns(rows, tmp_path, ending):
+    def save(name, **columns):
+        getattr(pd.DataFrame(columns), f"to_{ending}")(tmp_path / f"{name}.{ending}", index=False)
+
+    save("1", a=[1], b=["long enough to be read first"])
+    save("2", b=["y"], a=[2.5])
+    assert rows(tmp_path) == [(1, "long enough to be read first"), (2.5, "y")]
+    save("3", a=[3])
+    assert f"3.{ending} lacks the column 'b'" in refusal(rows, tmp_path)
+    save("3", a=[3], b=["z"], c=["new"])
+    assert "the column 'c'" in refusal(rows, tmp_path)
+    assert [row[2] for row in rows(tmp_path, allow_missing_columns=True)] == [None, None, "new"]
+    (tmp_path / f"_old.{ending}").mkdir()
+    save(f"_old.{ending}/part", z=[0])
+    assert len(rows(tmp_path, allow_missing_columns=True)) == 3
+    save("_4", a=[4], b=["z"])
+    for path in tmp_path, tmp_path / f"_4.{ending}":
+        assert f"cannot read {tmp_path}/_4.{ending}" in re.sub("file:/*/", "/", refusal(rows, path))
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_parquet_as_pandas_and_arrow_save_it(spark, rows, tmp_path, store, is_remote):
+    def save(day, **columns):
+        (tmp_path / f"in/day={day}").mkdir(parents=True, exist_ok=True)
+        pq.write_table(pa.table({"a": [day], **columns}), tmp_path / f"in/day={day}/t.parquet")
+
+    def times(value, unit):
+        types = {"local": pa.timestamp(unit), "zoned": pa.timestamp(unit, "Asia/Tokyo")}
+        return {name: pa.array([value], kind) for name, kind in types.items()}
+
+    folder = f"{store if is_remote else tmp_path}/in"
+    save(1, **times(-1, "ns"), note=[None])
+    save(2, **times(1_700_000_000_000_001, "us"), note=["x"])
+    df = read_table(spark, config.Input(columns=["a"]), folder).df
+    assert sorted(df.selectExpr("day", "local", "unix_micros(zoned)", "note").collect()) == [
+        (1, datetime.datetime(1969, 12, 31, 23, 59, 59, 999999), -1, None),
+        (2, datetime.datetime(2023, 11, 14, 22, 13, 20, 1), 1_700_000_000_000_001, "x"),
+    ]
+    save(1, **times(0, "us"), note=[None])
+    assert [row[3] for row in rows(folder)] == [None, "x"]
+    save(3, **times(0, "us"), note=[1])
+    assert "day=3/t.parquet holds the column 'note' as bigint" in refusal(rows, folder)
+    save(3, **times(0, "us"), note=[datetime.time(1)])
+    assert "cannot read the column 'note' of time64" in refusal(rows, folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["csv", "parquet"])
+def test_a_stream_checks_the_files_that_come_later(spark, tmp_path, ending):
+    def save(name, **columns):
+        getattr(pd.DataFrame(columns), f"to_{ending}")(folder / f"{name}.{ending}", index=False)
+
+    (folder := tmp_path / "in").mkdir()
+    save("1", a=[1.0], b=[2.0])
+    df = read_table(spark, config.Input(columns=["a", "b"]), str(folder), stream=True).df
+    writer = df.writeStream.option("checkpointLocation", str(tmp_path / "state"))
+    query = writer.start(str(tmp_path / "out"))
+    try:
+        query.processAllAvailable()
+        save("../2", b=[4.0], a=[3.0])
+        (tmp_path / f"2.{ending}").rename(folder / f"2.{ending}")
+        query.processAllAvailable()
+        assert sorted(spark.read.parquet(str(tmp_path / "out")).collect()) == [(1, 2), (3, 4)]
+        save("../3", a=[5.0])
+        (tmp_path / f"3.{ending}").rename(folder / f"3.{ending}")
+        assert f"3.{ending} lacks the column 'b'" in refusal(query.processAllAvailable)
+    finally:
+        query.stop()
 
 
 @pytest.mark.slow

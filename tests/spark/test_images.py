@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, PngImagePlugin
 
-from sparknorm.errors import DataError, SparknormWarning
+from sparknorm.errors import DataError
 from sparknorm.frames.reader import ColumnSpec, Reader
 from sparknorm.spark import ImageOptions, read_images
 
@@ -101,14 +101,17 @@ def test_names_that_hadoop_would_take_for_syntax_are_read(spark, tmp_path):
     assert sorted(row.content.decode() for row in read_images(spark, folder).collect()) == names
 
 
-def test_images_that_spark_passes_over_give_a_warning(spark, tmp_path):
-    for name, content in {
-        "a.png": "x",
-        "_DSC1.JPG": "x",
-        "b.png": "",
-        "._a.png": "x",
-        "_SUCCESS": "",
-    }.items():
-        (tmp_path / name).write_text(content)
-    with pytest.warns(SparknormWarning, match=r"_DSC1\.JPG and 1 more will not be read"):
-        read_images(spark, tmp_path)
+@pytest.mark.oldest
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_hidden_and_empty_images_give_rows(spark, tmp_path, store, is_remote):
+    images = {"cat/a 1%.png": "a", "cat/_DSC1.JPG": "b", "dog/.c.png": "c", "dog/_e.png": ""}
+    images["dog/e 1.png"] = ""
+    others = ["cat/._a.png", "_SUCCESS", ".DS_Store", "_tmp/a.png", ".trash/_a.png", ".x.png.crc"]
+    for name, content in (images | dict.fromkeys(others, "x")).items():
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "in" / name).write_text(content)
+    folder = f"{store if is_remote else tmp_path}/in"
+    rows = read_images(spark, folder, labels=True).collect()
+    found = [(f"{r.label}/{r.path.rpartition('/')[2]}", r.content.decode()) for r in rows]
+    assert sorted(found) == sorted(images.items())
+    assert [row.content for row in read_images(spark, f"{folder}/c*/*.JPG").collect()] == [b"b"]

@@ -1,157 +1,204 @@
-"""Reading CSV files through Spark."""
+"""Reading CSV files: Spark splits them into cells, and a `Parser` checks and converts those."""
 
+import json
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from pyspark.sql import DataFrame
+import pyarrow as pa
+from pyspark.sql import DataFrame, Window
+from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
-from sparknorm.cli.csv.layout import CsvLayout
-from sparknorm.cli.csv.numbers import NUMBER, Notation, missing_marks, thousands_marks
-from sparknorm.cli.csv.preamble import without_preamble
-from sparknorm.cli.csv.rows import CsvRows, mentions_a_total
+from sparknorm.cli.csv.layout import Layout, named, split, trimmed
+from sparknorm.cli.csv.numbers import NUMBER, Notation, are_numbers
+from sparknorm.cli.csv.rows import Kind, Parser
 from sparknorm.cli.job import config, terminal
 from sparknorm.cli.job.choosing import chosen, chosen_label
 from sparknorm.cli.job.sources import FileSource
 from sparknorm.errors import DataError, SchemaError
+from sparknorm.spark.platform.shipping import ship
 
-_LAYOUT_LINES = 200
-# A file that ends within these needs no job of its own to rule out a row of totals.
-_SAMPLE_LINES = 1000
+_SAMPLE_LINES, _SMALL_CHARACTERS = 1000, 1 << 20
 _MOST_COLUMNS = 100_000
 # No partition folder can have this in its key, so such names are free for our own columns.
 _OURS = "\x01"
+_WHOLE_LINES = {"sep": "\x01", "quote": "\x02"}
+_SQL_TYPES = {"number": "double", "whole": "bigint", "flag": "boolean"}
 
 
-class ByContent(NamedTuple):
-    """The columns whose first rows decide if they are numbers or text.
+class Roles(NamedTuple):
+    """How to read the columns. The `texts` stay text, and the other features are `features`.
 
-    Those are the `label`, and the features too if `features` is set. The `texts` are always text.
+    Where that is None, their cells decide, as they do for the `label`.
     """
 
     label: str | None = None
     texts: Sequence[str] = ()
-    features: bool = False
+    features: Kind | None = "number"
 
 
 def read_csv(
     files: FileSource,
-    source: config.Input,
+    roles: Roles,
     *,
-    by_content: ByContent,
     numbers: Sequence[str],
     flags: Sequence[str],
     stream: bool,
     to_learn_from: bool,
 ) -> tuple[DataFrame, list[str], int | None]:
-    """The rows, the names of the features, and the number of lines if the sample had them all."""
-    lines, partitions = _sample(files, source)
-    layout = _layout(files.path, lines, source, partitions)
+    """The rows, the names of the features, and the number of rows if the table is small."""
+    source = files.source
+    lines = _read(files, [_OURS], False, **_WHOLE_LINES)
+    partitions = lines.columns[1:]
+    layout, is_small = _sample(lines, source, files.path)
+    if shared := set(map(str.lower, layout.names)) & set(map(str.lower, partitions)):
+        raise DataError(
+            f"{files.path}: both the files and the names of their folders have a column "
+            f"{min(shared)!r}; give --recursive to take that of the files"
+        )
+    if source.allow_missing_columns and layout.header and not source.names:
+        layout = _with_all_columns(layout, lines)
     names = [*layout.names, *partitions]
     try:
-        labels = chosen_label(by_content.label, names) if by_content.label else []
+        labels = chosen_label(roles.label, names) if roles.label else []
         features = chosen(source.columns or (), names, [*labels, *numbers, *flags])
-        numeric = features + (chosen(numbers, names) if numbers else [])
-        truths = chosen(flags, names) if flags else []
+        asked: dict[str, Kind | None] = dict.fromkeys(features, roles.features)
+        asked |= dict.fromkeys(labels)
+        asked |= dict.fromkeys(chosen(numbers, names) if numbers else (), "number")
+        asked |= dict.fromkeys(chosen(flags, names) if flags else (), "flag")
     except SchemaError as error:
-        raise SchemaError(f"{str(error).rstrip('.')} ({layout.how_read()})") from None
-    judged = [*labels, *(features if by_content.features else [])]
-    kept = {name.lower() for name in by_content.texts}
-    texts = [n for n in judged if n.lower() in kept or not _looks_numeric(layout, source, n)]
-    numeric = [name for name in dict.fromkeys([*numeric, *labels]) if name not in texts]
-    notation = Notation.of(source, (c for row in layout.rows for c in layout.cells(row, numeric)))
-    _warn_of_numbers_as_names(files.path, layout, source, numeric)
-    rows = CsvRows(source, layout, notation, partitions)
-    df = _cells(files, source, rows, stream)
-
-    # A header with a word above a numeric column is known by its text, wherever it stands.
-    preamble = [*layout.titles, *filter(None, [layout.header])]
-    headers = [row for row in preamble if any(map(notation.rules_out, layout.cells(row, numeric)))]
-    if layout.titles or headers != preamble:
-        df = without_preamble(df, layout.titles, layout.header, len(rows.cells))
-
-    is_whole = len(lines) < _SAMPLE_LINES
-    is_a_sheet = to_learn_from and len(files.found.files) == 1 and not source.keep_totals
-    may_have_total = not is_whole or mentions_a_total(lines[len(preamble) :])
-    if is_a_sheet and may_have_total and rows.has_total_row(df, numeric):
-        raise DataError(
-            f"{files.path} has a row of totals, which would count as data; remove it, "
-            "or give --keep-totals if it is data"
-        )
-    parsed = rows.parsed(df, numeric, truths, headers, texts, labels)
-    return parsed, features, len(lines) if is_whole else None
-
-
-def _looks_numeric(layout: CsvLayout, source: config.Input, name: str) -> bool:
-    """Whether the first cells are numbers, and no codes with a leading zero.
-
-    One other text among many numbers is likely a mark for a missing value. It does not make the
-    column text, so that it is reported.
-    """
-    missing = missing_marks(source)
-    cells = (cell.strip() for row in layout.rows for cell in layout.cells(row, [name]))
-    present = [cell for cell in cells if cell.lower() not in missing]
-    marks = str.maketrans("", "", thousands_marks(source))
-    others = [cell for cell in present if not NUMBER.fullmatch(cell.translate(marks))]
-    has_codes = any(re.fullmatch(r"0\d+", cell) for cell in present)
-    return len(set(others)) <= 1 and 2 * len(others) < len(present) and not has_codes
-
-
-def _warn_of_numbers_as_names(
-    path: str, layout: CsvLayout, source: config.Input, numeric: Sequence[str]
-) -> None:
-    """A first row such as 0,1,2 is the header that pandas writes, but it may as well be data."""
-    if source.header is None and numeric and all(map(NUMBER.fullmatch, numeric)) and layout.header:
+        raise SchemaError(
+            f"{str(error).rstrip('.')} (the file was split at {layout.separator!r}; to read it "
+            "otherwise give --separator, --skip-lines, --header, --no-header or --names)"
+        ) from None
+    texts = {name.lower() for name in roles.texts}
+    asked |= {n: "label" if n in labels else "text" for n in asked if n.lower() in texts}
+    if source.header is None and layout.header and all(re.match(NUMBER, n) for n in asked):
         terminal.complain(
             "warning",
-            f"{path}: the row {layout.first_line():.40} is taken for the names of the columns; "
+            f"{files.path}: the row {layout.header!r:.40} is taken for the names of the columns; "
             "give --header if that is right, or --no-header if it is data",
         )
+    parser, cells = Parser(layout, Notation(source), partitions), _cells(files, layout, partitions)
+    # Starting a Python worker would take longer than the work on a small table.
+    batches = _collected(cells) if is_small and not stream else None
+    forms = _forms(parser, asked, cells, batches, to_learn_from)
+    kinds = {n: kind or _kind_of(forms[n], is_label=n in labels) for n, kind in asked.items()}
+    if to_learn_from:  # All its cells were seen, so a label of whole numbers can stay whole.
+        kinds |= {n: "whole" for n in labels if n in forms and forms[n].keys() == {"whole"}}
+    marks = sum((forms[n] for n in forms if kinds[n] not in ("text", "label")), Counter[str]())
+    notation = Notation(source, "," if marks["comma"] > marks["point"] else ".")
+    is_a_sheet = to_learn_from and len(files.found.files) == 1 and not source.keep_totals
+    parser = Parser(layout, notation, partitions, kinds, is_a_sheet)
+    types = (_SQL_TYPES.get(kinds.get(name, ""), "string") for name in names)
+    schema = ", ".join(f"`{i}` {kind}" for i, kind in enumerate(types))
+    if batches is not None:
+        rows = [row for batch in parser.parse(batches) for row in batch.to_pylist()]
+        literal = sf.from_json(sf.lit(json.dumps(rows)), f"array<struct<{schema}>>")
+        df = files.spark.range(1, numPartitions=1).select(sf.inline(literal))
+        return df.toDF(*names), features, len(rows)
+    cells = _cells(files, layout, partitions, stream=True) if stream else cells
+    receive = ship(parser)
+    df = cells.mapInArrow(lambda batches: receive().parse(batches), schema)
+    return df.toDF(*names), features, None
 
 
-def _texts(names: Iterable[str]) -> st.StructType:
-    return st.StructType([st.StructField(name, st.StringType()) for name in names])
+def _forms(
+    parser: Parser,
+    asked: dict[str, Kind | None],
+    cells: DataFrame,
+    batches: list[pa.RecordBatch] | None,
+    to_learn_from: bool,
+) -> dict[str, Counter[str]]:
+    """The forms of the cells that may be numbers: of all rows, unless the first settle enough."""
+    layout, source = parser.layout, parser.notation.source
+    names = [name for name, kind in asked.items() if kind in (None, "number", "numeral")]
+    if batches is not None:
+        return dict(zip(names, parser.survey(batches, names), strict=True))
+    rows = [dict(zip(layout.names, row, strict=False)) for row in layout.rows]
+    columns = {name: pa.array([row.get(name) for row in rows], pa.string()) for name in names}
+    forms = {name: parser.notation.forms(column) for name, column in columns.items()}
+    shows_mark = any(found["point"] or found["comma"] for found in forms.values())
+    knows_mark = shows_mark or source.decimal or {layout.separator, source.thousands} & {",", "."}
+    if not names or (knows_mark and not (to_learn_from and None in asked.values())):
+        return forms
+    receive = ship(parser)
+
+    def survey(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        yield pa.record_batch([[json.dumps(receive().survey(batches, names))]], names=["forms"])
+
+    parts = [json.loads(row.forms) for row in cells.mapInArrow(survey, "forms string").collect()]
+    return {name: sum((Counter(p[i]) for p in parts), Counter()) for i, name in enumerate(names)}
 
 
-def _options(source: config.Input) -> dict[str, Any]:
-    encoding = source.encoding or "UTF-8"
-    return {"encoding": encoding, "multiLine": source.multiline, "maxColumns": _MOST_COLUMNS}
+def _kind_of(forms: Counter[str], *, is_label: bool) -> Kind:
+    """A label must be a number throughout. A TableEncoder judges the odd cells of a feature."""
+    if not are_numbers(forms):
+        return "label" if is_label else "text"
+    if is_label:
+        return "label" if forms["long"] and forms.keys() <= {"whole", "long"} else "number"
+    return "numeral" if forms["other"] or forms["long"] else "number"
 
 
-def _sample(files: FileSource, source: config.Input) -> tuple[list[str], list[str]]:
-    """The first lines, and the columns that folders such as day=1 stand for."""
-    df = files.batch(_texts([_OURS]), **_options(source), sep="\x01", quote="\x02")
-    return [row[0] or "" for row in df.limit(_SAMPLE_LINES).collect()], df.columns[1:]
+def _read(files: FileSource, names: list[str], stream: bool = False, **options: str) -> DataFrame:
+    schema = st.StructType([st.StructField(name, st.StringType()) for name in names])
+    options |= {
+        "encoding": files.source.encoding or "UTF-8",
+        "multiLine": str(files.source.multiline),
+        "maxColumns": str(_MOST_COLUMNS),
+    }
+    return files.stream(schema, **options) if stream else files.batch(schema, **options)
 
 
-def _layout(
-    path: str, lines: Sequence[str], source: config.Input, partitions: Sequence[str]
-) -> CsvLayout:
+def _sample(lines: DataFrame, source: config.Input, path: str) -> tuple[Layout, bool]:
+    """The layout of one file, and whether the whole table is small."""
+    limit = _SAMPLE_LINES + (source.skip_lines or 0)
+    rows = lines.select(sf.input_file_name(), sf.coalesce(lines[0], sf.lit("")))
+    first = rows.limit(limit).collect()
     try:
-        layout = CsvLayout.of(lines[: _LAYOUT_LINES + (source.skip_lines or 0)], source)
+        layout = Layout.of([line for file, line in first if file == first[0][0]], source)
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
-    for name in {name.lower() for name in layout.names} & {name.lower() for name in partitions}:
-        raise DataError(
-            f"{path}: both the files and the names of their folders have a column {name!r}; "
-            "give --recursive to take that of the files"
-        )
-    return layout
+    return layout, len(first) < limit and sum(len(line) for _, line in first) < _SMALL_CHARACTERS
 
 
-def _cells(files: FileSource, source: config.Input, rows: CsvRows, stream: bool) -> DataFrame:
-    """The columns that `CsvRows` works on. Partitions are text too, so day=01 keeps its zero."""
-    in_file = [*rows.cells, "raw"]
-    schema = _texts([*(_OURS + name for name in in_file), *rows.partitions])
-    options = _options(source) | {
-        "sep": rows.layout.separator,
-        "quote": rows.layout.quote,
-        "escape": rows.layout.quote,
-        # Spark fills this for each row with fewer cells than the schema, which has two to spare.
-        "columnNameOfCorruptRecord": _OURS + "raw",
-    }
-    df = files.stream(schema, **options) if stream else files.batch(schema, **options)
-    piece = "concat(input_file_block_start(), ' ', input_file_name()) AS piece"
-    folders = [f"folder{i}" for i in range(len(rows.partitions))]
-    return df.toDF(*in_file, *folders).selectExpr("*", piece)
+def _with_all_columns(layout: Layout, lines: DataFrame) -> Layout:
+    """The layout with the columns that any file's header has."""
+    rows = lines.select(
+        sf.input_file_name().alias("file"),
+        sf.input_file_block_start().alias("start"),
+        sf.monotonically_increasing_id().alias("place"),
+        lines[0].alias("line"),
+    )
+    number = sf.row_number().over(Window.partitionBy("file").orderBy("start", "place"))
+    heads = rows.where(sf.trim("line") != "").select("line", number.alias("number"))
+    found = heads.where(sf.col("number") == layout.titles + 1).distinct().sort("line").collect()
+    names = {name.lower(): name for name in layout.names}
+    for row in found:
+        header = named(trimmed(split([row.line], layout.separator, layout.quote)[0]))
+        if names.keys() & set(map(str.lower, header)):
+            names |= {name.lower(): name for name in header if name.lower() not in names}
+    return replace(layout, header=list(names.values()), names=list(names.values()))
+
+
+def _cells(
+    files: FileSource, layout: Layout, partitions: Sequence[str], stream: bool = False
+) -> DataFrame:
+    """What a `Parser` reads. Partitions are text too, so day=01 keeps its zero."""
+    # Two spare cells show up rows that are too long, and make Spark keep the `raw` text of others.
+    own = [*(f"cell{i}" for i in range(len(layout.names) + 2)), "raw"]
+    folders = [f"folder{i}" for i in range(len(partitions))]
+    options = {"sep": layout.separator, "quote": layout.quote, "escape": layout.quote}
+    names = [*(_OURS + name for name in own), *partitions]
+    df = _read(files, names, stream, columnNameOfCorruptRecord=_OURS + "raw", **options)
+    place = "input_file_name() AS file", "input_file_block_start() AS start"
+    return df.toDF(*own, *folders).selectExpr(*own, *place, *folders)
+
+
+def _collected(cells: DataFrame) -> list[pa.RecordBatch]:
+    types = {name: pa.int64() if name == "start" else pa.string() for name in cells.columns}
+    rows = [row.asDict() for row in cells.collect()]
+    return [pa.RecordBatch.from_pylist(rows, pa.schema(types))]

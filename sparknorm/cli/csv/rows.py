@@ -1,229 +1,202 @@
-"""From the text cells of a CSV file to typed rows, or an error that shows the cell.
+"""From the text cells that Spark splits a CSV file into, to checked and typed Arrow columns."""
 
-Cells go by generated names until the end, and the user's text enters SQL only through `_text`.
-"""
-
-import math
+import csv
+import io
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, groupby, pairwise
+from typing import Literal, NoReturn
 
-from pyspark.sql import DataFrame
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from sparknorm.cli.csv.layout import CsvLayout
-from sparknorm.cli.csv.numbers import Notation
-from sparknorm.cli.csv.preamble import squeezed
-from sparknorm.cli.job import config
+from sparknorm.cli.csv.layout import Layout, named, split, trimmed
+from sparknorm.cli.csv.numbers import NUMBER, Notation
+from sparknorm.cli.job.sources import check_columns
+from sparknorm.errors import DataError
 
-# Java would read "5d" and "2f" as numbers.
-_TYPE_SUFFIX = "'[0-9.][dDfF]'"
-_TOTAL = "(?i)(?<![a-z])(total|sum|gesamt)"
-_SPREADSHEET_ROWS = 1 << 20
+# A "numeral" is a number that stays text, so that it keeps its digits.
+Kind = Literal["number", "whole", "numeral", "text", "label", "flag"]
 
-
-def _text(text: str) -> str:
-    """A string literal that no character can break out of."""
-    return f"CAST(X'{text.encode(errors='replace').hex()}' AS STRING)"
-
-
-def _escaped(characters: str) -> str:
-    """The characters as a Java regular expression takes them literally."""
-    return "".join(f"\\x{{{ord(character):x}}}" for character in characters)
-
-
-def _error(*parts: str) -> str:
-    """Fails the job with a DataError that `remote_cause` finds. The parts are SQL."""
-    opening, ending = _text("\nsparknorm.errors.DataError: "), _text("\n")
-    return f"raise_error(concat({opening}, {', '.join(parts)}, {ending}))"
-
-
-def _shown(value: str) -> str:
-    return f"left(substring_index(replace({value}, chr(13), chr(10)), chr(10), 1), 200)"
-
-
-def _row_error(cause: str, remedy: str) -> str:
-    """An error that shows the file and the line, by which the user finds the place."""
-    line = _shown("coalesce(raw, line)")
-    file = "substring(piece, instr(piece, ' ') + 1)"
-    return _error(file, _text(f": {cause}: "), line, _text(f" ({remedy})"))
+_TOTAL = "(?i)(^|[^a-z])(total|sum|gesamt)"
+_TRUE, _FALSE = ["true", "t", "yes", "y", "1"], ["false", "f", "no", "n", "0", ""]
 
 
 @dataclass(frozen=True)
-class CsvRows:
-    """The SQL that checks and converts the rows of a file.
+class Parser:
+    """Reads batches that hold the cells, and then the columns `raw`, `file` and `start`.
 
-    The DataFrames here have the file's `cells`, a `folder` column for each of `partitions`,
-    the row's `raw` text, and the `piece` of a file that it came from.
+    Those are the text of the row, its file, and the offset from which the task read that file.
+    The columns of partition folders come last. A column without a kind is left as it is.
     """
 
-    source: config.Input
-    layout: CsvLayout
+    layout: Layout
     notation: Notation
-    partitions: Sequence[str]
+    partitions: Sequence[str] = ()
+    kinds: Mapping[str, Kind] = field(default_factory=dict)
+    refuses_totals: bool = False
 
-    @property
-    def cells(self) -> list[str]:
-        """Two more than the header has, which show up rows that are too long."""
-        return [f"cell{i}" for i in range(len(self.layout.names) + 2)]
+    def survey(self, batches: Iterable[pa.RecordBatch], names: Sequence[str]) -> list[Counter[str]]:
+        """The forms of the cells in these columns."""
+        counts = [Counter[str]() for _ in names]
+        for _, columns in self._texts(batches):
+            for count, name in zip(counts, names, strict=True):
+                count.update(self.notation.forms(columns[name]))
+        return counts
 
-    @property
-    def places(self) -> dict[str, str]:
-        """The generated name of each of the table's columns."""
-        in_file = dict(zip(self.layout.names, self.cells, strict=False))
-        return in_file | {name: f"folder{i}" for i, name in enumerate(self.partitions)}
-
-    def parsed(
-        self,
-        df: DataFrame,
-        numbers: Sequence[str],
-        flags: Sequence[str],
-        headers: Sequence[Sequence[str]],
-        texts: Sequence[str] = (),
-        labels: Sequence[str] = (),
-    ) -> DataFrame:
-        """The typed table. Rows equal to one of `headers` are passed over wherever they stand.
-
-        In `texts` only the user's own marks are nulls, as "none" may well be a category. Those
-        that are `labels` also lose the spaces around them.
-        """
-        places = self.places
-        typed = {name: self._number(places[name]) for name in numbers}
-        marks = ", ".join(_text(mark.strip().lower()) for mark in ("", *self.source.missing))
-        for name in texts:
-            cell = f"trim({places[name]})" if name in labels else places[name]
-            typed[name] = f"IF(lower(trim({cell})) IN ({marks}), NULL, {cell})"
-        typed |= {name: _truth(name, places[name]) for name in flags}
-        passed_over = [*map(squeezed, headers), *([] if self.source.keep_empty_rows else [""])]
-        line = f"array_join(array({', '.join(self.cells)}), {_text(self.layout.separator)})"
-        rows = df.selectExpr("*", f"{line} AS line").where(self._is_data(numbers, passed_over))
-        return rows.selectExpr(*(typed.get(name, cell) for name, cell in places.items())).toDF(
-            *places
-        )
-
-    def has_total_row(self, df: DataFrame, numbers: Sequence[str]) -> bool:
-        """Whether just one row is labelled as a total, and it holds the sums of the others."""
-        labelled = f"concat_ws(' ', cell0, cell1) RLIKE {_text(_TOTAL)}"
-        values = [self._number(self.places[name]) for name in numbers[:8]]
-        sums = (f"array(sum(IF({labelled}, {v}, 0)), sum(IF({labelled}, 0, {v})))" for v in values)
-        sheet = df.limit(_SPREADSHEET_ROWS)
-        count, *found = sheet.selectExpr(f"count_if({labelled})", *sums).collect()[0]
-        pairs = [(total, rest) for total, rest in found if count == 1 and (total or rest)]
+    def parse(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """The table's columns, under their places as names."""
+        numeric = [name for name, kind in self.kinds.items() if kind in ("number", "numeral")][:8]
+        totals, sums = 0, np.zeros((len(numeric), 2))
+        for file, texts in self._texts(batches):
+            try:
+                columns = [self._typed(name, cells) for name, cells in texts.items()]
+            except DataError as error:
+                raise DataError(f"{file}: {error}") from None
+            if self.refuses_totals and totals < 2:
+                captions = (_matches(cells, _TOTAL) for cells in list(texts.values())[:2])
+                is_total = np.any(list(captions), axis=0)
+                totals += is_total.sum()
+                for pair, name in zip(sums, numeric, strict=True):
+                    values = self.notation.read(name, texts[name], strict=False)[0].fill_null(0)
+                    pair += np.bincount(is_total, np.nan_to_num(values.to_numpy()), 2)
+            yield pa.record_batch(columns, names=list(map(str, range(len(columns)))))
         # A sheet saves what it shows, so the sums may be rounded.
-        return bool(pairs) and all(math.isclose(a or 0, b or 0, rel_tol=1e-3) for a, b in pairs)
+        if totals == 1 and sums.any() and np.allclose(sums[:, 0], sums[:, 1], rtol=1e-3, atol=0):
+            raise DataError(
+                f"{file} has a row of totals, which would count as data; remove it, "
+                "or give --keep-totals if it is data"
+            )
 
-    def _number(self, text: str) -> str:
-        """The number in a cell, or null where the text is missing or unreadable."""
-        number = self._as_written(text)
-        marks = [f"double('{mark!r}')" for mark in self.notation.missing_numbers]
-        if not marks:
-            return number
-        return f"IF({number} IN ({', '.join(marks)}) OR {self._is_missing(text)}, NULL, {number})"
+    def _typed(self, name: str, cells: pa.Array) -> pa.Array:
+        match kind := self.kinds.get(name):
+            case "number" | "whole":
+                values = self.notation.read(name, cells, strict=True)[0]
+                return values.cast(pa.int64()) if kind == "whole" else values
+            case "numeral":
+                return self.notation.read(name, cells, strict=False)[1]
+            case "text":
+                return self.notation.blanked(cells)
+            case "label":
+                return self.notation.blanked(pc.utf8_trim_whitespace(cells))
+            case "flag":
+                texts = pc.utf8_lower(pc.utf8_trim_whitespace(cells.fill_null("")))
+                if odd := set(texts.unique().to_pylist()) - {*_TRUE, *_FALSE}:
+                    raise DataError(f"column {name!r} must be true or false, but holds: {min(odd)}")
+                return pc.is_in(texts, pa.array(_TRUE))
+        return cells
 
-    def _as_written(self, text: str) -> str:
-        if thousands := self.notation.thousands:
-            # Only whole groups lose their marks, so that 1,5 never becomes 15. India has pairs.
-            mark, decimal = f"[{_escaped(thousands)}]", _escaped(self.notation.decimal)
-            grouped = rf"^\s*[+-]?[1-9]\d{{0,2}}({mark}\d{{2,3}})*{mark}\d{{3}}({decimal}\d*)?\s*$"
-            plain = f"translate({text}, {_text(thousands)}, '')"
-            text = f"IF({text} RLIKE {_text(grouped)}, {plain}, {text})"
-        if self.notation.decimal == ",":
-            # Swapping the marks makes a stray point as unreadable as a stray comma otherwise is.
-            text = f"translate({text}, ',.', '.,')"
-        return f"try_cast({text} AS DOUBLE)"
+    def _texts(
+        self, batches: Iterable[pa.RecordBatch]
+    ) -> Iterator[tuple[str, dict[str, pa.Array]]]:
+        """The rows of data, as columns by name, and their file."""
+        layout, source = self.layout, self.notation.source
+        marks = "".join(rf"\x{{{ord(mark):x}}}" for mark in layout.separator + layout.quote)
+        for (file, start), group in groupby(_by_file(batches), key=lambda pair: pair[0]):
+            parts = (self._checked(part) for _, part in group)
+            places: list[int | None] = list(range(len(layout.names)))
+            header = None
+            if start == 0:
+                head = next(parts)
+                while len(head) <= layout.titles and (more := next(parts, None)) is not None:
+                    head = pa.concat_tables([head, more])
+                skipped = layout.titles
+                if layout.header and len(head):
+                    at, places = self._find_header(head, file)
+                    skipped, header = at + 1, head["raw"][at].as_py()
+                parts = chain([head.slice(skipped)], parts)  # type: ignore[assignment]
+            for part in parts:
+                if header and not all(re.match(NUMBER, name) for name in layout.header or ()):
+                    # Files that were joined repeat their header.
+                    part = part.filter(pc.not_equal(part["raw"], header).fill_null(True))
+                if not source.keep_empty_rows:
+                    part = part.filter(~_matches(_lines(part), rf"^[\s\p{{Zs}}{marks}]*$"))
+                if not len(part):
+                    continue
+                end = part.schema.get_field_index("raw")
+                for spare in set(range(end)) - set(places):
+                    cause = "a row has more cells than the header"
+                    remedy = "check its quotes and line ends, --separator and --names"
+                    for row in np.flatnonzero(_matches(part[spare], r"\S"))[:1]:
+                        _refuse(part, row, cause, remedy)
+                nulls = pa.nulls(len(part), pa.string())
+                found = [*places, *range(end + 3, part.num_columns)]
+                columns = [nulls if i is None else part[i].combine_chunks() for i in found]
+                yield file, dict(zip([*layout.names, *self.partitions], columns, strict=True))
 
-    def _is_missing(self, text: str) -> str:
-        return f"lower(trim({text})) IN ({', '.join(map(_text, self.notation.missing))})"
-
-    def _is_data(self, numbers: Sequence[str], passed_over: Sequence[str]) -> str:
-        """False for headers and empty rows. Raises for a row that would lose something."""
-        joined = f"array_join(array({', '.join(self.cells)}), chr(1), '')"
-        blanks = _text(" \t\r\n\u00a0\ufeff")
-        squeezed_row = f"trim(TRAILING chr(1) FROM lower(translate({joined}, {blanks}, '')))"
-        undecoded = f"contains(line, {_text(chr(0xFFFD))})"
-        branches = {
-            f"{undecoded} AND {self.source.encoding is None}": _row_error(
-                "this row seems to be in another encoding",
-                "give --encoding, such as windows-1252, or UTF-8 to take it as shown",
-            ),
-            self._has_open_quote(): _row_error(
-                "a quote is not closed in this line",
-                "close it, or give --quote none if quotes are plain text, or --multiline",
-            ),
-            self._has_stray_line_end(): _row_error(
-                "this line ends in another way than the first", "give --no-multiline"
-            ),
-            f"{squeezed_row} IN ({', '.join(map(_text, passed_over)) or 'NULL'})": "false",
-            f"trim(concat_ws('', {', '.join(self.cells[-2:])})) != ''": _row_error(
-                "a row has more cells than the header",
-                "check its quotes and line ends, --separator and --names",
-            ),
-        }
-        cases = " ".join(f"WHEN {test} THEN {result}" for test, result in branches.items())
-        # This always holds, but as it is not deterministic, Spark moves no later filter in front
-        # of the checks. One that skips nulls would otherwise hide the rows that they refuse.
-        always = "spark_partition_id() >= 0"
-        return f"CASE {cases} {self._check_numbers(numbers)} ELSE {always} END"
-
-    def _has_open_quote(self) -> str:
-        """Spark reads on to the next quote or the end of the file, and takes rows for text."""
-        if not self.layout.quote:
-            return "false"
-        quote, separator = _escaped(self.layout.quote), _escaped(self.layout.separator)
-        opened = f"{quote}(?:[^{quote}]++|{quote}{quote})*+"
-        cell = rf"(?:{opened}{quote} *+|(?!{quote})[^{separator}]*+)"
-        sound_cells = rf"\A\ufeff?[\r\n]*+(?:{cell}{separator})*+"
-        unsound = rf"{sound_cells}(?!{cell}\s*\z)"
-        # Text after a closing quote, as in "5" tall, harms nothing as long as it is one line.
-        swallows = rf"(?:{opened}\z|[^\r\n]*+[\r\n]++[^\r\n])"
-        has_quote = f"contains(raw, {_text(self.layout.quote)})"
-        return f"{has_quote} AND raw RLIKE {_text(unsound + swallows)}"
-
-    def _has_stray_line_end(self) -> str:
-        """Spark knows one kind of line end in a file, and takes any other for text in a cell."""
-        quote = _escaped(self.layout.quote)
-        quoted = f"{quote}[^{quote}]*+{quote}|" if quote else ""
-        pattern = rf"\A[\r\n]*+(?:{quoted}[^\r\n])*+[\r\n]++[^\r\n]"
-        has_line_end = "contains(raw, chr(10)) OR contains(raw, chr(13))"
-        return f"({has_line_end}) AND raw RLIKE {_text(pattern)}"
-
-    def _check_numbers(self, names: Sequence[str]) -> str:
-        """Two branches of a CASE. Only a row with a cell that did not convert is looked into."""
-        if not names:
-            return ""
-        places = self.places
-        cells = [places[name] for name in names]
-        texts = f"array({', '.join(cells)})"
-        failures = ", ".join(f"isnull({self._as_written(cell)})" for cell in cells)
-        suspect = f"array_contains(array({failures}), true)"
-        unreadable = (
-            f"text IS NOT NULL AND NOT {self._is_missing('text')} "
-            f"AND ({self._as_written('text')} IS NULL OR text RLIKE {_TYPE_SUFFIX})"
+    def _find_header(self, head: pa.Table, file: str) -> tuple[int, list[int | None]]:
+        """The row of this file's header, and the place of each of the table's columns in it."""
+        cells = head.columns[: head.schema.get_field_index("raw")]
+        first = zip(
+            *(column[: self.layout.titles + 1].to_pylist() for column in cells), strict=True
         )
-        place = f"int(array_position(transform({texts}, text -> {unreadable}), true))"
-        labels = _text("\x01".join(map(repr, names)))
-        remedy = "give --thousands or --decimal for a number, --missing for a missing value"
-        remedy += ", --treat NAME=category to train on it as text"
-        if self.layout.header is None:
-            remedy += ", or --header for a name"
-        error = _error(
-            _text("column "),
-            f"element_at(split({labels}, chr(1)), {place})",
-            _text(f" needs numbers with the --decimal mark {self.notation.decimal!r}, but holds: "),
-            _shown(f"trim(element_at({texts}, {place}))"),
-            _text(f" ({remedy})"),
-        )
-        fine = f"NOT ({suspect} OR array_join({texts}, ' ') RLIKE {_TYPE_SUFFIX})"
-        return f"WHEN {fine} THEN true WHEN {place} > 0 THEN {error}"
+        rows = [[name.lower() for name in named(trimmed(row))] for row in first]
+        names = named(trimmed(self.layout.header or ()))
+        wanted = [name.lower() for name in names]
+        at = max(range(len(rows)), key=lambda i: len(set(wanted) & set(rows[i])))
+        own, source = rows[at], self.notation.source
+        if own == wanted:
+            return at, list(range(len(self.layout.names)))
+        if not set(wanted) & set(own) or len(set(own)) < len(own):
+            raise DataError(
+                f"{file} lacks the header {names!r:.80} in its first rows; all files must begin "
+                "alike, or give --no-header or --skip-lines"
+            )
+        check_columns(file, own, names, source)
+        if not source.multiline:  # Tasks that read the rest of this file do not see its header.
+            raise DataError(f"{file} has another header than {names!r:.80}; drop --no-multiline")
+        wanted = [name.lower() for name in named(self.layout.header or ())]
+        return at, [own.index(name) if name in own else None for name in wanted]
+
+    def _checked(self, part: pa.Table) -> pa.Table:
+        """The rows that are not blank. Spark reads on past a stray quote or line end."""
+        lines, quote = _lines(part), self.layout.quote
+        undecoded = np.flatnonzero(_matches(lines, "\ufffd"))
+        if len(undecoded) and self.notation.source.encoding is None:
+            remedy = "give --encoding, such as windows-1252, or UTF-8 to take it as shown"
+            _refuse(part, undecoded[0], "this row seems to be in another encoding", remedy)
+        raw = pc.utf8_trim(part["raw"].fill_null(""), "\r\n\ufeff")
+        quotes = pc.count_substring(raw, quote).to_numpy() if quote else 0
+        for row in np.flatnonzero(_matches(raw, "[\r\n]") | (quotes % 2 == 1)):
+            text = io.StringIO(raw[row].as_py(), newline="")
+            try:
+                rows = split(text, self.layout.separator, quote, strict=True)
+            except csv.Error:
+                remedy = "close it, or give --quote none if quotes are plain text, or --multiline"
+                _refuse(part, row, "a quote is not closed in this line", remedy)
+            if len(rows) > 1:
+                cause = "this line ends in another way than the first"
+                _refuse(part, row, cause, "give --no-multiline")
+        return part.filter(~_matches(lines, "^[ \r\n\ufeff]*$"))
 
 
-def mentions_a_total(lines: Iterable[str]) -> bool:
-    return any(re.search(_TOTAL, line) for line in lines)
+def _by_file(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[tuple[str, int], pa.Table]]:
+    """The rows of a file reach one task in their order, but a task may read several files."""
+    for batch in batches:
+        files, starts = batch["file"], batch["start"].to_numpy()
+        codes = files.dictionary_encode().indices.to_numpy()
+        edges = np.flatnonzero(np.diff(codes, prepend=-1) | np.diff(starts, prepend=-1))
+        for first, end in pairwise([*edges.tolist(), len(batch)]):
+            yield (files[first].as_py(), starts[first]), pa.Table.from_batches([batch[first:end]])
 
 
-def _truth(name: str, cell: str) -> str:
-    text = f"coalesce(lower(trim({cell})), '')"
-    error = _error(_text(f"column {name!r} must be true or false, but holds: "), _shown(cell))
-    return (
-        f"CASE WHEN {text} IN ('true', 't', 'yes', 'y', '1') THEN true "
-        f"WHEN {text} IN ('false', 'f', 'no', 'n', '0', '') THEN false ELSE {error} END"
-    )
+def _lines(part: pa.Table) -> pa.ChunkedArray:
+    """Spark gives no `raw` text for a row that fills all the cells."""
+    if not part["raw"].null_count:
+        return part["raw"]
+    cells = part.columns[: part.schema.get_field_index("raw")]
+    tab = pa.scalar("\t", part["raw"].type)
+    joined = pc.binary_join_element_wise(*cells, tab, null_handling="replace")
+    return pc.coalesce(part["raw"], joined)
+
+
+def _matches(texts: pa.Array | pa.ChunkedArray, pattern: str) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(texts, pattern).fill_null(False), bool)
+
+
+def _refuse(part: pa.Table, row: int, cause: str, remedy: str) -> NoReturn:
+    line = _lines(part)[row].as_py().strip("\r\n").splitlines()[0]
+    raise DataError(f"{part['file'][row].as_py()}: {cause}: {line:.200} ({remedy})")

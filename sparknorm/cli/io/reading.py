@@ -7,14 +7,17 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as st
 
-from sparknorm.cli.csv.reading import ByContent, read_csv
+from sparknorm.cli.csv.reading import Roles, read_csv
+from sparknorm.cli.io.parquet import read_parquet
 from sparknorm.cli.job import config
 from sparknorm.cli.job.choosing import chosen
 from sparknorm.cli.job.sources import FileSource
-from sparknorm.spark.columns.images import folder_label
+from sparknorm.errors import DataError
+from sparknorm.spark.columns.images import empty_images, folder_label, image_rows
 from sparknorm.spark.columns.sources import element_of, is_number
+from sparknorm.spark.storage.paths import files_of
 
-_NONE_BY_CONTENT = ByContent()
+_ALL_NUMBERS = Roles()
 
 
 @dataclass(frozen=True)
@@ -32,33 +35,46 @@ def read_table(
     source: config.Input,
     path: str,
     *,
-    by_content: ByContent = _NONE_BY_CONTENT,
+    roles: Roles = _ALL_NUMBERS,
     numbers: Sequence[str] = (),
     flags: Sequence[str] = (),
     stream: bool = False,
     to_learn_from: bool = False,
 ) -> Table:
     """In a CSV file the features, `numbers` and `flags` are parsed, and the rest stays text."""
-    files = FileSource.of(spark, source, path)
+    files = FileSource.of(spark, source, path, stream=stream)
     if files.format == "csv":
         df, features, most_rows = read_csv(
             files,
-            source,
-            by_content=by_content,
+            roles,
             numbers=numbers,
             flags=flags,
             stream=stream,
             to_learn_from=to_learn_from,
         )
         return Table(df, features, "csv", most_rows)
-    df = files.batch()
-    df = files.stream(df.schema) if stream else df
     if files.format == "images":
-        labels = [folder_label(files.found).alias(by_content.label)] if by_content.label else []
-        return Table(df.select("path", "content", *labels), ["content"], "images")
-    reserved = [*filter(None, [by_content.label]), *numbers, *flags]
+        labels = [folder_label(files.found).alias(roles.label)] if roles.label else []
+        return Table(
+            _images(files, stream).select("path", "content", *labels), ["content"], "images"
+        )
+    df = read_parquet(files, stream=stream)
+    reserved = [*filter(None, [roles.label]), *numbers, *flags]
     features = chosen(source.columns or _only_tensor(df), df.columns, reserved)
     return Table(df, features, files.format)
+
+
+def _images(files: FileSource, stream: bool) -> DataFrame:
+    if not stream:
+        return image_rows(files.spark, files.found, recursive=bool(files.recursive))
+    df = files.batch()
+    empty = [] if files.source.handle_invalid == "skip" else empty_images(df, files_of(df))
+    if empty:
+        raise DataError(
+            f"{empty[0]} is empty, and a stream can give no row for it; remove it, or give "
+            "--handle-invalid skip"
+        )
+    return files.stream(df.schema)
 
 
 def _only_tensor(df: DataFrame) -> list[str]:

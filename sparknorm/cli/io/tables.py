@@ -7,7 +7,7 @@ from typing import Any
 from pyspark.sql import DataFrame, SparkSession
 
 from sparknorm import nn
-from sparknorm.cli.csv.reading import ByContent
+from sparknorm.cli.csv.reading import Roles
 from sparknorm.cli.io.inputs import Features
 from sparknorm.cli.io.reading import read_table
 from sparknorm.cli.io.typed_models import read_typed, takes_typed_columns
@@ -69,7 +69,7 @@ def read_features(
             raise ConfigError("--treat needs a net that begins with a TableEncoder")
         if model is not None and takes_typed_columns(model.module):
             return read_typed(spark, source, path, model.module, label, texts, **options)
-        table = read_table(spark, source, path, by_content=ByContent(label, texts), **options)
+        table = read_table(spark, source, path, roles=Roles(label, texts), **options)
         return Features.of(table, source, model)
     encoder = encoder_of(model.module) if model else None
     if encoder is not None and encoder.codings:
@@ -80,11 +80,13 @@ def read_features(
             if isinstance(c, Scaled) or (isinstance(c, Binned) and c.reading == "number")
         }
         texts += [name for name in encoder.columns if name not in numbers]
+        roles = Roles(label, texts, "numeral")
     else:
         source = dataclasses.replace(source, columns=source.columns or ("*",))
         asked = (section.treatments or {}).items()
         texts += [name for name, treatment in asked if treatment not in ("number", "scaled")]
-    table = read_table(spark, source, path, by_content=ByContent(label, texts, True), **options)
+        roles = Roles(label, texts, None)
+    table = read_table(spark, source, path, roles=roles, **options)
     if table.format == "images":
         raise ConfigError("images need a model: give --model, or [model] layers in a job file")
     return RawFeatures(table, None, None, source.handle_invalid)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from sparknorm.cli.csv.reading import ByContent
+from sparknorm.cli.csv.reading import Roles
 from sparknorm.cli.io.inputs import Features
 from sparknorm.cli.io.reading import read_table
 from sparknorm.cli.job import config
@@ -60,9 +60,9 @@ def read_typed(
     inputs = named_inputs(net)
     names = source.columns or ["content" if k.kind == BYTES else n for n, k in inputs.items()]
     pairs = zip(names, inputs.values(), strict=False)
-    by_content = ByContent(label, [*texts, *(n for n, kind in pairs if kind.kind == TEXT)], True)
+    roles = Roles(label, [*texts, *(n for n, kind in pairs if kind.kind in (TEXT, BYTES))])
     source = dataclasses.replace(source, columns=tuple(names))
-    table = read_table(spark, source, path, by_content=by_content, **options)
+    table = read_table(spark, source, path, roles=roles, **options)
     if len(table.features) != len(inputs):
         raise ConfigError(f"--columns must name one column for each input: {', '.join(inputs)}")
     return TypedFeatures(table, None, None, source.handle_invalid, inputs)

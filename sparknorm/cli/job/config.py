@@ -73,6 +73,7 @@ class Input(Record):
     quote: str = setting(checks.text, '"')
     keep_totals: bool = setting(checks.flag, False)
     keep_empty_rows: bool = setting(checks.flag, False)
+    allow_missing_columns: bool = setting(checks.flag, False)
     recursive: bool | None = setting(checks.optional(checks.flag), None)
 
 

@@ -78,6 +78,12 @@ READING = (
         "Read all folders below the input, without columns for day=1; or pass over them.",
         bool,
     ),
+    Flag(
+        "--allow-missing-columns",
+        "input.allow_missing_columns",
+        "Read a column as nulls from the files that lack it.",
+        bool,
+    ),
     Flag("--header/--no-header", "input.header", "Whether a CSV file has a row of names.", bool),
     Flag(
         "--names", "input.names", "Of all CSV columns; with --header, for its names.", parse=listed

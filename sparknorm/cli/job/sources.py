@@ -1,7 +1,10 @@
 """The files of a job's input, opened alike as a batch and as a stream."""
 
+import posixpath
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
@@ -12,7 +15,7 @@ from sparknorm.errors import ConfigError, DataError
 from sparknorm.spark.columns.images import IMAGE_ENDINGS
 from sparknorm.spark.platform.internals import UNCHECKED_LOCAL_FILES, escape_glob
 from sparknorm.spark.storage.folders import Folder
-from sparknorm.spark.storage.paths import InputFiles, files_of
+from sparknorm.spark.storage.paths import InputFiles, can_show_hidden, files_of, showing_hidden
 
 _SUFFIXES = {
     "csv": (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz"),
@@ -29,37 +32,74 @@ def format_by_name(path: str) -> str | None:
     return next((kind for kind, endings in _SUFFIXES.items() if name.endswith(endings)), None)
 
 
+def check_columns(
+    file: str, own: Iterable[str], table: Iterable[str], source: config.Input
+) -> None:
+    """Refuse a file whose columns are not those of the table, in any order and letter case."""
+    in_file, in_table = ({name.lower(): name for name in names} for names in (own, table))
+    lacking = [name for key, name in in_table.items() if key not in in_file]
+    extra = [name for key, name in in_file.items() if key not in in_table]
+    remedy = "give --allow-missing-columns to read it as nulls where it is missing"
+    if lacking and not source.allow_missing_columns:
+        raise DataError(f"{file} lacks the column {lacking[0]!r}, which other files have; {remedy}")
+    if extra:
+        remedy = "start the job again" if source.allow_missing_columns else remedy
+        raise DataError(f"{file} has the column {extra[0]!r}, which other files lack; {remedy}")
+
+
 @dataclass(frozen=True)
 class FileSource:
     """`recursive` is None where the job does not say what to do with folders below `path`."""
 
     spark: SparkSession
+    source: config.Input
     path: str
     found: InputFiles
     format: str
     recursive: bool | None
 
     @classmethod
-    def of(cls, spark: SparkSession, source: config.Input, path: str) -> "FileSource":
-        found = InputFiles.at(spark, path)
-        if not found.files:
+    def of(
+        cls, spark: SparkSession, source: config.Input, path: str, *, stream: bool = False
+    ) -> "FileSource":
+        found = InputFiles.at(spark, path, tuple(chain(*_SUFFIXES.values())))
+        urls = found.files + found.hidden
+        if not urls:
             raise DataError(
-                f"{path} has no file to read; Spark passes over empty files, and names that "
-                "start with '_' or '.'"
+                f"{path} has no file to read; Spark passes over names that start with '_' or '.'"
             )
-        kind = source.format or format_by_name(path) or _commonest_format(found.files, path)
-        found.warn_of_passed_over(_SUFFIXES[kind])
+        kind = source.format or format_by_name(path) or _commonest_format(urls, path)
+        lost = [url for url in found.hidden if format_by_name(url) == kind]
+        if kind == "images":
+            lost = lost if stream and not can_show_hidden(spark) else []
+        elif found.files:  # Editors hide their copies behind a dot, and a stream's writers drafts.
+            lost = [url for url in lost if posixpath.basename(url).startswith("_") and not stream]
+        if lost:
+            raise DataError(
+                f"Spark cannot read {lost[0]}, as its name starts with '_' or '.'; "
+                "rename it, or move it out of the input"
+            )
         recursive = True if kind == "images" and source.recursive is None else source.recursive
-        return cls(spark, path, found, kind, recursive)
+        return cls(spark, source, path, found, kind, recursive)
+
+    def only(self, urls: Sequence[str], schema: st.StructType | None = None) -> DataFrame:
+        """Some of the files, with the columns of their partition folders."""
+        options = {"basePath": self.found.literal} if self.found.literal else {}
+        reader = self._configured(self.spark.read, bool(self.recursive), options)
+        literally = "__globPaths__" in self.found.options
+        paths = list(urls) if literally else list(map(escape_glob, urls))
+        df: DataFrame = (reader.schema(schema) if schema else reader).load(paths)
+        return df
 
     def batch(self, schema: st.StructType | None = None, **options: Any) -> DataFrame:
         """Refuses to leave out files unasked, as Spark does with those in plain subfolders."""
         reader = self._configured(self.spark.read, bool(self.recursive), options)
         df: DataFrame = (reader.schema(schema) if schema else reader).load(self.found.path)
         if self.recursive is None:
-            for name in sorted(set(self.found.files) - set(files_of(df))):
+            left_out = set(self.found.files) - set(files_of(df))
+            if left_out:
                 raise ConfigError(
-                    f"{name} would be left out; give --recursive to read all folders in "
+                    f"{min(left_out)} would be left out; give --recursive to read all folders in "
                     f"{self.path}, or --no-recursive to pass over it"
                 )
         return df
@@ -77,6 +117,8 @@ class FileSource:
         options["maxFileAge"] = _ANY_AGE
         if self.format != "parquet":  # The name of a later file may hold a colon.
             options |= UNCHECKED_LOCAL_FILES
+        if self.format == "images":
+            options |= showing_hidden(IMAGE_ENDINGS)
         if folder is not None and not self._watches_subfolders:
             options["basePath"] = folder
         reader = self._configured(self.spark.readStream, self._watches_subfolders, options)

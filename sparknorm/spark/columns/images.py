@@ -2,12 +2,21 @@
 
 import posixpath
 import re
+from pathlib import Path
 
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sf
 
 from sparknorm.foreign.image_options import ImageOptions as ImageOptions
-from sparknorm.spark.storage.paths import InputFiles
+from sparknorm.spark.platform.hadoop_files import read_like
+from sparknorm.spark.platform.internals import has_plain_local_files
+from sparknorm.spark.storage.paths import (
+    InputFiles,
+    can_show_hidden,
+    files_of,
+    hadoop_spelling,
+    showing_hidden,
+)
 
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 
@@ -21,24 +30,52 @@ def read_images(spark: SparkSession, folder: str, *, labels: bool = False) -> Da
     A pretrained model takes `content` as it is. For any other net, pass an `ImageOptions` as
     `image=` to a stage, `module_udf` or `fit_statistics`.
 
-    Spark skips empty files, and names that start with "." or "_";
-    in a folder on the driver's machine, an image that is lost this way gives a warning.
+    An empty image file gives a row, which follows `handleInvalid`. Of the names that start with
+    "." or "_", only those of images are read, such as _DSC0001.JPG.
     A path that exists is taken literally, and any other as a pattern such as "photos/*.jpg".
     """
-    found = InputFiles.at(spark, str(folder))
-    found.warn_of_passed_over(IMAGE_ENDINGS)
-    reader = spark.read.format("binaryFile").options(**found.options, recursiveFileLookup="true")
-    df = reader.load(found.path).select("path", "content")
+    found = InputFiles.at(spark, str(folder), IMAGE_ENDINGS)
+    df = image_rows(spark, found)
     return df.withColumn("label", folder_label(found)) if labels else df
+
+
+def image_rows(spark: SparkSession, found: InputFiles, *, recursive: bool = True) -> DataFrame:
+    """The `path` and `content` of the files, with those that Spark's reader would pass over."""
+    reader = spark.read.format("binaryFile").options(
+        **found.options, **showing_hidden(IMAGE_ENDINGS)
+    )
+    scan = reader.load(found.path, recursiveFileLookup=str(recursive))
+    df = scan.select("path", "content")
+    urls = files_of(scan)
+    if not can_show_hidden(spark):
+        hidden = [url for url in found.hidden if url.lower().endswith(IMAGE_ENDINGS)]
+        if not recursive and found.literal is not None:
+            depth = _depth(found.literal, found.files + found.hidden)
+            hidden = [url for url in hidden if len(re.split("/+", url)) == depth + 1]
+        if hidden:
+            df, urls = df.union(read_like(scan, hidden).select("path", "content")), urls + hidden
+    if empty := empty_images(df, urls):
+        paths = sf.explode(sf.split(sf.lit("\0".join(empty)), "\0"))
+        df = df.union(spark.range(1, numPartitions=1).select(paths, sf.lit("").cast("binary")))
+    return df
+
+
+def empty_images(df: DataFrame, urls: list[str]) -> list[str]:
+    """The images among `urls` that have no bytes, and so no row in `df`."""
+    paths = [hadoop_spelling(url) for url in urls if url.lower().endswith(IMAGE_ENDINGS)]
+    if all(path.startswith("file:") for path in paths) and has_plain_local_files(df.sparkSession):
+        return [path for path in paths if not Path(path.removeprefix("file:")).stat().st_size]
+    return sorted(set(paths) - {row.path for row in df.select("path").collect()})
 
 
 def folder_label(found: InputFiles) -> Column:
     """The name of the folder of each `path`, unless that is the folder which was read."""
     folders = sf.split("path", "/+")
     name = sf.element_at(folders, -2)
-    if found.literal is None or not found.files:
+    urls = found.files + found.hidden
+    if found.literal is None or not urls:
         return name
-    return sf.when(sf.size(folders) > _depth(found.literal, found.files) + 1, name)
+    return sf.when(sf.size(folders) > _depth(found.literal, urls) + 1, name)
 
 
 def _depth(folder: str, files: list[str]) -> int:

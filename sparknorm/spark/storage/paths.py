@@ -1,24 +1,24 @@
 """Paths as users write them, spelt so that Hadoop does not take their characters for syntax."""
 
-import os
 import re
-import warnings
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from urllib.parse import unquote
 
 from pyspark.errors import AnalysisException, IllegalArgumentException
 from pyspark.sql import DataFrame, SparkSession
 
-from sparknorm.errors import ConfigError, SparknormWarning
+from sparknorm.errors import ConfigError
+from sparknorm.spark.platform.hadoop_files import unlisted_files
 from sparknorm.spark.platform.internals import (
     UNCHECKED_LOCAL_FILES,
     escape_glob,
     literal_read_options,
+    spark_version,
 )
 
 _ROOT = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*:(?=/)(//[^/]*)?)?")
+_HIDDEN = r"\.|_(?!metadata|common_metadata|.*=)"
 
 
 def anchored(path: str) -> str:
@@ -41,75 +41,87 @@ class InputFiles:
         path: The argument of the reader's `load`.
         options: The options that the reader needs for these names.
         literal: The file or folder that `path` stands for, or None if it is a pattern.
-        files: The URL of each file, without percent escapes.
+        files: The URL of each file that Spark's readers list, without percent escapes.
+        hidden: Those of the files with the asked endings that they pass over, such as _DSC1.JPG.
     """
 
     path: str
     options: dict[str, str]
     literal: str | None
     files: list[str] = field(repr=False)
+    hidden: list[str] = field(repr=False)
 
     @classmethod
-    def at(cls, spark: SparkSession, path: str) -> "InputFiles":
+    def at(cls, spark: SparkSession, path: str, endings: tuple[str, ...] = ()) -> "InputFiles":
         """A path that exists is taken literally, and any other as a pattern."""
         path = anchored(path)
         root, names = _split_root(path)
         if escape_glob(names) == names:
-            return cls._listed(spark, path, {}, path)
+            return cls._listed(spark, path, {}, path, endings)
         # Hadoop's pattern matcher fails on a colon, even an escaped one.
         if ":" in names and (options := literal_read_options(spark, path)):
-            return cls._listed(spark, path, options, path)
+            return cls._listed(spark, path, options, path, endings)
+        with suppress(AnalysisException):
+            return cls._listed(spark, root + escape_glob(names), {}, path, endings)
         try:
-            return cls._listed(spark, root + escape_glob(names), {}, path)
-        except AnalysisException:
-            return cls._matching(spark, path)
-
-    @classmethod
-    def _matching(cls, spark: SparkSession, pattern: str) -> "InputFiles":
-        try:
-            return cls._listed(spark, pattern, {}, None)
+            return cls._listed(spark, path, {}, None, endings)
         except IllegalArgumentException as error:
             if "URISyntaxException" not in str(error):
                 raise
             raise ConfigError(
-                f"Spark cannot match the pattern {pattern} among names with a colon; "
+                f"Spark cannot match the pattern {path} among names with a colon; "
                 "name a file or a folder"
             ) from None
 
     @classmethod
     def _listed(
-        cls, spark: SparkSession, path: str, options: dict[str, str], literal: str | None
+        cls,
+        spark: SparkSession,
+        path: str,
+        options: dict[str, str],
+        literal: str | None,
+        endings: tuple[str, ...],
     ) -> "InputFiles":
-        reader = spark.read.format("binaryFile").options(**options, recursiveFileLookup="true")
-        files = files_of(reader.load(path))
-        if any(name.startswith("file:") and ":" in name.rpartition("/")[2] for name in files):
+        reader = spark.read.format("binaryFile").options(**options, **showing_hidden(endings))
+        urls = files_of(reader.load(path, recursiveFileLookup="true"))
+        urls = [url for url in urls if not _lies_in_hidden_folder(url, endings, literal or path)]
+        if endings and not can_show_hidden(spark):
+            listed = set(map(hadoop_spelling, urls))
+            others = unlisted_files(spark, literal or path, listed, is_pattern=literal is None)
+            urls += [url for url in others if not re.search(_ignored(endings), _name(url))]
+        if any(url.startswith("file:") and ":" in _name(url) for url in urls):
             options = options | UNCHECKED_LOCAL_FILES
-        return cls(path, options, literal, files)
-
-    def warn_of_passed_over(self, endings: tuple[str, ...]) -> None:
-        """Warn of files with these endings that no Spark reader opens, such as _DSC0001.JPG.
-
-        Spark does not list them either, so they are found only in a folder on this machine.
-        """
-        if self.literal is None or not all(name.startswith("file:") for name in self.files):
-            return
-        if names := sorted(_passed_over(_split_root(self.literal)[1], endings)):
-            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            message = (
-                f"{names[0]}{more} will not be read, as Spark passes over empty files and names "
-                "that start with '_'; rename or remove such files"
-            )
-            warnings.warn(message, SparknormWarning, stacklevel=3)
+        hidden = {url for url in urls if re.match(_HIDDEN, _name(url))}
+        return cls(path, options, literal, [u for u in urls if u not in hidden], sorted(hidden))
 
 
-def _passed_over(root: str, endings: tuple[str, ...]) -> Iterator[str]:
-    """Hidden folders and names with a leading dot are left out, as they hold no data."""
-    for folder, folders, names in os.walk(root):
-        folders[:] = [name for name in folders if not name.startswith(("_", "."))]
-        for path in (Path(folder, name) for name in names if name.lower().endswith(endings)):
-            is_empty = path.is_file() and not path.stat().st_size
-            if path.name.startswith("_") or (is_empty and not path.name.startswith(".")):
-                yield str(path)
+def can_show_hidden(spark: SparkSession) -> bool:
+    return spark_version(spark) >= (4, 3)
+
+
+def showing_hidden(endings: tuple[str, ...]) -> dict[str, str]:
+    """The reader's options for hidden files with these endings, if Spark `can_show_hidden`."""
+    return {"ignoredPathSegmentRegex": _ignored(endings)} if endings else {}
+
+
+def _ignored(endings: tuple[str, ...]) -> str:
+    """A name that starts with "._" is that of a resource fork of macOS."""
+    return rf"(?i)^\._|^[._](?!.*({'|'.join(map(re.escape, endings))})$)"
+
+
+def _lies_in_hidden_folder(url: str, endings: tuple[str, ...], path: str) -> bool:
+    """`showing_hidden` also lets Spark into folders with such names as _scored.csv."""
+    folders = (name for name in url.split("/")[:-1] if name.lower().endswith(endings))
+    return any(re.match(_HIDDEN, name) and name not in path for name in folders)
+
+
+def _name(url: str) -> str:
+    return url.rpartition("/")[2]
+
+
+def hadoop_spelling(url: str) -> str:
+    """The URL as Hadoop and Spark's column `path` spell it."""
+    return url.replace(":///", ":/", 1)
 
 
 def files_of(df: DataFrame) -> list[str]:
