@@ -15,6 +15,7 @@ from sparknorm.cli.csv.reading import Roles
 from sparknorm.cli.io.reading import read_table
 from sparknorm.cli.job import config
 from sparknorm.cli.job.failures import cause_of
+from sparknorm.spark.platform.internals import HadoopPath
 
 
 @pytest.fixture
@@ -184,8 +185,8 @@ def test_files_must_have_the_same_columns(rows, tmp_path, ending):
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize("is_remote", [False, True])
-def test_parquet_as_pandas_and_arrow_save_it(spark, rows, tmp_path, store, is_remote):
+@pytest.mark.parametrize("reach", ["local", "hadoop", "no JVM"])
+def test_parquet_as_pandas_and_arrow_save_it(spark, rows, tmp_path, store, reach, monkeypatch):
     def save(day, **columns):
         (tmp_path / f"in/day={day}").mkdir(parents=True, exist_ok=True)
         pq.write_table(pa.table({"a": [day], **columns}), tmp_path / f"in/day={day}/t.parquet")
@@ -194,7 +195,9 @@ def test_parquet_as_pandas_and_arrow_save_it(spark, rows, tmp_path, store, is_re
         types = {"local": pa.timestamp(unit), "zoned": pa.timestamp(unit, "Asia/Tokyo")}
         return {name: pa.array([value], kind) for name, kind in types.items()}
 
-    folder = f"{store if is_remote else tmp_path}/in"
+    if reach == "no JVM":
+        monkeypatch.setattr(HadoopPath, "of", lambda *arguments: None)
+    folder = f"{store if reach == 'hadoop' else tmp_path}/in"
     save(1, **times(-1, "ns"), note=[None])
     save(2, **times(1_700_000_000_000_001, "us"), note=["x"])
     df = read_table(spark, config.Input(columns=["a"]), folder).df

@@ -160,7 +160,7 @@ class Parser:
             _refuse(part, undecoded[0], "this row seems to be in another encoding", remedy)
         raw = pc.utf8_trim(part["raw"].fill_null(""), "\r\n\ufeff")
         quotes = pc.count_substring(raw, quote).to_numpy() if quote else 0
-        for row in np.flatnonzero(_matches(raw, "[\r\n]") | (quotes % 2 == 1)):
+        for row in np.flatnonzero(_matches(raw, "[\r\n]") | (quotes % 2 == 1)).tolist():
             text = io.StringIO(raw[row].as_py(), newline="")
             try:
                 rows = split(text, self.layout.separator, quote, strict=True)

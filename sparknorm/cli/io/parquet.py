@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sf
 from pyspark.sql import types as st
+from pyspark.sql.pandas.functions import pandas_udf
 
 from sparknorm.cli.job import config
 from sparknorm.cli.job.sources import FileSource, check_columns
@@ -54,7 +55,9 @@ def read_parquet(files: FileSource, *, stream: bool) -> DataFrame:
         variants = {(field.name.lower(), field.dataType.simpleString()) for field in fields}
         has_untyped = any(pa.types.is_null(kind) for _, kind in pairs)
         if not stream and (len(variants) > len(schema) or has_untyped):
-            return reduce(lambda a, b: a.unionByName(b, allowMissingColumns=True), typed.values())
+            df = reduce(lambda a, b: a.unionByName(b, allowMissingColumns=True), typed.values())
+            names = {name.lower(): name for name in [*merged, *folders]}
+            return df.select(*map(quoted, names.values()))
     df = files.batch(schema)
     if stream:
         df = files.stream(df.schema).where(_file_is_like(merged, folders, files.source))
@@ -114,13 +117,13 @@ def _check_file(
 def _file_is_like(table: Columns, folders: Sequence[str], source: config.Input) -> Column:
     """A condition that checks each file of a stream that the executors can open by its path."""
 
-    def check(urls: pd.Series) -> pd.Series:  # type: ignore[type-arg]
+    def check(urls: pd.Series) -> pd.Series:
         for url in map(unquote, urls.unique()):
             if url.startswith("file:"):
                 _check_file(url, _columns(url), table, folders, source, stream=True)
         return urls.notna()
 
-    condition: Column = sf.pandas_udf(check, "boolean")("_metadata.file_path")  # type: ignore[call-overload]
+    condition: Column = pandas_udf(check, "boolean")("_metadata.file_path")  # type: ignore[call-overload]
     return condition
 
 

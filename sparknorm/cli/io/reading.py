@@ -15,7 +15,6 @@ from sparknorm.cli.job.sources import FileSource
 from sparknorm.errors import DataError
 from sparknorm.spark.columns.images import empty_images, folder_label, image_rows
 from sparknorm.spark.columns.sources import element_of, is_number
-from sparknorm.spark.storage.paths import files_of
 
 _ALL_NUMBERS = Roles()
 
@@ -68,7 +67,7 @@ def _images(files: FileSource, stream: bool) -> DataFrame:
     if not stream:
         return image_rows(files.spark, files.found, recursive=bool(files.recursive))
     df = files.batch()
-    empty = [] if files.source.handle_invalid == "skip" else empty_images(df, files_of(df))
+    empty = [] if files.source.handle_invalid == "skip" else empty_images(df)
     if empty:
         raise DataError(
             f"{empty[0]} is empty, and a stream can give no row for it; remove it, or give "

@@ -46,26 +46,25 @@ def image_rows(spark: SparkSession, found: InputFiles, *, recursive: bool = True
     )
     scan = reader.load(found.path, recursiveFileLookup=str(recursive))
     df = scan.select("path", "content")
-    urls = files_of(scan)
     if not can_show_hidden(spark):
         hidden = [url for url in found.hidden if url.lower().endswith(IMAGE_ENDINGS)]
         if not recursive and found.literal is not None:
             depth = _depth(found.literal, found.files + found.hidden)
             hidden = [url for url in hidden if len(re.split("/+", url)) == depth + 1]
         if hidden:
-            df, urls = df.union(read_like(scan, hidden).select("path", "content")), urls + hidden
-    if empty := empty_images(df, urls):
+            df = df.union(read_like(scan, hidden).select("path", "content"))
+    if empty := empty_images(scan):
         paths = sf.explode(sf.split(sf.lit("\0".join(empty)), "\0"))
         df = df.union(spark.range(1, numPartitions=1).select(paths, sf.lit("").cast("binary")))
     return df
 
 
-def empty_images(df: DataFrame, urls: list[str]) -> list[str]:
-    """The images among `urls` that have no bytes, and so no row in `df`."""
-    paths = [hadoop_spelling(url) for url in urls if url.lower().endswith(IMAGE_ENDINGS)]
-    if all(path.startswith("file:") for path in paths) and has_plain_local_files(df.sparkSession):
+def empty_images(scan: DataFrame) -> list[str]:
+    """The images that `scan` lists, but gives no row for, as they have no bytes."""
+    paths = [hadoop_spelling(url) for url in files_of(scan) if url.lower().endswith(IMAGE_ENDINGS)]
+    if all(path.startswith("file:") for path in paths) and has_plain_local_files(scan.sparkSession):
         return [path for path in paths if not Path(path.removeprefix("file:")).stat().st_size]
-    return sorted(set(paths) - {row.path for row in df.select("path").collect()})
+    return sorted(set(paths) - {row.path for row in scan.select("path").collect()})
 
 
 def folder_label(found: InputFiles) -> Column:

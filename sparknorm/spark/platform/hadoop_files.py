@@ -10,6 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 from sparknorm.spark.platform.internals import HadoopPath, classic_context, escape_glob
 
 _MOST_BYTES_READ_WHOLE = 256 << 20
+_FILES_A_TASK = 32
 
 
 def unlisted_files(
@@ -36,26 +37,36 @@ def unlisted_files(
 
 
 def read_like(df: DataFrame, urls: Sequence[str]) -> DataFrame:
-    """These files, read by the executors as the recursive scan `df` reads its own.
+    """These files, read by the executors as `df`, a plain scan of binary files, reads its own.
 
-    Spark drops hidden names as it lists a folder, but not from a listing that it has cached.
+    Spark drops hidden names as it plans a scan, so this builds the scan's tasks itself.
     """
     spark = df.sparkSession
     context, session = classic_context(spark), spark._jsparkSession
-    jvm, (system, key) = context._jvm, _resolved(spark, urls[0])
-    sources, none = jvm.org.apache.spark.sql.execution.datasources, jvm.scala.Option.empty()
-    statuses = context._gateway.new_array(jvm.org.apache.hadoop.fs.FileStatus, len(urls))
-    for i, url in enumerate(urls):
-        statuses[i] = system.getFileStatus(jvm.org.apache.hadoop.fs.Path(url))
-    cache = sources.SharedInMemoryCache(1 << 40).createForNewClient()
-    cache.putLeafFiles(key, statuses)
+    jvm, system = context._jvm, _resolved(spark, urls[0])[0]
+    sql, as_seq = jvm.org.apache.spark.sql, jvm.PythonUtils.toSeq
+    sources, hadoop_path = sql.execution.datasources, jvm.org.apache.hadoop.fs.Path
+    file_class, spark_path = sources.PartitionedFile, jvm.org.apache.spark.paths.SparkPath
+    no_row, no_hosts = sql.catalyst.InternalRow.empty(), context._gateway.new_array(jvm.String, 0)
+    no_map = jvm.PythonUtils.toScalaMap({})
+    tasks = []
+    for start in range(0, len(urls), _FILES_A_TASK):
+        part = urls[start : start + _FILES_A_TASK]
+        files = context._gateway.new_array(file_class, len(part))
+        for i, path in enumerate(map(hadoop_path, part)):
+            size = system.getFileStatus(path).getLen()
+            name = spark_path.fromPath(path)
+            files[i] = file_class(no_row, name, 0, size, no_hosts, 0, size, no_map)
+        tasks.append(sources.FilePartition(len(tasks), files))
     scan = df._jdf.queryExecution().analyzed().relation()
-    roots, options = jvm.PythonUtils.toSeq([key]), scan.options()
-    index = sources.InMemoryFileIndex(session, roots, options, none, cache, none, none)
-    relation = sources.HadoopFsRelation(
-        index, scan.partitionSchema(), scan.dataSchema(), none, scan.fileFormat(), options, session
+    schema, options, nothing = scan.dataSchema(), scan.options(), as_seq([])
+    settings = session.sessionState().newHadoopConfWithOptions(options)
+    read = scan.fileFormat().buildReaderWithPartitionValues(
+        session, schema, sql.types.StructType(), schema, nothing, options, settings
     )
-    return DataFrame(session.baseRelationToDataFrame(relation), spark)
+    options = sql.catalyst.FileSourceOptions(options)
+    rows = sources.FileScanRDD(session, read, as_seq(tasks), schema, nothing, no_map, options)
+    return DataFrame(session.internalCreateDataFrame(rows, schema, False), spark)
 
 
 def parquet_footers(spark: SparkSession, urls: Sequence[str]) -> list[tuple[str, bytes]]:
