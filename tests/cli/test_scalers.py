@@ -115,6 +115,8 @@ def test_updates_count_once_and_scaling_is_undone(run, frame, model):
     update = ("fit", "--input", "new.csv", "--update", model)
     run(*update, "--batch-id", 1)
     assert "already counted" in run(*update, "--batch-id", 1)
+    other = ("fit", "--input", "old.csv", "--update", model, "--batch-id", 1)
+    assert "has other rows" in run(*other, code=1)
     assert "also needs the column 'price'" in run(*update, "--columns", "sales", code=1)
     assert "fitted with robust" in run(*update, "--method", "minmax", code=1)
     assert sparknorm.load(model) == sparknorm.load("once.safetensors")

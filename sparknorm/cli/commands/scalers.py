@@ -132,7 +132,8 @@ def opened(job: config.Job, path: str) -> ScalerModel:
             "or to measure drift"
         )
     outputs = given.job.get("outputs") or _outputs(job.output, module.columns, module.takes_scalars)
-    model = ScalerModel.fromModule(module, **outputs).withLastBatchId(given.job.get("last_batch"))
+    model = ScalerModel.fromModule(module, **outputs)
+    model = model.withLastBatchId(given.job.get("last_batch"), given.job.get("last_digest"))
     return model.setParams(**_named_outputs(job.output))
 
 
@@ -157,7 +158,11 @@ def _own_outputs(model: ScalerModel) -> dict[str, Any]:
 
 def _as_file(model: ScalerModel) -> catalog.Model:
     module = model.toModule()
-    notes = {"outputs": _own_outputs(model), "last_batch": model.lastBatchId}
+    notes = {
+        "outputs": _own_outputs(model),
+        "last_batch": model.lastBatchId,
+        "last_digest": model.lastBatchDigest,
+    }
     return catalog.Model(module, (module.width,), {"columns": module.columns, **notes})
 
 
