@@ -110,8 +110,7 @@ class _ModuleFunction:
         name = f"{type(module).__name__}({arguments})"
         if len(parts) > 1:
             return as_struct(parts, scorer.outputs, sizes).alias(name)
-        output = scorer.outputs[0]._replace(name=name)
-        return with_size(parts[0], output, sizes[0] if sizes else None)
+        return with_size(parts[0], scorer.outputs[0], sizes[0]) if sizes else parts[0].alias(name)
 
     def __getattr__(self, name: str) -> object:
         if name not in _UDF_ATTRIBUTES:
