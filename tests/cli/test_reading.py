@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import sparknorm
 from sparknorm import nn
 from sparknorm.cli.csv.reading import Roles
 from sparknorm.cli.io.reading import read_table
@@ -161,6 +162,22 @@ def test_a_table_model_gets_its_categories_and_digits_as_written(spark, put):
 
     assert read("land,x,label\nNA,1.10,NA\nDE,-,EU\n") == [("NA", "1.10", "NA"), ("DE", None, "EU")]
     assert "holds: 52,300.00 (give --thousands" in refusal(read, 'land,x,label\nDE,"52,300.00",a')
+
+
+@pytest.mark.slow
+def test_train_and_predict_keep_what_a_table_says(spark, run, put, tmp_path):
+    lines = [
+        f"{i % 50 or '?'},{['1.1', '1.10'][i % 2]},{['NA', 'EU'][i % 3 > 0]},${i}.50,{i % 2}"
+        for i in range(200)
+    ]
+    path = put("t.csv", "\n".join(["age,version,region,pay,label", *lines]))
+    flags = "--save", "m.safetensors", "--epochs", 1, "--output", tmp_path / "out.csv"
+    run("train", "--input", path, *flags)
+    codings = {c.column: c for c in sparknorm.load("m.safetensors")[0].codings}
+    assert codings["age"].reading == codings["pay"].reading == "number"
+    assert len(codings["version"].keys) == len(codings["region"].keys) == 2
+    written = next((tmp_path / "out.csv").glob("*.csv")).read_text().splitlines()[1:]
+    assert [",".join(line.split(",")[:5]) for line in written] == lines
 
 
 @pytest.mark.parametrize("ending", ["csv", "parquet"])

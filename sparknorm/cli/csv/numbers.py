@@ -22,6 +22,7 @@ _FORMS = {
     "whole": r"^[+-]?\d+$",
     "grouped": _GROUPED.format("[.,]", "[.,]"),  # 1,234 may have either mark.
     "unmarked": r"(?i)^[+-]?(\d+e[+-]?\d+|nan|inf|infinity)$",
+    "padded": r"^\d+\.\d*[1-9]0+$",  # As a code, 1.10 is not 1.1.
     "point": _PLAIN,
     "comma": NUMBER,
 }

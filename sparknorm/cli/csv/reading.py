@@ -90,7 +90,7 @@ def read_csv(
     if to_learn_from:  # All its cells were seen, so a label of whole numbers can stay whole.
         kinds |= {n: "whole" for n in labels if n in forms and forms[n].keys() == {"whole"}}
     marks = sum((forms[n] for n in forms if kinds[n] not in ("text", "label")), Counter[str]())
-    notation = Notation(source, "," if marks["comma"] > marks["point"] else ".")
+    notation = Notation(source, "," if marks["comma"] > marks["point"] + marks["padded"] else ".")
     is_a_sheet = to_learn_from and len(files.found.files) == 1 and not source.keep_totals
     parser = Parser(layout, notation, partitions, kinds, is_a_sheet)
     types = (_SQL_TYPES.get(kinds.get(name, ""), "string") for name in names)
@@ -121,7 +121,7 @@ def _forms(
     rows = [dict(zip(layout.names, row, strict=False)) for row in layout.rows]
     columns = {name: pa.array([row.get(name) for row in rows], pa.string()) for name in names}
     forms = {name: parser.notation.forms(column) for name, column in columns.items()}
-    shows_mark = any(found["point"] or found["comma"] for found in forms.values())
+    shows_mark = any(found.keys() & {"point", "padded", "comma"} for found in forms.values())
     knows_mark = shows_mark or source.decimal or {layout.separator, source.thousands} & {",", "."}
     if not names or (knows_mark and not (to_learn_from and None in asked.values())):
         return forms
@@ -135,12 +135,15 @@ def _forms(
 
 
 def _kind_of(forms: Counter[str], *, is_label: bool) -> Kind:
-    """A label must be a number throughout. A TableEncoder judges the odd cells of a feature."""
+    """A label must be a number throughout. A TableEncoder judges the odd cells of a feature.
+
+    Plain numbers are converted here, as it would take whole ones in text for categories.
+    """
     if not are_numbers(forms):
         return "label" if is_label else "text"
     if is_label:
         return "label" if forms["long"] and forms.keys() <= {"whole", "long"} else "number"
-    return "numeral" if forms["other"] or forms["long"] else "number"
+    return "numeral" if forms["other"] or forms["long"] or forms["padded"] else "number"
 
 
 def _read(files: FileSource, names: list[str], stream: bool = False, **options: str) -> DataFrame:

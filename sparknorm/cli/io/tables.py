@@ -74,10 +74,12 @@ def read_features(
     encoder = encoder_of(model.module) if model else None
     if encoder is not None and encoder.codings:
         source = dataclasses.replace(source, columns=tuple(encoder.columns))
+        # A column that was fitted with its own notation or unit is read by the encoder alone.
         numbers = {
             c.column
             for c in encoder.codings
             if isinstance(c, Scaled) or (isinstance(c, Binned) and c.reading == "number")
+            if not (c.notation or c.unit)
         }
         texts += [name for name in encoder.columns if name not in numbers]
         roles = Roles(label, texts, "numeral")

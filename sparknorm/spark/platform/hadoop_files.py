@@ -49,7 +49,7 @@ def read_like(df: DataFrame, urls: Sequence[str]) -> DataFrame:
     file_class, spark_path = sources.PartitionedFile, jvm.org.apache.spark.paths.SparkPath
     no_row, no_hosts = sql.catalyst.InternalRow.empty(), context._gateway.new_array(jvm.String, 0)
     no_map = jvm.PythonUtils.toScalaMap({})
-    tasks = []
+    tasks: list[Any] = []
     for start in range(0, len(urls), _FILES_A_TASK):
         part = urls[start : start + _FILES_A_TASK]
         files = context._gateway.new_array(file_class, len(part))
