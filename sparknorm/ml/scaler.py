@@ -312,7 +312,7 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
 def _restarted(cause: str) -> DataError:
     return DataError(
         f"{cause}, as if a stream had started again with a new checkpoint. If its rows are new to "
-        "the scaler, update model.withLastBatchId(None), or give them higher ids"
+        "the scaler, start from model.withLastBatchId(None), or give them higher ids"
     )
 
 

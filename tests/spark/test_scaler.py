@@ -19,6 +19,8 @@ from sparknorm.ml import Scaler, ScalerModel
 from sparknorm.nn import ColumnScaler
 from sparknorm.spark.platform.remote_errors import plain_errors
 from sparknorm.spark.statistics import scaler_state
+from sparknorm.summaries.histograms import COARSE
+from sparknorm.summaries.summary import Summary
 from tests.spark.support import column, needs_classic, needs_spark, no_jobs, setting, table
 from tests.summaries.test_histograms import SCIKIT_LEARN
 
@@ -113,6 +115,15 @@ def test_the_groups_are_those_of_group_by(spark):
     assert_array_equal(module.predict(frame)[:, 0], scaled)
     with pytest.raises(DataError, match="may be the fitted group NaN or null"):
         module.predict(frame.astype(float))
+
+
+def test_a_scaler_stored_with_float_keys_still_takes_nan_for_null(spark):
+    options = {"columns": ["x"], "group_columns": ["k"], "key_kinds": ["float"]}
+    whole, nulls = (Summary.of(np.array(x)[:, None], COARSE).pack()[0] for x in ([1.0, 9], [1.0]))
+    module = ColumnScaler(np.ones((1, 3, 1)), **options).fitted(whole, {(None,): nulls})
+    df = spark.sql("SELECT double('nan') AS k, 3D AS x")
+    assert ScalerModel.fromModule(module).transform(df).first().output == 2
+    assert module.predict(df.toPandas()).tolist() == [[2]]
 
 
 def test_a_key_with_a_collation_is_refused(spark, df, by_store):

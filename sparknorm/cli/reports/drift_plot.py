@@ -3,10 +3,13 @@
 import io
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from pyspark.sql import Row
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _ACROSS = 3
 _MOST_BARS = 16
@@ -30,7 +33,7 @@ def plot_drift(rows: Sequence[Row], labels: int) -> bytes:
     return png.getvalue()
 
 
-def _draw_bins(axes: Any, row: Row) -> None:
+def _draw_bins(axes: "Axes", row: Row) -> None:
     counts = np.array([row.fitted_bins, row.new_bins], float)
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     nulls = np.array([[row.fitted_null_share], [row.null_share]])
