@@ -14,7 +14,6 @@ from pyspark.sql import functions as sf
 from benchmarks.harness import OURS, Result, interleaved
 from sparknorm import nn, optim
 from sparknorm.ml import NNClassifier
-from sparknorm.nn.tables.encoder import taking_codes
 from sparknorm.nn.tables.profile import profiles_of
 
 # A folder with UCI Adult's adult.data and adult.test, named adult-train.csv and adult-test.csv.
@@ -69,13 +68,15 @@ def categories():
     def steps(count):
         table = {"c": np.arange(count)}
         encoder = nn.TableEncoder({"c": "category"}, min_count=1, max_categories=count)
-        encoder.fit_columns(["c"], lambda *asked: profiles_of(table, None, *asked), seed=0)
+        profiles = profiles_of(table, None, encoder.treatments, count)
+        encoder.choose_codings(encoder.treatments, profiles, seed=0)
+        coder, learner = encoder.split()
         assert encoder.table_rows == count + 1
-        batches = [encoder.coder().predict({"c": rng.integers(count, size=256)}) for _ in range(50)]
+        batches = [coder.predict({"c": rng.integers(count, size=256)}) for _ in range(50)]
         # The default net would be wider for the larger table.
         hidden = nn.Linear(None, 128), nn.BatchNorm(None), nn.ReLU()
-        net = nn.Sequential(encoder, *hidden, nn.Linear(128, 2))
-        trainer = optim.Trainer(taking_codes(net), optim.AdamW(), nn.CrossEntropy())
+        net = nn.Sequential(learner, *hidden, nn.Linear(128, 2))
+        trainer = optim.Trainer(net, optim.AdamW(), nn.CrossEntropy())
         labels = rng.integers(2, size=256)
         return lambda: [trainer.step(codes, labels) for codes in batches]
 

@@ -1,5 +1,6 @@
 """The array types that every layer of the package shares."""
 
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,3 +22,11 @@ def as_float(values: ArrayLike) -> Array:
     if array.dtype.kind not in "biuf":
         raise DataError(f"expected real numbers, got an array of {array.dtype}")
     return array.astype(np.float32 if np.can_cast(array.dtype, np.float32) else np.float64)
+
+
+def is_frame(value: object) -> bool:
+    """Whether this is a pandas frame or an Arrow table. Neither library is imported for that."""
+    kinds = [("pandas", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch")]
+    return any(
+        isinstance(value, getattr(sys.modules.get(library), name, ())) for library, name in kinds
+    )

@@ -50,6 +50,13 @@ class InvalidRowsError(DataError):
         return f"row {self.rows[0]} {self.cause}"
 
 
+def invalid_message(column: str, cause: str) -> str:
+    """The error for an invalid row, which every route words alike."""
+    return (
+        f"column {column!r} {cause}; to go on without such rows, set handleInvalid to skip or keep"
+    )
+
+
 class FormatError(SparknormError, ValueError):
     """A file is damaged, too large, or uses something that is not supported."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,13 +14,26 @@ from sparknorm.core.random import generator
 from sparknorm.errors import ConfigError, ShapeError, StateError
 from sparknorm.internal import internal
 
-if TYPE_CHECKING:
-    from sparknorm.core.module import Module
-
 # An array, a tuple of arrays for a layer with several ends, or a dict for a graph with several.
 Value: TypeAlias = Any
 Pullback: TypeAlias = Callable[[Value], Value]
+# The numbers of some values, in the form in which a layer takes or gives them.
+Refs: TypeAlias = int | tuple[int, ...] | dict[str, int]
 T = TypeVar("T")
+
+
+class Runnable(Protocol):
+    """What a context needs of a module."""
+
+    row_parameters: ClassVar[tuple[str, ...]]
+    is_training: bool
+    frozen: bool
+    grad_input: Value
+
+    @property
+    def label(self) -> str: ...
+    def apply(self, x: Value, ctx: Context) -> tuple[Value, Pullback]: ...
+    def gradient(self, name: str) -> Array: ...
 
 
 class HaltedError(Exception):
@@ -48,12 +61,12 @@ class Context:
         self._draws = 0
         self._updates: list[Callable[[], None]] = []
 
-    def call(self, module: Module, x: Value) -> tuple[Value, Pullback]:
+    def call(self, module: Runnable, x: Value) -> tuple[Value, Pullback]:
         """Run a module. Containers run their children through this."""
         return applied(module, x, self)
 
     @internal
-    def parts(self, module: Module, y: Value, names: Sequence[str] | int) -> tuple[Value, ...]:
+    def parts(self, module: Runnable, y: Value, names: Sequence[str] | int) -> tuple[Value, ...]:
         """The tensors of `module`'s result, of which there must be so many, or these names."""
         if isinstance(y, dict) and not isinstance(names, int) and y.keys() == set(names):
             return tuple(y[name] for name in names)
@@ -62,17 +75,17 @@ class Context:
             raise ShapeError(f"{module.label} gives {len(found)} outputs, but {expected} are named")
         return tuple(found)
 
-    def is_training(self, module: Module) -> bool:
+    def is_training(self, module: Runnable) -> bool:
         """Whether a layer such as Dropout should act as in training. Ask this, not the module."""
         return module.is_training
 
-    def uses_batch_statistics(self, module: Module, use_global_stats: bool | None) -> bool:
+    def uses_batch_statistics(self, module: Runnable, use_global_stats: bool | None) -> bool:
         return module.is_training if use_global_stats is None else not use_global_stats
 
-    def observe(self, module: Module, x: Array) -> None:
+    def observe(self, module: Runnable, x: Array) -> None:
         """Called with the input of a layer that is about to use its stored statistics."""
 
-    def prepared(self, module: Module, build: Callable[[], T]) -> T:
+    def prepared(self, module: Runnable, build: Callable[[], T]) -> T:
         """What `build` derives from the weights. A context that outlasts a batch may keep it."""
         return build()
 
@@ -98,7 +111,7 @@ class Context:
             return edges
         return edges * (length // edges[-1]) if edges[-1] and length % edges[-1] == 0 else None
 
-    def accumulate_sum(self, module: Module, name: str, by_row: Array) -> None:
+    def accumulate_sum(self, module: Runnable, name: str, by_row: Array) -> None:
         """`accumulate` the sum over the first axis, to the same bits on any number of workers.
 
         `by_row` has the gradient that each row gives the parameter.
@@ -120,13 +133,13 @@ class Context:
         """False where nobody will read the gradient of this input, so a layer may skip it."""
         return True
 
-    def accumulate(self, module: Module, name: str, gradient: Array) -> None:
+    def accumulate(self, module: Runnable, name: str, gradient: Array) -> None:
         """Add this shard's gradient of a parameter, unless the module is frozen."""
         if not module.frozen:
             total = module.gradient(name)
             total += gradient
 
-    def accumulate_product(self, module: Module, name: str, left: Array, right: Array) -> None:
+    def accumulate_product(self, module: Runnable, name: str, left: Array, right: Array) -> None:
         """`accumulate` the matrix product of `left` and `right`.
 
         Where the inner axis runs through the batch, the bits are the same on any number of workers.
@@ -148,7 +161,7 @@ class Context:
 
     @internal
     def accumulate_in_place(
-        self, module: Module, name: str, write: Callable[[Array], object]
+        self, module: Runnable, name: str, write: Callable[[Array], object]
     ) -> None:
         """`accumulate` what `write` puts into an array of zeros like the parameter.
 
@@ -159,7 +172,7 @@ class Context:
             self.accumulate(module, name, gradient)
 
     @internal
-    def accumulate_rows(self, module: Module, name: str, ids: Array, gradients: Array) -> None:
+    def accumulate_rows(self, module: Runnable, name: str, ids: Array, gradients: Array) -> None:
         """`accumulate` a gradient that is 0 but for the rows `ids`, which are sorted and differ."""
         self.accumulate_in_place(module, name, lambda out: out.__setitem__(ids, gradients))
 
@@ -178,20 +191,20 @@ class InferenceContext(Context):
 
     has_backward_pass = False
 
-    def call(self, module: Module, x: Value) -> tuple[Value, Pullback]:
+    def call(self, module: Runnable, x: Value) -> tuple[Value, Pullback]:
         return applied(module, x, self)[0], no_pullback
 
-    def is_training(self, module: Module) -> bool:
+    def is_training(self, module: Runnable) -> bool:
         return False
 
-    def uses_batch_statistics(self, module: Module, use_global_stats: bool | None) -> bool:
+    def uses_batch_statistics(self, module: Runnable, use_global_stats: bool | None) -> bool:
         return False
 
 
 class RecordingContext(Context):
     """Leaves `output` and `grad_input` on every module, as BigDL does."""
 
-    def call(self, module: Module, x: Value) -> tuple[Value, Pullback]:
+    def call(self, module: Runnable, x: Value) -> tuple[Value, Pullback]:
         y, pullback = applied(module, x, self)
         self.defer(lambda: setattr(module, "output", y))
 
@@ -202,7 +215,7 @@ class RecordingContext(Context):
         return y, recording
 
 
-def applied(module: Module, x: Value, ctx: Context) -> tuple[Value, Pullback]:
+def applied(module: Runnable, x: Value, ctx: Context) -> tuple[Value, Pullback]:
     """`module.apply`, checked: a bare output would unpack too, and pass its first row for all."""
     result: Any = module.apply(x, ctx)
     is_pair = isinstance(result, tuple | list) and len(result) == 2

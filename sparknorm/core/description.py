@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sparknorm.core import tree
 from sparknorm.core.fields import ARRAYS, arrays_of, config_of, fields_of
+from sparknorm.core.layer import Layer
 from sparknorm.core.records import encode
-
-if TYPE_CHECKING:
-    from sparknorm.core.module import Module
 
 _MOST_NAMES_SHOWN = 10
 
 
-def describe(module: Module, source: str) -> dict[str, Any]:
+def describe(module: Layer, source: str) -> dict[str, Any]:
     """The account of one layer, which reads `source`, with those of its children."""
     account: dict[str, Any] = {"type": type(module).__name__, "name": module.name, "input": source}
     account |= encode(_shown_config(module))
@@ -26,7 +24,7 @@ def describe(module: Module, source: str) -> dict[str, Any]:
     return account | module.further_description()
 
 
-def text_of(module: Module) -> str:
+def text_of(module: Layer) -> str:
     """The class with its children, and with the config that differs from the defaults."""
     fields = fields_of(type(module))
     parts = [repr(member) for _, member in tree.children_of(module)]
@@ -42,7 +40,7 @@ def text_of(module: Module) -> str:
     return f"{type(module).__name__}({body}\n)"
 
 
-def _shown_config(module: Module) -> dict[str, Any]:
+def _shown_config(module: Layer) -> dict[str, Any]:
     values = config_of(module)
     common = {key: values.pop(key) for key in ("multipliers", "name")}
     return values | {key: value for key, value in common.items() if value}

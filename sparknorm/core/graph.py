@@ -6,18 +6,21 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from sparknorm.core.context import Context, HaltedError, Pullback, Value, arrays_in, map_arrays
+from sparknorm.core.context import (
+    Context,
+    HaltedError,
+    Pullback,
+    Refs,
+    Value,
+    arrays_in,
+    map_arrays,
+)
+from sparknorm.core.layer import Layer
 from sparknorm.core.signature import TensorType
-
-if TYPE_CHECKING:
-    from sparknorm.core.module import Module
-
-# The numbers of some values, in the form in which a layer takes or gives them.
-Refs: TypeAlias = int | tuple[int, ...] | dict[str, int]
 
 
 def numbers_in(refs: Refs) -> list[int]:
@@ -27,7 +30,7 @@ def numbers_in(refs: Refs) -> list[int]:
 class Operation(NamedTuple):
     """One call of a layer. A layer that runs twice has two."""
 
-    module: Module
+    module: Layer
     inputs: Refs
     outputs: Refs
 

@@ -5,22 +5,20 @@ from __future__ import annotations
 from functools import partial
 from operator import itemgetter
 from types import MappingProxyType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from sparknorm.arrays import FLOAT_TYPES, Array
-from sparknorm.core.context import Context, Value, arrays_in, map_arrays
+from sparknorm.core.context import Context, Refs, Value, arrays_in, map_arrays
 from sparknorm.core.fields import open_sizes
-from sparknorm.core.graph import Operation, OperationGraph, Refs, numbers_in
+from sparknorm.core.graph import Operation, OperationGraph, numbers_in
+from sparknorm.core.layer import Layer
 from sparknorm.core.signature import TABLE, TensorType, object_array
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import output_types, unsized_layers, wanted_types
 from sparknorm.errors import ConfigError, DataError, ShapeError
 from sparknorm.plan import Plan, PlanBuilder, Slot
-
-if TYPE_CHECKING:
-    from sparknorm.core.module import Module
 
 
 def plan_of(graph: OperationGraph) -> Plan:
@@ -56,7 +54,7 @@ def _in_form_of(like: Value, *parts: Array) -> Value:
     return dict(zip(like, parts, strict=True)) if isinstance(like, dict) else parts
 
 
-def require_sizes(layer: Module) -> None:
+def require_sizes(layer: Layer) -> None:
     if waiting := open_sizes(layer):
         raise ConfigError(
             f"{layer.label}: {waiting[0]} is None, so it waits for data; fit the net first, or "
@@ -88,7 +86,7 @@ class _Prepared(NamedTuple):
 class Predictor:
     """A net's inference, prepared once for each form of input. Threads may share it."""
 
-    def __init__(self, net: Module) -> None:
+    def __init__(self, net: Layer) -> None:
         for layer in unsized_layers(net):
             require_sizes(layer)
         self._net = net
@@ -115,7 +113,7 @@ class Predictor:
         return _Prepared(plan_of(graph), types, grouped_by)
 
 
-def in_accepted_form(net: Module, x: Value) -> Value:
+def in_accepted_form(net: Layer, x: Value) -> Value:
     """One batch, or for a net with several inputs a tuple or a dict of batches."""
     if isinstance(x, np.ndarray):
         return x
@@ -145,7 +143,7 @@ def converted(x: Value, types: list[TensorType]) -> Value:
     return map_arrays(lambda values: next(remaining).batch(values), x)
 
 
-def as_inputs(net: Module, x: Value) -> Value:
+def as_inputs(net: Layer, x: Value) -> Value:
     """A caller's rows as the arrays that `net` takes."""
     x = in_accepted_form(net, x)
     if all(type(a) is np.ndarray and a.dtype in FLOAT_TYPES and a.ndim for a in arrays_in(x)):

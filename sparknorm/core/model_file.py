@@ -1,23 +1,12 @@
-"""A module as the bytes of a safetensors file, and back."""
-
-from __future__ import annotations
+"""Reading a module from a model file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sparknorm.core import tensor_file, tree
+from sparknorm.core.module import Module
 from sparknorm.files import PathLike, located
-
-if TYPE_CHECKING:
-    from sparknorm.core.module import Module
-
-
-def to_bytes(module: Module, **notes: object) -> bytes:
-    """A model file. `notes` are further JSON entries of its header."""
-    flat = tree.flatten(module)
-    tree.check_distinct_names(flat.classes)
-    return tensor_file.dump("model", {"module": flat.spec, **notes}, flat.arrays)
 
 
 @contextmanager

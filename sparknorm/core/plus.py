@@ -4,12 +4,12 @@ import numpy as np
 
 from sparknorm.arrays import Array
 from sparknorm.core.context import Context, Pullback, no_pullback
-from sparknorm.core.module import Module
+from sparknorm.core.layer import Layer
 from sparknorm.core.signature import TensorType
 from sparknorm.errors import ShapeError
 
 
-class Plus(Module):
+class Plus(Layer):
     """NumPy's addition. Only graphs for inference hold it, so it needs no gradient."""
 
     @property

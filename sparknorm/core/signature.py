@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,8 +25,8 @@ class TensorType(Record):
     """What one row of an input or an output holds.
 
     A batch of floats is a float32 or float64 array, and one of integers an int64 array. Text,
-    bytes, and rows whose lengths differ come as an object array with an item for each row. The
-    batch of a "table", which only a `TableEncoder` takes, is a pandas frame or an Arrow table.
+    bytes, and rows whose lengths differ come as an object array with an item for each row. A
+    "table" has named columns of any types, and its batch is a pandas frame or an Arrow table.
 
     Args:
         kind: "float", "integer", "text", "bytes" or "table".
@@ -34,6 +35,7 @@ class TensorType(Record):
         first_axis: 0, except after a layer that moves the batch axis: then it is the length of
             the first axis, and a 0 in `shape` marks where the batch axis went.
         id_count: For integers, the largest value plus 1, where a fit has seen them all.
+        columns: For a table, the names of the columns that are read.
     """
 
     kind: str = setting(checks.one_of(*_KINDS), FLOAT)
@@ -41,6 +43,7 @@ class TensorType(Record):
     _: dataclasses.KW_ONLY
     first_axis: int = setting(checks.integer(0), 0)
     id_count: int | None = setting(checks.optional(checks.integer(0)), None)
+    columns: tuple[str, ...] = setting(checks.sequence(checks.text), ())
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,7 +52,13 @@ class TensorType(Record):
                 raise ConfigError(f"TensorType: {self.kind} has one value a row, so give no shape")
             object.__setattr__(self, "shape", ())
 
+    def to_json(self) -> dict[str, Any]:
+        """Only a table lists `columns`, so that stored nets keep their fingerprints."""
+        return {k: v for k, v in super().to_json().items() if k != "columns" or self.columns}
+
     def __repr__(self) -> str:
+        if self.kind == TABLE:
+            return f"TensorType({TABLE!r}, columns={self.columns})"
         return f"TensorType({self.kind!r}{f', {self.shape}' if self.shape is not None else ''})"
 
     @classmethod
@@ -123,6 +132,15 @@ class Signature(NamedTuple):
 
     inputs: Mapping[str, TensorType]
     outputs: Mapping[str, TensorType]
+
+
+class Meaning(Enum):
+    """What the numbers that a classifier gives stand for."""
+
+    SCORES = "scores"
+    PROBABILITIES = "probabilities"
+    LOG_PROBABILITIES = "log-probabilities"
+    UNCLEAR = "numbers computed from probabilities"
 
 
 def as_type(value: object) -> Any:

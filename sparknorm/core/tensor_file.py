@@ -13,11 +13,12 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from sparknorm.arrays import Array
+from sparknorm.core import tree
 from sparknorm.core.tree import canonical, digest
 from sparknorm.errors import FormatError, SparknormError
 
 # The format that each kind of file is written in. Every earlier one is still read.
-_FORMATS = {"model": 1, "checkpoint": 2}
+_FORMATS = {"model": 1, "checkpoint": 3}
 _MAX_HEADER_BYTES = 32 << 20
 
 
@@ -30,6 +31,13 @@ def dump(kind: str, header: Mapping[str, Any], arrays: dict[str, Array]) -> byte
             f"{_MAX_HEADER_BYTES >> 20} MiB; keep long lists of numbers in a buffer"
         )
     return content
+
+
+def model_bytes(module: tree.Node, **notes: object) -> bytes:
+    """A model file. `notes` are further JSON entries of its header."""
+    flat = tree.flatten(module)
+    tree.check_distinct_names(flat.classes)
+    return dump("model", {"module": flat.spec, **notes}, flat.arrays)
 
 
 def _header_bytes(content: bytes) -> int:

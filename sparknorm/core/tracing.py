@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import count, islice
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -12,19 +12,20 @@ from sparknorm.core import tree
 from sparknorm.core.context import (
     InferenceContext,
     Pullback,
+    Refs,
+    Runnable,
     Value,
     applied,
     map_arrays,
     no_pullback,
 )
-from sparknorm.core.graph import Operation, OperationGraph, Refs, numbers_in
+from sparknorm.core.graph import Operation, OperationGraph, numbers_in
+from sparknorm.core.layer import Layer
+from sparknorm.core.plus import Plus
 from sparknorm.core.signature import TensorType
 
-if TYPE_CHECKING:
-    from sparknorm.core.module import Module
 
-
-def trace(net: Module, like: Value = None, *, training: bool = False) -> OperationGraph:
+def trace(net: Layer, like: Value = None, *, training: bool = False) -> OperationGraph:
     """The graph of `net`, for inputs in the form of `like`: one tensor, a tuple or a dict.
 
     A user's layer with children is opened if it does nothing but pass values between them and add
@@ -55,8 +56,6 @@ class _Symbol:
         self.number = number
 
     def __add__(self, other: object) -> Value:
-        from sparknorm.core.plus import Plus  # It is a Module, and Module imports this file.
-
         return self.recorder.call(Plus(), (self, other))[0]
 
     def _refuse(self, *arguments: object, **options: object) -> NoReturn:
@@ -75,7 +74,7 @@ class _Symbol:
 class _Recorder(InferenceContext):
     def __init__(self, opens_any_layer: bool) -> None:
         super().__init__()
-        self.calls: list[tuple[Module, Refs, int]] = []
+        self.calls: list[tuple[Layer, Refs, int]] = []
         self.taken_apart: dict[int, Refs] = {}
         self.declared: dict[int, TensorType] = {}
         self._opens_any_layer = opens_any_layer
@@ -98,7 +97,8 @@ class _Recorder(InferenceContext):
         found: Refs = map_arrays(number, value)
         return found
 
-    def call(self, module: Module, x: Value) -> tuple[Value, Pullback]:
+    def call(self, module: Runnable, x: Value) -> tuple[Value, Pullback]:
+        assert isinstance(module, Layer)
         inputs = self.refs(x)
         has_children = next(tree.children_of(module), None) is not None
         may_open = has_children and self._opens_any_layer and not module.never_learns
@@ -115,7 +115,7 @@ class _Recorder(InferenceContext):
             self.declared |= dict(module.wanted_types(inputs))
         return y, no_pullback
 
-    def _opened(self, module: Module, x: Value) -> Value:
+    def _opened(self, module: Layer, x: Value) -> Value:
         """The result of a container whose children were recorded, or None where it is opaque."""
         calls, taken_apart, declared = len(self.calls), len(self.taken_apart), dict(self.declared)
         refusals = self._refusals
@@ -135,7 +135,7 @@ class _Recorder(InferenceContext):
         self.declared, self._refusals = declared, refusals
         return None
 
-    def parts(self, module: Module, y: Value, names: Sequence[str] | int) -> tuple[Value, ...]:
+    def parts(self, module: Runnable, y: Value, names: Sequence[str] | int) -> tuple[Value, ...]:
         """The result of the last call becomes several values, when it is first taken apart."""
         length = names if isinstance(names, int) else len(names)
         if not isinstance(y, _Symbol) or length == 1:

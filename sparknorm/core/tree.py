@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from sparknorm.errors import ConfigError, FormatError, ShapeError
 MAX_DEPTH = 64
 
 Spec = dict[str, Any]
+N = TypeVar("N", bound="Node")
 
 # The class of each node of a tree, by its path.
 Classes: TypeAlias = Mapping[str, "type[Node]"]
@@ -134,16 +135,23 @@ def _member_key(field: str, index: int) -> str:
     return str(index) if field == "layers" else f"{field}.{index}"
 
 
-def flatten(root: Node, *, modes: bool = True, content: bool = True) -> Flat:
+def flatten(
+    root: Node,
+    *,
+    modes: bool = True,
+    content: bool = True,
+    substitutes: Mapping[int, Node] | None = None,
+) -> Flat:
     """The spec and the arrays, which are not copied. A node met twice is written once.
 
     Without `modes` the spec holds what equality compares. Without `content` it also lacks names
-    and arrays, and holds what the hash covers.
+    and arrays, and holds what the hash covers. `substitutes` replace nodes, by their `id`.
     """
     flat = Flat({}, {}, {})
     paths: dict[int, str] = {}
 
     def visit(node: Node, path: str, depth: int) -> Spec:
+        node = substitutes.get(id(node), node) if substitutes else node
         if id(node) in paths:
             return {"same_as": paths[id(node)]}
         if depth > MAX_DEPTH:
@@ -183,6 +191,7 @@ def unflatten(spec: Spec, arrays: Mapping[str, Array], classes: Classes | None =
             return built[spec["same_as"]]
         if depth > MAX_DEPTH:
             raise FormatError(f"modules are nested more than {MAX_DEPTH} deep")
+        spec = _migrated(spec)
         cls = _class_for(spec, (classes or {}).get(path))
         node, fields = cls.__new__(cls), fields_of(cls)
         values = {**decode(spec["config"]), **spec.get("mode", {})}
@@ -213,6 +222,28 @@ def unflatten(spec: Spec, arrays: Mapping[str, Array], classes: Classes | None =
     if unused:
         raise FormatError(f"no module owns the array {min(unused)!r}")
     return root
+
+
+def _migrated(spec: Spec) -> Spec:
+    """Files of 0.2 tell a TableEncoder from its stand-in by a mode, and later ones by the class."""
+    if spec["type"] != "TableEncoder" or "mode" not in spec:
+        return spec
+    mode = dict(spec["mode"])
+    name = "CodeEncoder" if mode.pop("takes_codes", False) else "TableEncoder"
+    return spec | {"type": name, "mode": mode}
+
+
+def substituted(root: N, old: Node, new: Node) -> N:
+    """A copy of `root` that has a copy of `new` wherever it had `old`."""
+    copy: N = unflatten(*flatten(root, substitutes={id(old): new}))
+    return copy
+
+
+def recast(node: Node, cls: type[N]) -> N:
+    """A node of another class with the same fields. It shares the values of `node`."""
+    other = cls.__new__(cls)
+    vars(other).update(field_values(node, *(kind for kind in Kind if kind is not Kind.TRANSIENT)))
+    return other
 
 
 def _class_for(spec: Spec, known: type[Node] | None) -> type[Node]:

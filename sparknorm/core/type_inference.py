@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from enum import Enum
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from sparknorm import kernels
 from sparknorm.core import checks
 from sparknorm.core.constructor import take_sizes
-from sparknorm.core.context import InferenceContext, Pullback, Value, arrays_in, map_arrays
+from sparknorm.core.context import (
+    InferenceContext,
+    Pullback,
+    Runnable,
+    Value,
+    arrays_in,
+    map_arrays,
+)
 from sparknorm.core.fields import fields_of, open_sizes
 from sparknorm.core.graph import Operation, OperationGraph, numbers_in
-from sparknorm.core.signature import FLOAT, Signature, TensorType, as_type
+from sparknorm.core.layer import Layer, on_no_rows
+from sparknorm.core.signature import FLOAT, TABLE, Meaning, Signature, TensorType, as_type
 from sparknorm.core.tracing import trace
 from sparknorm.errors import ConfigError, ShapeError
-
-if TYPE_CHECKING:
-    from sparknorm.core.module import Module
 
 # One row's type or shape; or for several inputs a list of those, or a dict.
 InputTypes: TypeAlias = TensorType | str | Sequence[Any] | Mapping[str, Any]
@@ -44,6 +47,12 @@ def wanted_types(graph: OperationGraph) -> Value:
     return map_arrays(lambda value: wanted.get(value, TensorType()), graph.inputs)
 
 
+def table_columns(net: Layer) -> tuple[str, ...] | None:
+    """The columns of the table that `net` takes, or None for a net that takes tensors."""
+    wanted = TensorType() if net.takes_several else wanted_types(trace(net))
+    return wanted.columns if wanted.kind == TABLE else None
+
+
 def _serving_both(first: TensorType, second: TensorType | None) -> TensorType:
     """Floats can hold ids, up to a limit that the reader checks, but not the other way round."""
     if second in (None, first):
@@ -54,7 +63,7 @@ def _serving_both(first: TensorType, second: TensorType | None) -> TensorType:
 def output_types(
     graph: OperationGraph,
     inputs: Value,
-    visit: Callable[[Module, Value, Value], None] = lambda module, x, y: None,
+    visit: Callable[[Layer, Value, Value], None] = lambda module, x, y: None,
 ) -> Value:
     """The types of the outputs, in their form. `visit` sees each layer with its two types."""
 
@@ -66,9 +75,17 @@ def output_types(
     return graph.walk(inputs, through)
 
 
-def output_of_no_rows(net: Module, inputs: Value) -> Value:
+def output_of_no_rows(net: Layer, inputs: Value) -> Value:
     """Arrays with no rows in the form of the net's output. The net does not run."""
     return map_arrays(TensorType.no_rows, output_types(trace(net, inputs), inputs))
+
+
+def probe(net: Layer, inputs: Value) -> Value | None:
+    """`output_of_no_rows`, or None if only the data can tell the shape of an output."""
+    outputs = output_types(trace(net, inputs), inputs)
+    if any(kind.shape is None for kind in arrays_in(outputs)):
+        return None
+    return map_arrays(TensorType.no_rows, outputs)
 
 
 def result_type(op: Operation, x: Value) -> Value:
@@ -96,7 +113,7 @@ def _varying_between(first: TensorType, second: TensorType) -> TensorType:
     return TensorType(first.kind, tuple(a if a == b else None for a, b in sizes))
 
 
-def _check_kinds(module: Module, x: Value) -> None:
+def _check_kinds(module: Layer, x: Value) -> None:
     if isinstance(x, tuple | dict) and not module.takes_several:
         raise ShapeError(f"{module.label} takes one tensor, but gets {len(x)}")
     if module.moves_values or module.input_type is not None or not module.has_type_rule:
@@ -106,11 +123,11 @@ def _check_kinds(module: Module, x: Value) -> None:
             raise ShapeError(f"{module.label} takes floats, but its input holds {part.kind} values")
 
 
-def unsized_layers(net: Module) -> list[Module]:
+def unsized_layers(net: Layer) -> list[Layer]:
     return [layer for layer in net.modules().values() if open_sizes(layer)]
 
 
-def sized(net: Module, inputs: Value, seed: int) -> None:
+def sized(net: Layer, inputs: Value, seed: int) -> None:
     """Give each layer with an open size that of its input, in the order in which they run."""
     rng = np.random.default_rng(seed % 2**64)
 
@@ -135,26 +152,13 @@ class _SizingContext(InferenceContext):
         super().__init__()
         self._rng = rng
 
-    def call(self, module: Module, x: Value) -> tuple[Value, Pullback]:
+    def call(self, module: Runnable, x: Value) -> tuple[Value, Pullback]:
         if open_sizes(module):
             take_sizes(module, TensorType.of(arrays_in(x)[0]), self._rng)
         return super().call(module, x)
 
 
-def on_no_rows(module: Module, x: Value, ctx: InferenceContext) -> Value:
-    """The output type of a layer that has no rule for it, found by running it on no rows."""
-    # The compiled kernels would first have to be loaded, for no work.
-    with kernels.engine("numpy"):
-        y = ctx.call(module, map_arrays(TensorType.no_rows, x))[0]
-
-    def type_of(batch: Value) -> TensorType:
-        found = TensorType.of(batch)
-        return found if batch.dtype.kind in "OUS" else found.reshaped(batch.shape)
-
-    return map_arrays(type_of, y)
-
-
-def named_inputs(net: Module, given: InputTypes | None = None) -> dict[str, TensorType]:
+def named_inputs(net: Layer, given: InputTypes | None = None) -> dict[str, TensorType]:
     """The type of each input by name: what the net asks for, with the shapes that are `given`."""
     names, listed = net.input_names, _listed(net, given)
     if isinstance(given, Mapping):
@@ -180,13 +184,13 @@ def named_inputs(net: Module, given: InputTypes | None = None) -> dict[str, Tens
     }
 
 
-def _listed(net: Module, given: InputTypes | None) -> list[Any]:
+def _listed(net: Layer, given: InputTypes | None) -> list[Any]:
     if isinstance(given, list | tuple) and given and not isinstance(given[0], int | None):
         return list(given) if not isinstance(given[0], np.number | float) else [given]
     return [] if given is None else [given]
 
 
-def _combined(net: Module, asked: TensorType, given: Any) -> TensorType:
+def _combined(net: Layer, asked: TensorType, given: Any) -> TensorType:
     if given is None:
         return asked
     found: TensorType = checks.checked(net.label, "input_shape", as_type, given)
@@ -194,7 +198,7 @@ def _combined(net: Module, asked: TensorType, given: Any) -> TensorType:
     return TensorType(asked.kind, found.shape) if isinstance(given, list | tuple) else found
 
 
-def in_form_for(net: Module, parts: Any) -> Value:
+def in_form_for(net: Layer, parts: Any) -> Value:
     """A tuple of the parts, or the only one: whichever `net` takes."""
     listed = tuple(parts)
     return listed if net.takes_several else listed[0]
@@ -209,7 +213,7 @@ def named_outputs(graph_outputs: Value, names: Sequence[str] | None = None) -> d
     return dict(zip(names or numbered, parts, strict=True))
 
 
-def signature_of(net: Module, given: InputTypes | None) -> Signature:
+def signature_of(net: Layer, given: InputTypes | None) -> Signature:
     inputs = named_inputs(net, given)
     x = in_form_for(net, inputs.values())
     graph = trace(net, x)
@@ -239,15 +243,6 @@ def _usual_type(graph: OperationGraph) -> Callable[[int, TensorType], TensorType
         return wanted
 
     return usual
-
-
-class Meaning(Enum):
-    """What the numbers that a classifier gives stand for."""
-
-    SCORES = "scores"
-    PROBABILITIES = "probabilities"
-    LOG_PROBABILITIES = "log-probabilities"
-    UNCLEAR = "numbers computed from probabilities"
 
 
 def meanings(graph: OperationGraph) -> dict[int, Meaning]:

@@ -12,8 +12,7 @@ from sparknorm.core import checks
 from sparknorm.core.context import Context, Value, arrays_in
 from sparknorm.core.fields import Converted, config, content, transient
 from sparknorm.core.records import Record, setting
-from sparknorm.core.signature import FLOAT, INTEGER, TEXT, TensorType
-from sparknorm.core.type_inference import Meaning
+from sparknorm.core.signature import FLOAT, INTEGER, TEXT, Meaning, TensorType
 from sparknorm.errors import ConfigError, DataError, ShapeError
 from sparknorm.foreign.base import Wrapped, chunks, joined
 from sparknorm.foreign.sessions import Session, one_line, session_for

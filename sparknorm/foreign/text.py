@@ -11,9 +11,9 @@ from sparknorm.core import checks
 from sparknorm.core.context import Context, Value, arrays_in
 from sparknorm.core.fields import Converted, child, config, content, transient
 from sparknorm.core.module import Module
-from sparknorm.core.signature import FLOAT, INTEGER, TEXT, TensorType
+from sparknorm.core.signature import FLOAT, INTEGER, TEXT, Meaning, TensorType
 from sparknorm.core.tracing import trace
-from sparknorm.core.type_inference import Meaning, in_form_for, meanings, output_types
+from sparknorm.core.type_inference import in_form_for, meanings, output_types
 from sparknorm.errors import ConfigError, DataError, FormatError, InvalidRowsError, ShapeError
 from sparknorm.foreign.base import InferenceOnly, Wrapped, chunks, imported, joined
 

@@ -15,8 +15,9 @@ from typing import Any
 
 from sparknorm.arrays import Shape
 from sparknorm.core import checks
-from sparknorm.core.model_file import opened, to_bytes
+from sparknorm.core.model_file import opened
 from sparknorm.core.module import Module
+from sparknorm.core.tensor_file import model_bytes
 from sparknorm.errors import ConfigError, FormatError, SparknormWarning
 from sparknorm.files import AnyPath, check_writable, locked, write_atomically
 from sparknorm.formats.hub import pretrained
@@ -208,7 +209,7 @@ def _contents(model: Model, path: AnyPath) -> list[bytes]:
         if model.input_shape is None:
             raise ConfigError("ONNX needs the shape of one row; give it with --shape")
         return [_format("onnx").serialize(model.module, model.input_shape)]
-    return [to_bytes(model.module, input_shape=model.input_shape, job=model.job)]
+    return [model_bytes(model.module, input_shape=model.input_shape, job=model.job)]
 
 
 def _write_all(files: Sequence[AnyPath], contents: Sequence[bytes], overwrite: bool) -> None:

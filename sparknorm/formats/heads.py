@@ -1,18 +1,13 @@
-"""Cutting a net before its head, and telling features from class scores."""
+"""Cutting a net before its head."""
 
 from sparknorm import nn
 from sparknorm.core.graph import Operation, numbers_in
+from sparknorm.core.layer import Layer
 from sparknorm.core.tracing import trace
 from sparknorm.errors import ConfigError
-from sparknorm.foreign import OnnxModel, PoolTokens, Tokenized
+from sparknorm.foreign import OnnxModel, Tokenized
+from sparknorm.foreign.features import FEATURES, SQUASHES, gives_features
 from sparknorm.nn.containers.parts import part_of
-
-# The name of a net that gives features, where its layers do not show that. A pooling does not,
-# since some classifiers end in one.
-FEATURES = "features"
-
-_RECTIFIERS = (nn.ReLU, nn.LeakyReLU, nn.PReLU, nn.GELU)
-_SQUASHES = (nn.Softmax, nn.LogSoftmax, nn.Sigmoid)
 
 
 def without_head(net: nn.Module) -> nn.Module:
@@ -40,21 +35,6 @@ def trunk_of(net: nn.Module) -> nn.Module | None:
     return trunk
 
 
-def gives_features(net: nn.Module) -> bool:
-    """Whether the net ends in an embedder, a bare image model, or a layer that precedes a head."""
-    if net.name == FEATURES or isinstance(net, _RECTIFIERS):
-        return True
-    if isinstance(net, Tokenized):
-        return any(isinstance(layer, PoolTokens) for layer in net.modules().values())
-    if isinstance(net, nn.Sequential):
-        for layer in reversed(net.layers):
-            if gives_features(layer):
-                return True
-            if isinstance(layer, _SQUASHES) or not (layer.keeps_shape or layer.moves_values):
-                break
-    return False
-
-
 def _cut(net: nn.Module) -> nn.Module | None:
     if isinstance(net, OnnxModel):
         from sparknorm.formats.onnx import wrapping
@@ -80,5 +60,5 @@ def _cut(net: nn.Module) -> nn.Module | None:
     return part_of(graph, numbers_in(graph.inputs), head.inputs, net.input_names)
 
 
-def _follows_a_head(layer: nn.Module) -> bool:
-    return isinstance(layer, _SQUASHES) or (layer.moves_values and not layer.takes_several)
+def _follows_a_head(layer: Layer) -> bool:
+    return isinstance(layer, SQUASHES) or (layer.moves_values and not layer.takes_several)

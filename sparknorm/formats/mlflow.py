@@ -1,6 +1,6 @@
-"""Modules as MLflow models that run without Spark, and training runs. Needs the `mlflow` extra.
+"""MLflow models that run without Spark, and training runs. Needs the `mlflow` extra.
 
-A model holds the module's own safetensors file and names this module as its loader: no pickle.
+A model holds the model's own safetensors file and names this module as its loader: no pickle.
 """
 
 import tempfile
@@ -16,13 +16,16 @@ from sparknorm.core import model_file
 from sparknorm.core.context import Value
 from sparknorm.core.module import Module
 from sparknorm.core.signature import BYTES, INTEGER, TEXT, TensorType
-from sparknorm.core.type_inference import named_outputs
+from sparknorm.core.type_inference import InputTypes, named_outputs, table_columns
 from sparknorm.errors import ConfigError, FormatError
-from sparknorm.files import PathLike, is_remote, located, write_atomically
-from sparknorm.foreign import OnnxModel
+from sparknorm.files import PathLike, draft_folder, is_remote, located, write_atomically
+from sparknorm.foreign import OnnxModel, Tokenized
 from sparknorm.formats.own_wheel import write_wheel
-from sparknorm.formats.signature import InputShape, exported_signature
-from sparknorm.nn.tables.encoder import encoder_of
+from sparknorm.formats.signature import exported_signature
+from sparknorm.frames.inputs import Inputs
+from sparknorm.models.model import Model
+from sparknorm.models.stored import MLFLOW_FILE, implied_task, parts_in
+from sparknorm.models.tasks import SupervisedTask
 
 try:
     import mlflow
@@ -31,7 +34,7 @@ try:
     from mlflow.types import ColSpec, DataType, Schema, TensorSpec
     from mlflow.types.schema import Array as ArrayType
 
-    from sparknorm.formats.mlflow_tables import TablePyfunc
+    from sparknorm.formats.mlflow_frames import FramePyfunc, keep_requests_exact
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "MLflow support needs the mlflow package: pip install 'sparknorm[mlflow]'", name=error.name
@@ -39,34 +42,35 @@ except ModuleNotFoundError as error:
 
 __all__ = ["load", "log", "log_run", "save"]
 
-_FILE = "module.safetensors"
 
-
-class Predictor(Protocol):
-    """A fitted NNClassificationModel or NNRegressionModel."""
+class FittedStage(Protocol):
+    """A Spark stage that holds a `Model`."""
 
     @property
-    def module(self) -> Module: ...
-    def reading(self) -> dict[str, Any]: ...
+    def model(self) -> Model: ...
 
 
-def save(module: Module | Predictor, path: PathLike, input_shape: InputShape | None = None) -> None:
-    """Write a new folder for `mlflow.pyfunc.load_model`, which takes float32 tensors.
+def save(
+    module: Module | Model | FittedStage, path: PathLike, input_shape: InputTypes | None = None
+) -> None:
+    """Write a new folder for `mlflow.pyfunc.load_model`.
 
-    `input_shape` is the shape of one row. For several inputs give a list of shapes, or a dict.
-    A net that begins with a `TableEncoder` needs none: its model takes a frame of raw columns, and
-    gives one of predictions. Pass the fitted stage in place of such a net to keep its threshold.
+    A `Model`, and any stage or net that reads a raw table, takes a frame of named columns and gives
+    one of predictions. Any other net takes float32 tensors, and `input_shape` is the shape of one
+    row. For several inputs give a list of shapes, or a dict.
     """
     target = located(path)
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise ConfigError(f"{target} already exists")
     target.parent.mkdir(parents=True, exist_ok=True)
-    beside = target.parent if isinstance(target, Path) else None
+    is_local = isinstance(target, Path)
+    target = Path(target).resolve() if isinstance(target, Path) else target
     with (
         _pyfunc_options(module, input_shape) as options,
-        tempfile.TemporaryDirectory(prefix=".", dir=beside) as drafts,
+        draft_folder(Path(str(target.parent) if is_local else tempfile.gettempdir())) as drafts,
     ):
-        mlflow.pyfunc.save_model(str(draft := Path(drafts, "model")), **options)
+        draft = drafts / "model"
+        mlflow.pyfunc.save_model(str(draft), **options)
         if isinstance(target, Path):
             draft.replace(target)
             return
@@ -78,8 +82,8 @@ def save(module: Module | Predictor, path: PathLike, input_shape: InputShape | N
 
 
 def log(
-    module: Module | Predictor,
-    input_shape: InputShape | None = None,
+    module: Module | Model | FittedStage,
+    input_shape: InputTypes | None = None,
     *,
     name: str = "model",
     registered_model_name: str | None = None,
@@ -105,7 +109,7 @@ def load(model_uri: PathLike) -> Module:
             if not str(model_uri).startswith(("hdfs:", "viewfs:")):
                 raise
             folder = model_uri  # MLflow needs Hadoop's native library for these, and Spark none.
-        file = located(folder) / "data" / _FILE
+        file = located(folder) / "data" / MLFLOW_FILE
         if not file.is_file():
             raise FormatError(f"{model_uri} is not an MLflow model of a sparknorm module")
         return model_file.from_bytes(file.read_bytes(), model_uri)
@@ -114,8 +118,8 @@ def load(model_uri: PathLike) -> Module:
 def log_run(
     params: Mapping[str, Any],
     history: Sequence[Mapping[str, float]],
-    module: Module | Predictor,
-    input_shape: InputShape | None = None,
+    module: Module | Model | FittedStage,
+    input_shape: InputTypes | None = None,
     *,
     tracking_uri: str | None = None,
     experiment: str | None = None,
@@ -158,37 +162,41 @@ def _flattened(params: Mapping[str, Any], prefix: str = "") -> Iterator[Any]:
 
 @contextmanager
 def _pyfunc_options(
-    model: Module | Predictor, input_shape: InputShape | None
+    given: Module | Model | FittedStage, input_shape: InputTypes | None
 ) -> Iterator[dict[str, Any]]:
-    module, reading = (model, {}) if isinstance(model, Module) else (model.module, model.reading())
-    if encoder_of(module) is None:
-        described, notes = _of_tensors(module, input_shape), {}
+    if isinstance(given, Module):
+        model = Model(given, implied_task(given, Inputs()))
     else:
-        described, notes = (
-            {"signature": TablePyfunc(module, **reading).signature()},
-            {"job": reading},
-        )
+        model = given if isinstance(given, Model) else given.model
+    predicts = isinstance(given, Model) and isinstance(model.task, SupervisedTask)
+    takes_frames = table_columns(model.module) is not None or (predicts and input_shape is None)
+    if takes_frames:
+        described = {"signature": FramePyfunc(model).signature()}
+    else:
+        described = _of_tensors(model.module, input_shape)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         # MLflow wants an example to check the signature with, but ours comes from the module.
         warnings.filterwarnings("ignore", ".*An input example was not provided")
-        Path(folder, _FILE).write_bytes(model_file.to_bytes(module, **notes))
+        Path(folder, MLFLOW_FILE).write_bytes(model.to_bytes(takes_frames=takes_frames))
         yield {
             "loader_module": __name__,
-            "data_path": str(Path(folder, _FILE)),
+            "data_path": str(Path(folder, MLFLOW_FILE)),
             **described,
             # MLflow copies these files into the model's folder `code`, and installs from there.
             "code_paths": [str(wheel := write_wheel(Path(folder)))],
-            "pip_requirements": [f"code/{wheel.name}", *_libraries_of(module)],
+            "pip_requirements": [f"code/{wheel.name}", *_libraries_of(model.module)],
         }
 
 
 def _libraries_of(module: Module) -> list[str]:
     """What serving needs beyond sparknorm's own dependencies."""
     is_wrapped = any(isinstance(layer, OnnxModel) for layer in module.modules().values())
-    return [f"{name}=={version(name)}" for name in ("onnx", "onnxruntime") if is_wrapped]
+    reads_text = any(isinstance(layer, Tokenized) for layer in module.modules().values())
+    names = ["onnx", "onnxruntime"] * is_wrapped + ["tokenizers"] * reads_text
+    return [f"{name}=={version(name)}" for name in names]
 
 
-def _of_tensors(module: Module, input_shape: InputShape | None) -> dict[str, Any]:
+def _of_tensors(module: Module, input_shape: InputTypes | None) -> dict[str, Any]:
     inputs, outputs = exported_signature(module, input_shape)
     if len(outputs) == 1:  # A lone output is "output", whatever a Graph calls it.
         outputs = named_outputs(next(iter(outputs.values())))
@@ -244,8 +252,11 @@ class _Pyfunc:
         return named_outputs(y) if isinstance(y, tuple) else y
 
 
-def _load_pyfunc(data_path: str) -> _Pyfunc | TablePyfunc:
+def _load_pyfunc(data_path: str) -> _Pyfunc | FramePyfunc:
     """The entry point that MLflow looks for in a loader module."""
     with model_file.opened(Path(data_path).read_bytes(), data_path) as (module, header):
-        reading = header.get("job", {})
-    return _Pyfunc(module) if encoder_of(module) is None else TablePyfunc(module, **reading)
+        model = Model(*parts_in(module, header))
+    if not header.get("takes_frames", table_columns(module) is not None):
+        return _Pyfunc(module)
+    keep_requests_exact()
+    return FramePyfunc(model)

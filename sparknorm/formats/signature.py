@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import count
-from typing import TypeAlias
 
 from sparknorm import nn
 from sparknorm.core import type_inference
@@ -10,10 +9,8 @@ from sparknorm.core.signature import BYTES, TEXT, Signature
 from sparknorm.core.type_inference import InputTypes
 from sparknorm.errors import ConfigError, FormatError
 
-InputShape: TypeAlias = InputTypes
 
-
-def exported_signature(net: nn.Module, input_shape: InputShape | None) -> Signature:
+def exported_signature(net: nn.Module, input_shape: InputTypes | None) -> Signature:
     """`net.signature`, in which every input is numeric and has a shape.
 
     Only a Graph lends its names to its inputs. Those of another module are the keys of

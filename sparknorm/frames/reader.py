@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from sparknorm.arrays import Array, Shape
 from sparknorm.core.context import Value
 from sparknorm.core.signature import FLOAT
-from sparknorm.errors import DataError, SchemaError
+from sparknorm.errors import DataError, SchemaError, invalid_message
 from sparknorm.foreign.image_options import ImageOptions
 
 # Small enough for a tile and its output to stay in the cache until Spark has read them.
@@ -146,8 +146,7 @@ class Reader:
         if values.null_count:
             scalar = not self._list_lengths
             self._reject("has a null row" if scalar else "has a null element", place)
-        narrow = kind in (pa.float32(), pa.int16(), pa.int8(), pa.bool_())
-        dtype = self._spec.dtype or (np.float32 if narrow else np.float64)
+        dtype = self._spec.dtype or float_type_for(kind)
         cast = values.cast(pa.from_numpy_dtype(dtype), safe=False)
         return np.asarray(cast.to_numpy(zero_copy_only=False))
 
@@ -231,18 +230,24 @@ def wrong_length(spec: ColumnSpec, found: int, expected: int, what: str = "a row
     return DataError(f"{spec.label} has {what} of length {found}, where {expected} is expected")
 
 
-def invalid_message(column: str, cause: str) -> str:
-    """The error for an invalid row, which every route words alike."""
-    return (
-        f"column {column!r} {cause}; to go on without such rows, set handleInvalid to skip or keep"
-    )
-
-
 def present_rows(column: pa.Array) -> Array:
     """A writable mask of the rows that are not null."""
     if not column.null_count:
         return np.ones(len(column), bool)
     return np.array(column.is_valid().to_numpy(zero_copy_only=False))
+
+
+def float_type_for(kind: pa.DataType) -> type[np.floating]:
+    """The narrower float type if it holds all the numbers of such a column, as with image files."""
+    while is_list(kind):
+        kind = kind.value_type
+    narrow = pa.float32(), pa.int16(), pa.int8(), pa.bool_(), pa.binary(), pa.large_binary()
+    return np.float32 if kind in narrow else np.float64
+
+
+def is_vector(kind: pa.DataType) -> bool:
+    """Whether this is the struct behind Spark's Vector."""
+    return pa.types.is_struct(kind) and [field.name for field in kind] == VECTOR_FIELDS
 
 
 def is_list(kind: pa.DataType) -> bool:

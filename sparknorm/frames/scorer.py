@@ -1,27 +1,33 @@
 """Running a module over Arrow columns on an executor: the core that every route shares."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from sparknorm import kernels
-from sparknorm.arrays import Array
+from sparknorm.arrays import Array, is_frame
 from sparknorm.core import checks
 from sparknorm.core.context import Value, arrays_in, map_arrays
 from sparknorm.core.inference import Predictor
+from sparknorm.core.layer import Layer
 from sparknorm.core.module import Module
-from sparknorm.core.signature import TensorType
-from sparknorm.errors import DataError, InvalidRowsError, ShapeError
+from sparknorm.core.signature import TABLE, TensorType
+from sparknorm.core.tracing import trace
+from sparknorm.core.type_inference import output_types
+from sparknorm.errors import DataError, InvalidRowsError, ShapeError, invalid_message
 from sparknorm.frames.outputs import Output
-from sparknorm.frames.reader import ColumnSpec, Tile, invalid_message
-from sparknorm.frames.typed_readers import reader_for
+from sparknorm.frames.reader import ColumnSpec, Tile
 
 ONNXRUNTIME = "onnxruntime"
 ENGINE = checks.optional(checks.one_of(*kernels.ENGINES, ONNXRUNTIME))
+
+# No layer gives more values at once than this, unless a few rows have that many.
+_MOST_VALUES, _FEWEST_ROWS = 1 << 21, 8
 
 # From a module's output to one array for each output column.
 Head = Callable[[Value], Sequence[Array]]
@@ -39,6 +45,20 @@ def column_in_shape_errors(spec: ColumnSpec) -> Iterator[None]:
         yield
     except ShapeError as error:
         raise ShapeError(f"{spec.label}: {error}") from None
+
+
+def _widest_row(net: Module, x: Value) -> int:
+    """The most values that any layer gives for one of these rows, as far as types tell."""
+    widths = [1]
+
+    def note(layer: Layer, taken: Value, given: Value) -> None:
+        widths.extend(math.prod(filter(None, kind.shape or ())) for kind in arrays_in(given))
+
+    # A user's layer may refuse a trial on no rows in any way. A real fault shows when it runs.
+    with suppress(Exception):
+        types = TensorType(TABLE) if is_frame(x) else map_arrays(TensorType.of, x)
+        output_types(trace(net, types), types, note)
+    return max(widths)
 
 
 def column_per_tensor(output: Value) -> Sequence[Array]:
@@ -70,10 +90,21 @@ class Scorer:
     head: Head
     engine: str
     _plans: dict[object, Callable[[Value], Value]] = field(default_factory=dict)
+    _rows_at_once: int | None = None
 
-    def stream(self, columns: Iterable[Any], *, from_pandas: bool = False) -> Iterator[list[Any]]:
-        """The outputs for all the columns that Spark sends to a task, a tile at a time."""
-        return map(self.encoded, reader_for(self.spec, from_pandas=from_pandas).stream(columns))
+    def pieces(self, tile: Tile) -> Iterator[Tile]:
+        """The tile in smaller ones, where the net makes its rows far wider than they came."""
+        if not tile.valid.any():
+            yield tile
+            return
+        if self._rows_at_once is None:
+            self._rows_at_once = max(_MOST_VALUES // _widest_row(self.module, tile.x), _FEWEST_ROWS)
+        done = 0
+        for start in range(0, len(tile.valid), self._rows_at_once):
+            valid = tile.valid[start : start + self._rows_at_once]
+            rows = slice(done, done + int(valid.sum()))
+            yield Tile(map_arrays(itemgetter(rows), tile.x), valid)
+            done = rows.stop
 
     def encoded(self, tile: Tile) -> list[Any]:
         """Score one tile, and give an Arrow array for each output."""
@@ -88,10 +119,15 @@ class Scorer:
 
     def _without_invalid(self, tile: Tile, error: InvalidRowsError) -> Tile:
         if self.spec.strict:
-            raise DataError(invalid_message(self.spec.names[0], error.cause)) from None
+            raise DataError(
+                invalid_message(error.column or self.spec.names[0], error.cause)
+            ) from None
         valid = tile.valid.copy()
         valid[np.flatnonzero(valid)[error.rows]] = False
-        return Tile(map_arrays(lambda x: np.delete(x, error.rows, axis=0), tile.x), valid)
+        kept = np.flatnonzero(valid[tile.valid])
+        return Tile(
+            tile.x.take(kept) if is_frame(tile.x) else map_arrays(itemgetter(kept), tile.x), valid
+        )
 
     def _encoded_by_cell(self, tile: Tile, cells: Array) -> list[Any]:
         # No other output depends on an invalid cell, so any number can stand in for it.

@@ -4,6 +4,7 @@ No task sees the rows of another, so only the net or an input shape can say whic
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,7 @@ def scored_tiles(
     """The outputs for all the columns, a tile at a time. A tile has rows of only one column."""
     spec, accepted_length = scorer.spec, None
     for column in columns if spec.fetch is None else spec.fetch(columns):
-        for tile in _tiles(spec, column, from_pandas):
+        for tile in chain.from_iterable(map(scorer.pieces, _tiles(spec, column, from_pandas))):
             length = _row_length(tile)
             try:
                 outputs = scorer.encoded(tile)

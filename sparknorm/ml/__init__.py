@@ -1,5 +1,6 @@
 """`pyspark.ml` stages. Each takes its params as keywords; `explainParams()` lists them."""
 
+from sparknorm.ml.conversion import as_stage
 from sparknorm.ml.features import BatchNormEstimator, ModuleTransformer
 from sparknorm.ml.predictors import NNClassificationModel, NNRegressionModel
 from sparknorm.ml.scaler import Scaler, ScalerModel
@@ -14,4 +15,5 @@ __all__ = [
     "NNRegressor",
     "Scaler",
     "ScalerModel",
+    "as_stage",
 ]

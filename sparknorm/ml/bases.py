@@ -1,21 +1,24 @@
-"""What the estimators share, and what the models share."""
+"""What the estimators share, and what the stages that hold a `Model` share."""
 
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
+from pyspark import ml
 from pyspark.sql import DataFrame
 
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError
+from sparknorm.frames.nets import checked_module
 from sparknorm.ml.params import TensorParams, param
 from sparknorm.ml.persistence import StoredStage
 from sparknorm.ml.to_parquet import ToParquet
-from sparknorm.nn.tables.encoder import encoder_of
-from sparknorm.spark.columns.inputs import Columns
+from sparknorm.models.model import Model
+from sparknorm.models.params import inputs_of_params, params_of, task_of_params
+from sparknorm.models.tasks import Task
 from sparknorm.spark.platform.internals import set_uid
 from sparknorm.spark.platform.session import checked_dataframe
-from sparknorm.spark.scoring.nets import checked_module
+from sparknorm.spark.scoring.transform import predictions
 
-M = TypeVar("M", bound="ModuleModel")
+S = TypeVar("S", bound="ModelStage")
 
 
 class ModuleEstimator(TensorParams, StoredStage):
@@ -23,19 +26,11 @@ class ModuleEstimator(TensorParams, StoredStage):
 
     module = param("module", checked_module, "the net to fit; fitting changes only a copy")
 
-    def _module(self) -> Module:
-        if not self.isSet("module"):
-            raise ConfigError(f"{type(self).__name__}: set module")
-        return checked_module(self.getOrDefault("module"))
-
-    def _check_dataset(self, dataset: DataFrame) -> None:
-        checked_dataframe(dataset, f"{type(self).__name__}.fit")
-
-    def _with_own_params(self, model: M) -> M:
-        """Give `model` the uid of this estimator and the params they share, as MLlib does."""
-        model = self._copyValues(model)
-        set_uid(model, self.uid)
-        return model
+    def _with_own_params(self, stage: S) -> S:
+        """Give `stage` the uid of this estimator and the params they share, as MLlib does."""
+        stage = self._copyValues(stage)
+        set_uid(stage, self.uid)
+        return stage
 
     def _stored(self) -> tuple[Module | None, dict[str, Any]]:
         return self._value("module"), {}
@@ -44,9 +39,10 @@ class ModuleEstimator(TensorParams, StoredStage):
         self.setParams(module=module)
 
 
-class ModuleModel(TensorParams, StoredStage, ToParquet):
-    """A stage that runs a net. Like an MLlib model's coefficients, the net is not a param."""
+class ModelStage(TensorParams, StoredStage, ToParquet, ml.Model):
+    """A `Model` as a stage. Its task and inputs are params; its net, like coefficients, is not."""
 
+    _task_type: ClassVar[type[Task]]
     _net: Module | None = None
 
     @property
@@ -56,12 +52,20 @@ class ModuleModel(TensorParams, StoredStage, ToParquet):
             raise ConfigError(f"{type(self).__name__}: set module")
         return self._net
 
-    def _check_dataset(self, dataset: DataFrame) -> None:
-        checked_dataframe(dataset, f"{type(self).__name__}.transform")
+    @property
+    def model(self) -> Model:
+        """The whole model with the params as they are now. It saves and predicts without Spark."""
+        params = self._stated()
+        task = task_of_params(self._task_type, params)
+        return Model(self.module, task, inputs_of_params(self.module, task, params))
 
-    def _input_columns(self, single: str, several: str) -> Columns:
-        encoder = encoder_of(self.module)
-        return super()._input_columns(single, several) if encoder is None else encoder.columns
+    def _set_model(self, model: Model) -> Self:
+        own = params_of(model.task, model.inputs)
+        return self.setParams(module=model.module, **{k: own[k] for k in own if self.hasParam(k)})
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        checked_dataframe(dataset, f"{type(self).__name__}.transform")
+        return predictions(dataset, self.model, self._value("route"), self._value("engine"))
 
     def hasParam(self, paramName: str) -> bool:
         return paramName != "module" and super().hasParam(paramName)
@@ -74,7 +78,8 @@ class ModuleModel(TensorParams, StoredStage, ToParquet):
         return self
 
     def setParams(self, **params: Any) -> Self:
-        if (module := params.pop("module", None)) is not None:
+        module = params.pop("module", None)
+        if module is not None:
             self.setModule(module)
         return super().setParams(**params)
 

@@ -1,5 +1,6 @@
 """Declaring a stage's params once: the check, default, getter and setter follow."""
 
+import dataclasses
 import functools
 import inspect
 import textwrap
@@ -11,9 +12,8 @@ from pyspark.ml.param import Param, Params
 from sparknorm.core import checks
 from sparknorm.core.records import Record, encode
 from sparknorm.errors import ConfigError
-from sparknorm.frames.scorer import ENGINE
-from sparknorm.spark.columns.inputs import Columns, input_map
-from sparknorm.spark.columns.sources import HANDLE_INVALID, IMAGE
+from sparknorm.models.options import READING_OPTIONS, misspelt
+from sparknorm.optim.fitting.settings import Option, param_name
 from sparknorm.spark.platform.internals import unowned_params
 from sparknorm.spark.scoring.routes import ROUTE
 
@@ -22,18 +22,6 @@ C = TypeVar("C", bound=type)
 _PARAMS_HEADING = "\n\nParams:\n"
 NAME = checks.optional(checks.text)
 NAMES = checks.optional(checks.sequence(checks.text))
-
-# What MLlib, scikit-learn and Keras call our params. The nearest spelling would mislead here:
-# maxIter counts passes over the data, and maxSteps counts batches.
-_KNOWN_ELSEWHERE_AS = {
-    "maxEpochs": ("maxiter", "maxiterations", "numiterations", "iterations", "niter", "epochs"),
-    "learningRate": ("stepsize", "lr", "learningrateinit"),
-    "batchSize": ("blocksize",),
-    "optimizer": ("solver",),
-    "module": ("layers", "model"),
-    "criterion": ("loss",),
-    "classWeights": ("scaleposweight",),
-}
 
 
 class _Param(Param[Any]):
@@ -81,7 +69,7 @@ class KeywordParams(Params):
         """Set several params. None clears one."""
         for name, value in params.items():
             if not self.hasParam(name):
-                hint = _hint(name, [p.name for p in self.params])
+                hint = misspelt(name, [p.name for p in self.params])
                 raise ConfigError(f"{type(self).__name__}: unknown param {name!r}; {hint}")
             if value is None:
                 self.clear(self.getParam(name))
@@ -92,6 +80,10 @@ class KeywordParams(Params):
     def _value(self, name: str) -> Any:
         return self.getOrDefault(name) if self.isDefined(name) else None
 
+    def _stated(self) -> dict[str, Any]:
+        """The values of the params that are set, by name."""
+        return {p.name: self.getOrDefault(p) for p in self.params if self.isSet(p)}
+
     def _one_of(self, single: str, several: str) -> Any:
         if self.isSet(single) and self.isSet(several):
             raise ConfigError(f"{type(self).__name__}: set {single} or {several}, not both")
@@ -101,10 +93,17 @@ class KeywordParams(Params):
         return value
 
 
-def _hint(unknown: str, names: list[str]) -> str:
-    spelling = unknown.lower().replace("_", "")
-    meant = [name for name in names if spelling in _KNOWN_ELSEWHERE_AS.get(name, ())]
-    return checks.suggestion(meant[0] if meant else unknown, names)
+def params_for(options: Mapping[str, Option]) -> dict[str, Param[Any]]:
+    """A param in camel case for each of these options."""
+    return {
+        param_name(name): param(
+            param_name(name),
+            option.check,
+            option.doc,
+            None if option.default is dataclasses.MISSING else option.default,
+        )
+        for name, option in options.items()
+    }
 
 
 def with_params(declared: Mapping[str, Param[Any]]) -> Callable[[C], C]:
@@ -160,35 +159,10 @@ def _add_accessors(cls: type, name: str) -> None:
             setattr(cls, accessor, function)
 
 
+@with_params(params_for(READING_OPTIONS))
 class TensorParams(KeywordParams):
-    """The params of every stage that reads a tensor from each row."""
+    """The params of every stage that runs a net on each row."""
 
-    inputMap = param(
-        "inputMap",
-        input_map,
-        "for a net with several inputs: the column, or the list of scalar columns, of each",
-    )
-    inputShape = param("inputShape", checks.row_shape, "the shape of one row, such as [3, 32, 32]")
-    image = param("image", IMAGE, "ImageOptions, for a binary column of image files")
-    handleInvalid = param(
-        "handleInvalid",
-        HANDLE_INVALID,
-        "for a row with a null, NaN, infinity or unreadable image: error, skip it, or keep it "
-        "with a null output",
-        "error",
-    )
     route = param(
         "route", ROUTE, "how rows reach the module: auto, sql, parquet, arrow or pandas", "auto"
     )
-    engine = param(
-        "engine", ENGINE, "what runs a transform: auto, numba, numpy or onnxruntime (float32)"
-    )
-
-    def _input_columns(self, single: str, several: str) -> Columns:
-        """`inputMap`, or else whichever of these two params is set."""
-        if not self.isSet("inputMap"):
-            columns: Columns = self._one_of(single, several)
-            return columns
-        if self.isSet(single) or self.isSet(several):
-            raise ConfigError(f"{type(self).__name__}: set inputMap without {single} or {several}")
-        return dict(self._value("inputMap"))

@@ -21,8 +21,8 @@ from pyspark.ml.util import (
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as sf
 
-from sparknorm.core.model_file import to_bytes
 from sparknorm.core.module import Module
+from sparknorm.core.tensor_file import model_bytes
 from sparknorm.errors import FormatError
 from sparknorm.loading import STAGE_MODULE_FOLDER, module_of_stage
 from sparknorm.ml.params import KeywordParams
@@ -89,7 +89,7 @@ class _Writer(MLWriter):
         module, extras = stage._stored()
         own = {"format": FORMAT, "has_module": module is not None, **extras}
         metadata = json.dumps(_metadata(stage, spark.version) | {"sparknorm": own})
-        content = b"" if module is None else to_bytes(module)
+        content = b"" if module is None else model_bytes(module)
         source = stage._loaded_from
         if source is not None and not folder.covers(source.path):
             source = None

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from pyspark.ml import Estimator, Model
+from pyspark import ml
+from pyspark.ml import Estimator
 from pyspark.ml.linalg import DenseVector
 from pyspark.sql import DataFrame, SparkSession
 
@@ -14,13 +15,16 @@ from sparknorm.core import checks
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError, DataError, SchemaError
 from sparknorm.frames.drift import BIN_COLUMNS
+from sparknorm.frames.inputs import Inputs
 from sparknorm.frames.outputs import OUTPUT_TYPE, VECTOR
 from sparknorm.internal import internal
-from sparknorm.ml.frames import checked_frame
 from sparknorm.ml.params import NAME, NAMES, KeywordParams, param
 from sparknorm.ml.persistence import StoredStage
 from sparknorm.ml.to_parquet import ToParquet
-from sparknorm.nn.norms.column_scaler import UNSEEN, ColumnScaler, frame_column
+from sparknorm.models.model import Model
+from sparknorm.models.params import task_of_params
+from sparknorm.models.tasks import FeatureExtraction
+from sparknorm.nn.norms.column_scaler import UNSEEN, ColumnScaler
 from sparknorm.spark.columns.groups import key_kind
 from sparknorm.spark.columns.sources import Source, is_number, type_of
 from sparknorm.spark.platform import internals
@@ -99,7 +103,7 @@ class _ScalerParams(KeywordParams):
         return {name: type_of(df, name).simpleString() for name in names}
 
 
-class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
+class ScalerModel(_ScalerParams, StoredStage, ToParquet, ml.Model):
     """Scales columns by the statistics that a `Scaler` fitted. It starts no job, and takes streams.
 
     The method, the groups, the imputation and `ddof` are those of the fit.
@@ -140,6 +144,14 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
     def module(self) -> ColumnScaler:
         """The scaler without Spark. Its `predict` takes a pandas frame."""
         return self._with_params(self._state.module)
+
+    @property
+    def model(self) -> Model:
+        """The scaler with the names of its columns, which predicts without Spark."""
+        module = self.module
+        return Model(
+            module, task_of_params(FeatureExtraction, self._stated()), Inputs(module.columns)
+        )
 
     def toModule(self) -> ColumnScaler:
         """`module` with the counts and sums of every group, for `fromModule` or for one file."""
@@ -226,20 +238,11 @@ class ScalerModel(_ScalerParams, StoredStage, ToParquet, Model):
 
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
         """`transform` for a pandas frame, with the same bits."""
-        checked_frame(frame, "ScalerModel.predict")
-        module, result = self.module, frame.copy()
-        y, output = module.predict(frame), self._output(module.takes_scalars)
-        if not isinstance(output, str):
-            result[output] = y
-            return result
-        kind = self._value("outputType") or module.types.get(module.columns[0], "")
-        y = y.astype({"array<float>": np.float32, "array<double>": np.float64}.get(kind, y.dtype))
-        rows: list[Any] = list(map(DenseVector, y)) if kind == VECTOR else list(y)
-        if not module.takes_scalars:
-            is_null = frame_column(frame, module.columns[0]).isna()
-            rows = [None if null else row for row, null in zip(rows, is_null, strict=True)]
-        result[output] = pd.Series(rows, frame.index, object)
-        return result
+        scored, output = self.model.predict(frame), self._output(self.module.takes_scalars)
+        kind = self._value("outputType") or self.module.types.get(self.module.columns[0])
+        if isinstance(output, str) and kind == VECTOR:
+            scored[output] = scored[output].map(DenseVector, na_action="ignore")
+        return scored
 
     def update(self, df: DataFrame, batchId: int | None = None) -> ScalerModel:
         """A new model for the rows seen so far and those of `df`, as one fit on all would give.

@@ -12,8 +12,7 @@ from sparknorm.core.fields import (
     transient,
 )
 from sparknorm.core.module import Module
-from sparknorm.core.signature import Signature, TensorType
-from sparknorm.core.type_inference import Meaning
+from sparknorm.core.signature import Meaning, Signature, TensorType
 from sparknorm.nn import init
 from sparknorm.nn.containers.graph import Graph
 from sparknorm.nn.containers.sequential import Sequential

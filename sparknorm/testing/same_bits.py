@@ -93,8 +93,12 @@ def trained_fingerprint(
     if not net.parameters():
         return net.fingerprint()
     batches = [batch[rows] for batch in arrays_in(_many_rows(x, dtype))]
+    net = net.astype(dtype).unfreeze()
+    for layer in net.modules().values():
+        if layer.never_learns:
+            layer.freeze()
     return optim.fit(
-        net.astype(dtype).unfreeze(),
+        net,
         tuple(batches) if net.takes_several else batches[0],
         target[rows],
         max_epochs=2,

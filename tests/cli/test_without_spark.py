@@ -19,7 +19,7 @@ from sparknorm.cli.io.inputs import Features
 from sparknorm.cli.io.reading import Table
 from sparknorm.cli.job import config, flags, session
 from sparknorm.cli.job.nets import build_net
-from sparknorm.core.model_file import to_bytes
+from sparknorm.core.tensor_file import model_bytes
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.formats.catalog import Model, open_model, save_model
 
@@ -192,7 +192,7 @@ def test_a_missing_or_old_java_is_one_line(tmp_path, banner, message):
 
 @pytest.mark.parametrize("notes", [{"job": 1}, {"input_shape": "wide"}])
 def test_a_model_with_unusable_notes_is_a_format_error(tmp_path, notes):
-    (path := tmp_path / "m.safetensors").write_bytes(to_bytes(nn.ReLU(), **notes))
+    (path := tmp_path / "m.safetensors").write_bytes(model_bytes(nn.ReLU(), **notes))
     with pytest.raises(FormatError, match=r"m\.safetensors"):
         open_model(path)
 

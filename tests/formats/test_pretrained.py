@@ -11,7 +11,7 @@ from PIL import Image
 import sparknorm
 from sparknorm import nn
 from sparknorm.errors import FormatError, SparknormWarning
-from sparknorm.formats.heads import gives_features
+from sparknorm.foreign.features import gives_features
 from tests.formats.tiny_models import image_folder, rewrite, text_folder, vectors
 
 TEXTS = ["a good film", "", "bad", "a bad film", "film " * 700, "Schöne Grüße 🙂 <s>", "bad"]

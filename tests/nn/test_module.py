@@ -17,7 +17,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import sparknorm
 from sparknorm import nn
 from sparknorm.core import tensor_file, tree
-from sparknorm.core.model_file import from_bytes, to_bytes
+from sparknorm.core.model_file import from_bytes
+from sparknorm.core.tensor_file import model_bytes
 from sparknorm.errors import ConfigError, FormatError, ShapeError, StateError
 
 FORMAT_1 = Path(__file__).parents[1] / "data/format1"
@@ -133,7 +134,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 @given(st.data())
 def test_a_truncated_or_altered_file_is_refused(data):
     net = small_net()
-    content = bytearray(to_bytes(net))
+    content = bytearray(model_bytes(net))
     place = data.draw(st.integers(0, len(content) - 1))
     with pytest.raises(FormatError, match=r"^net"):
         from_bytes(bytes(content[:place]), "net")

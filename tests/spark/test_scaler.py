@@ -13,7 +13,8 @@ from pyspark.ml.functions import array_to_vector
 from pyspark.sql import functions as sf
 
 import sparknorm
-from sparknorm.core.model_file import from_bytes, to_bytes
+from sparknorm.core.model_file import from_bytes
+from sparknorm.core.tensor_file import model_bytes
 from sparknorm.errors import ConfigError, DataError, FormatError, SchemaError
 from sparknorm.ml import Scaler, ScalerModel
 from sparknorm.nn import ColumnScaler
@@ -111,7 +112,7 @@ def test_the_groups_are_those_of_group_by(spark):
     scaled = matrix(model.transform(df), "y")[:, 0]
     assert_allclose(scaled[[2, 3, 4, 5, 8, 9]], np.array([-1, -1, -1, -1, 1, 1]) * 0.5**0.5)
     frame = pd.DataFrame(df.collect(), columns=df.columns, dtype=object)
-    module = from_bytes(to_bytes(model.toModule()), "scaler")
+    module = from_bytes(model_bytes(model.toModule()), "scaler")
     assert_array_equal(module.predict(frame)[:, 0], scaled)
     with pytest.raises(DataError, match="may be the fitted group NaN or null"):
         module.predict(frame.astype(float))

@@ -2,7 +2,6 @@
 
 from datetime import date, timedelta
 from decimal import Decimal
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -46,7 +45,9 @@ def mixed(rows=400, seed=0):
 
 def fitted(table, *arguments, **options):
     encoder = nn.TableEncoder(*arguments, **options)
-    encoder.fit_columns(list(table), partial(profiles_of, table, None), seed=0)
+    treatments = encoder.treatments_of(list(table))
+    profiles = profiles_of(table, None, treatments, encoder.max_categories)
+    encoder.choose_codings(treatments, profiles, seed=0)
     return encoder
 
 

@@ -15,7 +15,6 @@ import sparknorm
 from sparknorm import nn, optim
 from sparknorm.errors import ConfigError, DataError, SchemaError, SparknormWarning
 from sparknorm.nn.tables import profile
-from sparknorm.nn.tables.encoder import taking_codes
 from sparknorm.nn.tables.raw import columns_of
 from sparknorm.nn.tables.tally import Tally
 from tests.tables.support import fitted, mixed, small_net
@@ -210,7 +209,8 @@ def test_an_encoder_must_come_first_and_be_fitted(table):
 
 def test_the_gradient_of_the_embedding_matches_finite_differences(table, encoder, rng):
     wide = encoder.astype(np.float64)
-    layer, codes = taking_codes(wide), wide.coder().predict(table[:50])
+    coder, layer = wide.split()
+    codes = coder.predict(table[:50])
     g = rng.normal(size=(50, encoder.width))
     np.testing.assert_array_equal(layer.forward(codes), wide.predict(table[:50]))
     layer.backward(codes, g)

@@ -11,9 +11,15 @@ from rich.console import Console
 import sparknorm
 from sparknorm import ml, nn, optim
 from sparknorm.errors import ConfigError, DataError, SchemaError
-from sparknorm.ml import NNClassificationModel, NNClassifier, labels, targets, training
+from sparknorm.ml import NNClassificationModel, NNClassifier
+from sparknorm.models.tasks import Regression
+from sparknorm.models.training import Training
 from sparknorm.nn.criteria.classification import class_names_of
 from sparknorm.optim.fitting import reporting
+from sparknorm.optim.fitting.labels import class_numbers
+from sparknorm.optim.fitting.planner import plan_fit
+from sparknorm.spark.columns import labels
+from sparknorm.spark.training.rows import SparkRows
 
 
 @pytest.fixture(scope="module")
@@ -63,13 +69,13 @@ def test_labels_that_cannot_be_used_are_named(pets):
     with pytest.raises(SchemaError, match="'predictedLabel' already exists"):
         NNClassifier(**common).fit(df.withColumn("predictedLabel", sf.lit(1)))
     with pytest.raises(DataError, match="use a regressor"):
-        labels.count_labels(df, "x")
+        NNClassifier(labelCol="x").fit(df)
 
 
 @pytest.mark.parametrize("kind", [NNClassifier, ml.NNRegressor])
 @pytest.mark.parametrize("missing", [None, np.nan])
 def test_a_missing_label_is_named_before_the_columns_are_profiled(pets, kind, missing, monkeypatch):
-    monkeypatch.setattr(training, "fit_encoder", lambda *_: pytest.fail("a further pass was made"))
+    monkeypatch.setattr(SparkRows, "profiles", lambda *_: pytest.fail("a further pass was made"))
     label = sf.when(sf.col("x") > 1, sf.lit(missing)).otherwise((sf.col("x") > 0).cast("double"))
     with pytest.raises(DataError, match=r"^column 'label' .* set handleInvalid"):
         kind().fit(pets[1].withColumn("label", label))
@@ -77,18 +83,11 @@ def test_a_missing_label_is_named_before_the_columns_are_profiled(pets, kind, mi
 
 @pytest.mark.parametrize("form", ["x", "array(x, 2 * x)"])
 def test_skipped_labels_do_not_move_the_scale(pets, form):
-    df = pets[1].selectExpr(f"IF(x < 1, {form}, NULL) AS label")
-    scale = targets.scaled_target(df, targets.doubles(df, "label", "skip"), None).scale
+    df = pets[1].selectExpr("x", f"IF(x < 1, {form}, NULL) AS label")
+    training = Training.of(Regression, None, {"handleInvalid": "skip"})
+    scale = plan_fit(training.request, SparkRows(df, training.roles)).target.scale
     kept = pets[0].x[pets[0].x < 1]
     assert scale.mean[0] == pytest.approx(kept.mean())
-
-
-@pytest.mark.parametrize(
-    ("found", "classes"),
-    [([3, 1], (0, 1, 2, 3)), ([1, -1], (-1, 1)), ([2020, 2019], (2019, 2020)), ("ba", ("a", "b"))],
-)
-def test_class_numbers_stay_what_they_are_and_other_labels_are_sorted(found, classes):
-    assert labels.classes_among(list(found)) == classes
 
 
 @pytest.mark.parametrize(
@@ -97,7 +96,7 @@ def test_class_numbers_stay_what_they_are_and_other_labels_are_sorted(found, cla
 def test_a_boolean_label_counts_as_a_number_in_pandas_as_on_spark(spark, given, classes):
     df = spark.createDataFrame(frame := pd.DataFrame({"label": given}))
     on_spark = [index for (index,) in df.select(labels.label_index(df, "label", classes)).collect()]
-    assert labels.frame_label_index(frame.label, classes).tolist() == on_spark == [1, 0]
+    assert class_numbers(frame.label.to_numpy(), classes).tolist() == on_spark == [1, 0]
 
 
 def test_class_names_are_found_behind_layers_that_keep_the_scores():
@@ -110,7 +109,7 @@ def test_class_names_are_found_behind_layers_that_keep_the_scores():
     assert class_names_of(net[:1]) is None
 
 
-@pytest.mark.parametrize("name", ml.__all__)
+@pytest.mark.parametrize("name", sorted(set(ml.__all__) - {"as_stage"}))
 def test_a_stage_shows_every_param_in_its_signature_and_docstring(name):
     stage = getattr(ml, name)
     for param in stage().params:

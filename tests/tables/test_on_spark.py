@@ -75,15 +75,6 @@ def test_spark_and_pandas_score_to_the_same_bits(model, df, spark, route):
     )
 
 
-def test_times_that_lost_the_session_s_zone_get_a_warning(model, spark):
-    frame = mixed(5).assign(seen=pd.Timestamp("2021-06-01"))
-    with (
-        setting(spark, "spark.sql.session.timeZone", "Asia/Tokyo"),
-        pytest.warns(SparknormWarning, match="'seen' has times without a zone.*Asia/Tokyo"),
-    ):
-        model.predict(frame)
-
-
 def test_a_saved_stage_keeps_its_encoder_and_a_transformer_needs_no_columns(model, df, tmp_path):
     model.save(str(tmp_path / "model"))
     loaded = NNClassificationModel.load(str(tmp_path / "model"))

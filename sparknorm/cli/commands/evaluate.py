@@ -18,9 +18,9 @@ from sparknorm.cli.reports import curves, metrics
 from sparknorm.errors import ConfigError, DataError, SchemaError
 from sparknorm.files import AnyPath, located, write_atomically
 from sparknorm.formats import catalog
-from sparknorm.ml.labels import label_index
 from sparknorm.nn import ColumnScaler
 from sparknorm.nn.criteria.classification import class_names_of
+from sparknorm.spark.columns.labels import label_index
 from sparknorm.spark.columns.sources import find, is_number, quoted, scratch_name
 
 _PLOT = ".evaluation.png"

@@ -11,7 +11,8 @@ from sparknorm.core.context import arrays_in
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.formats import catalog
 from sparknorm.formats.heads import trunk_of
-from sparknorm.ml import labels
+from sparknorm.optim.fitting import labels
+from sparknorm.spark.columns.labels import label_counts
 
 _BATCH_SIZE = 64
 # Epochs over stored features cost little, and a small table needs many of them.
@@ -32,7 +33,9 @@ def added(
     """The options that suit such a fit, and the model, frozen, with a new head for its own."""
     df, classes = features.table.df, None
     if train.task == "classification":
-        counts = labels.count_labels(df, train.label)
+        counts = labels.class_counts(
+            train.label, label_counts(df, train.label, labels.MOST_CLASSES + 3), False
+        )
         if len(counts) < 2:
             raise DataError(f"all rows have the label {min(counts)!r}; a classifier needs two")
         rows, classes = sum(counts.values()), labels.classes_among(list(counts))

@@ -21,10 +21,10 @@ from sparknorm.errors import ConfigError
 from sparknorm.files import located, write_atomically
 from sparknorm.formats import catalog
 from sparknorm.ml import NNClassifier, NNRegressor
-from sparknorm.ml.labels import label_index
 from sparknorm.ml.predictors import NNModel
 from sparknorm.nn.criteria.classification import class_names_of
 from sparknorm.optim.fitting.settings import param_name
+from sparknorm.spark.columns.labels import label_index
 from sparknorm.spark.columns.sources import find
 
 _HISTORY, _CURVES = ".history.json", ".curves.png"

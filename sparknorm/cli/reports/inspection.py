@@ -8,6 +8,7 @@ from sparknorm import nn
 from sparknorm.arrays import Shape
 from sparknorm.cli.job import terminal
 from sparknorm.core.context import Value, arrays_in
+from sparknorm.core.layer import Layer
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import in_form_for, output_types
 from sparknorm.formats.catalog import Model
@@ -19,7 +20,7 @@ def _output_shapes(net: nn.Module, input_shape: Shape | None) -> dict[int, list[
     """The shapes of the rows that each layer gives, by its `id`, as far as they are known."""
     found = {}
 
-    def note(layer: nn.Module, x: Value, y: Value) -> None:
+    def note(layer: Layer, x: Value, y: Value) -> None:
         if all(kind.shape is not None for kind in arrays_in(y)):
             found[id(layer)] = [list(kind.shape) for kind in arrays_in(y)]
 

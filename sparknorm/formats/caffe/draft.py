@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sparknorm import nn
 from sparknorm.arrays import Array, Shape
+from sparknorm.core.layer import Layer
 from sparknorm.formats.caffe.layer_reader import UnsupportedError
 from sparknorm.formats.caffe.topology import UniqueNames
 
@@ -33,7 +33,7 @@ class LayerWriter:
     """
 
     def __init__(
-        self, draft: Draft, module: nn.Module, bottoms: Sequence[Blob], shared: str | None
+        self, draft: Draft, module: Layer, bottoms: Sequence[Blob], shared: str | None
     ) -> None:
         self._draft = draft
         self._module = module

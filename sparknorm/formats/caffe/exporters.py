@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparknorm import nn
+from sparknorm.core.layer import Layer
 from sparknorm.core.plus import Plus
 from sparknorm.formats.caffe.batch_norm_dialects import bvlc_blobs
 from sparknorm.formats.caffe.batch_norm_parameter import BatchNormParameter, complement
@@ -257,7 +258,7 @@ def _detection_output(m: nn.DetectionOutput, out: LayerWriter) -> None:
     out.write("DetectionOutput", detection_output_param=settings)
 
 
-EXPORTERS: dict[type[nn.Module], Callable[[Any, LayerWriter], object]] = {
+EXPORTERS: dict[type[Layer], Callable[[Any, LayerWriter], object]] = {
     nn.Add: lambda m, out: _eltwise(out, "SUM", m.coefficients),
     nn.AvgPool: _pool,
     nn.BatchNorm: _batch_norm,

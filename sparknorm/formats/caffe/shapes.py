@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from sparknorm import nn
 from sparknorm.arrays import Shape
 from sparknorm.core import checks
 from sparknorm.core.context import arrays_in
+from sparknorm.core.layer import Layer
 from sparknorm.core.signature import FLOAT, TensorType
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import in_form_for, output_types
@@ -31,7 +31,7 @@ def row_shapes(input_shape: InputShapes, inputs: Sequence[str]) -> dict[str, Sha
     return dict(checks.checked("Caffe", "input_shape", sizes, by_name))
 
 
-def output_shapes(module: nn.Module, shapes: Sequence[Shape | None]) -> list[Shape] | None:
+def output_shapes(module: Layer, shapes: Sequence[Shape | None]) -> list[Shape] | None:
     """The shapes of the outputs, with the batch axis, or None if that of an input is unknown."""
     known = [_within_limits(shape) for shape in shapes if shape is not None]
     if len(known) < len(shapes):

@@ -11,10 +11,10 @@ from sparknorm.arrays import Array
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.foreign import DecodeImage, PoolTokens
 from sparknorm.foreign.base import imported
+from sparknorm.foreign.features import FEATURES
 from sparknorm.foreign.image_options import ImageOptions
 from sparknorm.foreign.sessions import one_line
 from sparknorm.formats import pytorch
-from sparknorm.formats.heads import FEATURES
 from sparknorm.formats.hub import exporting
 from sparknorm.formats.hub.repository import Repository
 from sparknorm.formats.hub.settings import (

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Container, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from sparknorm.core.module import Module
+from sparknorm.core.layer import Layer
 from sparknorm.formats.onnx.values import Operand
 
 Rule: TypeAlias = Callable[..., str | list[str]]
@@ -25,7 +25,7 @@ class Operator(NamedTuple):
 
 
 OPERATORS: dict[str, Operator] = {}
-_RULES: dict[type[Module], Rule] = {}
+_RULES: dict[type[Layer], Rule] = {}
 
 
 def reads(operator: str, /, **allowed: Container[Any]) -> Callable[[Converter], Converter]:
@@ -47,7 +47,7 @@ def reads(operator: str, /, **allowed: Container[Any]) -> Callable[[Converter], 
     return register
 
 
-def writes(*kinds: type[Module]) -> Callable[[R], R]:
+def writes(*kinds: type[Layer]) -> Callable[[R], R]:
     """Register the decorated function as the way to export layers of these classes.
 
     It gets a `Builder`, the layer, and a `Wire` for each input. It returns the name of the value
@@ -61,7 +61,7 @@ def writes(*kinds: type[Module]) -> Callable[[R], R]:
     return register
 
 
-def rule_of(layer: Module) -> Rule | None:
+def rule_of(layer: Layer) -> Rule | None:
     """A subclass has its parent's rule, unless it has maths of its own."""
     for kind in type(layer).__mro__:
         if kind in _RULES:

@@ -12,8 +12,7 @@ from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 from sparknorm.arrays import Array
 from sparknorm.core import checks
 from sparknorm.core.context import Value, arrays_in
-from sparknorm.core.signature import FLOAT, TEXT
-from sparknorm.core.type_inference import Meaning
+from sparknorm.core.signature import FLOAT, TEXT, Meaning
 from sparknorm.errors import ConfigError, FormatError, SparknormWarning
 from sparknorm.files import AnyPath, PathLike, located
 from sparknorm.foreign.onnx_model import OnnxModel, Port

@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from sparknorm import nn
 from sparknorm.arrays import Array, Shape
+from sparknorm.core.layer import Layer
 from sparknorm.core.plus import Plus
 from sparknorm.core.signature import INTEGER
 from sparknorm.errors import FormatError
@@ -23,11 +24,11 @@ from sparknorm.nn.layers.sliding import Sliding
 _FAR_MEAN = 100
 
 
-def _one_node(kind: type[nn.Module], operator: str, **fields: str) -> None:
+def _one_node(kind: type[Layer], operator: str, **fields: str) -> None:
     """Export `kind` as a single node. `fields` names the layer's field for each attribute."""
 
     @writes(kind)
-    def write(out: Builder, layer: nn.Module, *inputs: Wire) -> str:
+    def write(out: Builder, layer: Layer, *inputs: Wire) -> str:
         attributes = {key: getattr(layer, field) for key, field in fields.items()}
         return out.node(operator, *inputs, **attributes)
 
@@ -94,7 +95,7 @@ def _dropout(out: Builder, layer: nn.Dropout, x: Wire) -> str:
 
 
 @writes(nn.Flatten, nn.Reshape)
-def _reshape(out: Builder, layer: nn.Module, x: Wire) -> str:
+def _reshape(out: Builder, layer: Layer, x: Wire) -> str:
     return _reshaped(out, x.name)
 
 

@@ -10,17 +10,17 @@ from sparknorm.core.graph import Operation, OperationGraph
 from sparknorm.core.inference import require_sizes
 from sparknorm.core.signature import FLOAT, Signature, TensorType
 from sparknorm.core.tracing import trace
-from sparknorm.core.type_inference import TRIAL_LENGTHS, in_form_for, result_type
+from sparknorm.core.type_inference import TRIAL_LENGTHS, InputTypes, in_form_for, result_type
 from sparknorm.errors import ConfigError, FormatError
 from sparknorm.files import PathLike, write_atomically
 from sparknorm.formats import guards
 from sparknorm.formats.onnx import write_layers  # noqa: F401 (it registers its rules)
 from sparknorm.formats.onnx.builder import Builder, Wire
 from sparknorm.formats.onnx.rules import rule_of
-from sparknorm.formats.signature import InputShape, exported_signature
+from sparknorm.formats.signature import exported_signature
 
 
-def save(net: nn.Module, path: PathLike, input_shape: InputShape | None = None) -> None:
+def save(net: nn.Module, path: PathLike, input_shape: InputTypes | None = None) -> None:
     """Write what `net.predict` computes as a float32 ONNX model with a free batch axis.
 
     `input_shape` is the shape of one row, with None for a free length. For several inputs give a
@@ -32,7 +32,7 @@ def save(net: nn.Module, path: PathLike, input_shape: InputShape | None = None) 
     write_atomically(path, serialize(net, input_shape))
 
 
-def serialize(net: nn.Module, input_shape: InputShape | None = None) -> bytes:
+def serialize(net: nn.Module, input_shape: InputTypes | None = None) -> bytes:
     """The content of the file that `save` writes."""
     if not isinstance(net, nn.Module):
         raise ConfigError(

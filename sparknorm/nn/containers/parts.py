@@ -1,9 +1,11 @@
 """A part of a net's graph, as a net of its own."""
 
 from collections.abc import Sequence
+from typing import cast
 
-from sparknorm.core.context import arrays_in
-from sparknorm.core.graph import Operation, OperationGraph, Refs, numbers_in
+from sparknorm.core.context import Refs, arrays_in
+from sparknorm.core.graph import Operation, OperationGraph, numbers_in
+from sparknorm.core.module import Module
 from sparknorm.nn.containers.graph import Graph
 
 
@@ -27,5 +29,6 @@ def part_of(
     types = {given[value]: kind for value, kind in graph.declared.items() if value in given}
     part = Graph(list(given.values()), names_of(outputs), input_types=types or None)
     return part.extend(
-        (op.module, names_of(op.inputs), names_of(op.outputs)) for op in reversed(steps)
+        (cast(Module, op.module), names_of(op.inputs), names_of(op.outputs))
+        for op in reversed(steps)
     )

@@ -8,8 +8,9 @@ from typing import Any
 from sparknorm.core.context import Value, arrays_in
 from sparknorm.core.graph import numbers_in
 from sparknorm.core.module import Module
+from sparknorm.core.signature import Meaning
 from sparknorm.core.tracing import trace
-from sparknorm.core.type_inference import Meaning, meanings
+from sparknorm.core.type_inference import meanings
 from sparknorm.errors import ConfigError, SparknormWarning
 from sparknorm.nn.containers.sequential import Sequential
 from sparknorm.nn.criteria.losses import (
@@ -82,15 +83,16 @@ def check_default_is_trainable(net: Module, like: Value = None) -> None:
         )
 
 
-def warn_of_misreading(net: Module, meaning: Meaning, criterion: Criterion | None) -> None:
-    """Warn where the criterion, or without one the default, may misread the output."""
+def check_reading(net: Module, meaning: Meaning, criterion: Criterion | None) -> None:
+    """Refuse to guess what an output means, and warn where the chosen criterion misreads it."""
+    if meaning is Meaning.UNCLEAR and criterion is None:
+        raise ConfigError(
+            f"{net.label} gives {meaning.value}, which could be scores or probabilities; set "
+            "criterion to say which"
+        )
     takes_scores = type(criterion) is CrossEntropy or (
         type(criterion) is BinaryCrossEntropy and criterion.from_logits
     )
     if meaning is Meaning.PROBABILITIES and takes_scores:
         problem = f"gives probabilities, which {criterion} squashes again; leave criterion unset"
-    elif meaning is Meaning.UNCLEAR and criterion is None:
-        problem = f"gives {meaning.value}, which are taken for raw scores; set criterion to say"
-    else:
-        return
-    warnings.warn(f"{net.label} {problem}", SparknormWarning, stacklevel=3)
+        warnings.warn(f"{net.label} {problem}", SparknormWarning, stacklevel=3)

@@ -9,7 +9,7 @@ import numpy as np
 
 from sparknorm.arrays import Array
 from sparknorm.core.context import Value
-from sparknorm.core.type_inference import Meaning
+from sparknorm.core.signature import Meaning
 from sparknorm.errors import ShapeError
 from sparknorm.nn.criteria.classification import criterion_for
 from sparknorm.nn.criteria.losses import BinaryCrossEntropy, Criterion, ProbabilityCrossEntropy
@@ -21,12 +21,14 @@ class Classes:
     """Reads an output as `criterion` does, or without one as its `meaning` says.
 
     `wanted` chooses among the three results. With a `threshold`, the second of two classes is
-    predicted where its probability is above that.
+    predicted where its probability is above that. `binary_classes` are the only two that occur,
+    where the net has outputs for others too.
     """
 
     criterion: Criterion | None
     meaning: Meaning
     threshold: float | None = None
+    binary_classes: tuple[int, int] | None = None
     wanted: Sequence[bool] = (True, True, True)
 
     def __call__(self, output: Value) -> Sequence[Array]:
@@ -37,6 +39,11 @@ class Classes:
         if probabilities is None or math.prod(probabilities.shape[2:]) != 1:
             raise ShapeError(f"{criterion} does not give one class a row for this net")
         probabilities = probabilities.reshape(*probabilities.shape[:2]).astype(np.float64)
+        if self.binary_classes is not None:
+            both = list(self.binary_classes)
+            # The tiny term decides a row whose two probabilities have both been rounded to 0.
+            shares, probabilities = probabilities[:, both], np.zeros_like(probabilities)
+            probabilities[:, both] = shares + np.finfo(np.float64).tiny
         probabilities /= sum_over(probabilities, [1])
         if isinstance(criterion, ProbabilityCrossEntropy) or (
             isinstance(criterion, BinaryCrossEntropy) and not criterion.from_logits
@@ -53,9 +60,11 @@ class Classes:
     def _chosen(self, probabilities: Array) -> Array:
         if self.threshold is None:
             return np.asarray(probabilities.argmax(axis=1))
-        if (count := probabilities.shape[1]) != 2:
+        count = probabilities.shape[1]
+        if count != 2 and self.binary_classes is None:
             raise ShapeError(f"a threshold needs two classes, but there are {count}")
-        return (probabilities[:, 1] > self.threshold).astype(np.int64)
+        first, second = self.binary_classes or (0, 1)
+        return np.where(probabilities[:, second] > self.threshold, second, first)
 
 
 def are_named(classes: Sequence[Any] | None) -> bool:

@@ -10,7 +10,7 @@ from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback
 from sparknorm.core.fields import InitialValues, Size, config, initializer, parameter, size
 from sparknorm.core.module import Module
-from sparknorm.core.type_inference import Meaning
+from sparknorm.core.signature import Meaning
 from sparknorm.errors import ConfigError, ShapeError
 from sparknorm.kernels.affine import Affine
 from sparknorm.kernels.layout import ChannelLayout

@@ -12,8 +12,7 @@ from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback
 from sparknorm.core.fields import Converted, config
 from sparknorm.core.module import Module
-from sparknorm.core.signature import TensorType
-from sparknorm.core.type_inference import Meaning
+from sparknorm.core.signature import Meaning, TensorType
 from sparknorm.errors import ShapeError
 from sparknorm.nn.layers.shapes import checked_axis
 from sparknorm.nn.layers.sums import sum_over

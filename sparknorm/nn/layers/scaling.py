@@ -17,7 +17,7 @@ from sparknorm.core.fields import (
     transient,
 )
 from sparknorm.core.module import Module
-from sparknorm.core.type_inference import Meaning
+from sparknorm.core.signature import Meaning
 from sparknorm.errors import ShapeError
 from sparknorm.kernels.affine import Affine
 from sparknorm.nn.layers.sums import sums_by_channel

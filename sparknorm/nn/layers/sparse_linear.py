@@ -4,6 +4,7 @@ import numpy as np
 
 from sparknorm import kernels
 from sparknorm.arrays import Array
+from sparknorm.core import tree
 from sparknorm.core.context import Context, Pullback, Value, unread_gradient
 from sparknorm.core.graph import numbers_in
 from sparknorm.core.module import Module
@@ -15,6 +16,8 @@ from sparknorm.nn.layers.linear import Linear
 _ENTRIES = TensorType(FLOAT, (None, 2))
 # Where more of a batch is filled than this, the dense product is the faster one.
 _DENSE_SHARE = 1 / 16
+# Narrower Vectors cost little when dense. Changing this changes the order of a fit's rows.
+WIDEST_DENSE = 16_384
 
 
 class SparseLinear(Linear):
@@ -79,13 +82,14 @@ def first_linear(net: Module) -> Linear | None:
 
 def taking_entries(net: Module) -> Module:
     """A copy of `net` whose `first_linear` takes each row's (place, value) entries."""
-    object.__setattr__(first_linear(copy := net.clone()), "__class__", SparseLinear)
-    return copy
+    layer = first_linear(net)
+    assert layer is not None
+    return tree.substituted(net, layer, tree.recast(layer, SparseLinear))
 
 
 def taking_rows(net: Module) -> Module:
-    """Undo `taking_entries`, in place."""
+    """The net that `taking_entries` was given, with the weights that `net` has now."""
     for layer in net.modules().values():
-        if type(layer) is SparseLinear:
-            object.__setattr__(layer, "__class__", Linear)
+        if isinstance(layer, SparseLinear):
+            return tree.substituted(net, layer, tree.recast(layer, Linear))
     return net

@@ -10,7 +10,14 @@ import numpy as np
 
 from sparknorm.arrays import Array, as_float
 from sparknorm.core import checks
-from sparknorm.core.context import HaltedError, InferenceContext, Value, arrays_in, map_arrays
+from sparknorm.core.context import (
+    HaltedError,
+    InferenceContext,
+    Runnable,
+    Value,
+    arrays_in,
+    map_arrays,
+)
 from sparknorm.core.fields import Kind, arrays_of
 from sparknorm.core.module import Module
 from sparknorm.errors import DataError, SparknormWarning
@@ -37,12 +44,12 @@ class _Observer(InferenceContext):
         self._prepared: dict[int, Any] = {}
         self.found: LayerMoments = {}
 
-    def prepared(self, module: Module, build: Callable[[], T]) -> T:
+    def prepared(self, module: Runnable, build: Callable[[], T]) -> T:
         if id(module) not in self._prepared:
             self._prepared[id(module)] = build()
         return cast(T, self._prepared[id(module)])
 
-    def observe(self, module: Module, x: Array) -> None:
+    def observe(self, module: Runnable, x: Array) -> None:
         if isinstance(module, BatchNorm) and (path := self._pending.get(id(module))) is not None:
             rows = np.moveaxis(x, module.channel_axis, -1).reshape(-1, module.num_features)
             known = self.found.get(path)

@@ -21,6 +21,7 @@ from sparknorm.nn.tables.codings import (
     Scaled,
 )
 from sparknorm.nn.tables.inference import are_categories, count_of, inferred
+from sparknorm.nn.tables.module_coding import MODULE, ModuleCoding
 from sparknorm.nn.tables.profile import (
     MOST_BINNED_ELEMENTS,
     MOST_NAMES,
@@ -50,9 +51,12 @@ class Options:
 
 
 def choose(
-    profiles: Mapping[str, Profile], options: Options
+    profiles: Mapping[str, Profile], options: Options, modules: Mapping[str, ModuleCoding]
 ) -> tuple[list[Coding], dict[str, str]]:
-    """The codings, and the reason for each column that has none."""
+    """The codings, and the reason for each column that has none.
+
+    `modules` has the codings of the columns whose treatment is a module, by name in lower case.
+    """
     rows = max((profile["rows"].value for profile in profiles.values() if profile), default=0)
     if not rows:
         raise DataError("there are no rows to train on")
@@ -60,6 +64,7 @@ def choose(
     typed = {
         name: inferred(name, profile, options.treatments.get(name), min_count)
         for name, profile in profiles.items()
+        if options.treatments.get(name) != MODULE
     }
     # The numbers that may get bins, among which the table's allowance is shared.
     parts = sum(
@@ -78,10 +83,13 @@ def choose(
             left_out[name] = found
         else:
             codings.append(found)
+    codings += [
+        modules[name.lower()].counted(profiles[name]) for name in profiles if name not in typed
+    ]
     serial = [n for n, why in left_out.items() if why == ID_LIKE and raw.NUMBERS in typed[n][0]]
     if not codings and serial:  # Where there is nothing else, a count is what was meant.
         treatments = {**options.treatments, **dict.fromkeys(serial, "number")}
-        return choose(profiles, replace(options, treatments=treatments))
+        return choose(profiles, replace(options, treatments=treatments), modules)
     if not codings:
         reasons = ", ".join(f"{name!r} ({reason})" for name, reason in left_out.items())
         raise DataError(

@@ -14,6 +14,7 @@ from sparknorm.core.fields import children, config
 from sparknorm.core.module import Module
 from sparknorm.core.signature import FLOAT, TABLE, TensorType, object_array
 from sparknorm.nn.tables.codings import Coding, Use
+from sparknorm.nn.tables.module_coding import ModuleCoding
 
 
 class Codes(NamedTuple):
@@ -42,6 +43,10 @@ class Layout:
         self.first_rows, self.first_bag_rows = np.split(ends[:-1], [len(self.embedded)])
         self.table_rows = int(ends[-1])
         self.fixed_width = len(self.ramps) + len(self.one_hot) + len(self.plain)
+        # Where the outputs of columns' modules lie among the plain codes, and their scales.
+        scales = np.array([scale for coding in codings for scale in _output_scales(coding)])
+        self.module_outputs = np.flatnonzero(scales[self.plain])
+        self.module_scales = scales[scales > 0]
         self.vector_count = len(self.embedded) + len(self.bags)
 
     @property
@@ -70,6 +75,13 @@ class Layout:
         return np.repeat(np.tile([True, False], len(lengths)), runs.reshape(-1))
 
 
+def _output_scales(coding: Coding) -> list[float]:
+    """For each code of a column: its scale if a module gave it, and otherwise 0."""
+    if isinstance(coding, ModuleCoding):
+        return [coding.scale] * coding.width + [0.0]
+    return [0.0 for _ in coding.uses()]
+
+
 def _widened(places: Array, sizes: Array) -> tuple[Array, Array]:
     """Each place as often as its size says, and 0, 1, 2, ... for each such run."""
     steps = [np.arange(size, dtype=np.float32) for size in sizes[places]]
@@ -93,12 +105,14 @@ def codes_of(codings: Sequence[Coding], table: Any, dtype: np.dtype[Any]) -> Cod
 class TableCoder(Module):
     """Gives the packed codes of a table's rows, which a fit stores in place of those."""
 
+    never_learns = True
+
     codings: tuple[Coding, ...] = children()
     dtype: str = config(checks.one_of("float32", "float64"))
 
     @property
     def input_type(self) -> TensorType:
-        return TensorType(TABLE)
+        return TensorType(TABLE, columns=tuple(coding.column for coding in self.codings))
 
     def output_type(self, x: TensorType) -> TensorType:
         return Layout(self.codings).row_type

@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import pairwise, starmap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from sparknorm import kernels
 from sparknorm.arrays import Array
-from sparknorm.core import checks
+from sparknorm.core import checks, tree
 from sparknorm.core.context import Context, Pullback, Value, unread_gradient
 from sparknorm.core.fields import (
     Field,
     Kind,
+    child,
     children,
     config,
-    mode,
     parameter,
     transient,
 )
-from sparknorm.core.graph import numbers_in
 from sparknorm.core.initializers import Gaussian
 from sparknorm.core.module import Module
 from sparknorm.core.signature import FLOAT, TABLE, TensorType
-from sparknorm.core.tracing import trace
+from sparknorm.core.type_inference import table_columns
 from sparknorm.errors import ConfigError, ShapeError, SparknormWarning
 from sparknorm.internal import internal
 from sparknorm.nn.layers.embedding import row_gradients
+from sparknorm.nn.norms.batch_norm import BatchNorm
 from sparknorm.nn.tables.coder import Codes, Layout, TableCoder, codes_of
 from sparknorm.nn.tables.codings import Coding
+from sparknorm.nn.tables.module_coding import MODULE, ModuleCoding
 
 if TYPE_CHECKING:
     from sparknorm.nn.tables.profile import Profile
@@ -41,6 +43,16 @@ TREATMENTS = ("number", "scaled", "category", "text", "time", "drop")
 _MOST_SLOTS = 1 << 23
 _INITIAL_DEVIATION = 0.01
 _MOST_NOTED = 20
+_ENTRIES_AT_ONCE = 1 << 16
+
+
+def _treatment(value: object) -> object:
+    if not isinstance(value, Module) and value not in TREATMENTS:
+        raise checks.ExpectedError(f"one of {', '.join(map(repr, TREATMENTS))}, or a module")
+    return value
+
+
+_ASKED = checks.mapping(_treatment)
 
 
 def _known_after_the_fit() -> Any:
@@ -49,29 +61,17 @@ def _known_after_the_fit() -> Any:
     return Field(Kind.CONFIG, None, check, init=False, measure=lambda module, x: None)
 
 
-class TableEncoder(Module):
-    """Turns the raw columns of a table into a vector for each row. It must be a net's first layer.
+class CodeEncoder(Module):
+    """The part of a `TableEncoder` that learns: it widens a row of codes into a vector.
 
-    A fit chooses each column's treatment from its type and its values, and keeps it in the module.
-    The net then takes a pandas DataFrame, a pyarrow Table or a dict of columns, and finds its
-    columns by name. Give the next layer None as its input size.
-
-    Args:
-        treatments: Overrules the choice for some columns, by name: "number" (piecewise linear in
-            quantile bins), "scaled" (a z-score), "category", "text" (a bag of words), "time" or
-            "drop".
-        bins: For each number. By default up to 48, and fewer in a short or a very wide table.
-        dim: The width of the embedding of a text, a list, a sparse Vector, or a column of more
-            than 64 categories.
-        min_count: Rarer categories share one slot with the unseen ones. By default 5, or 2 in a
-            table of under 2,000 rows.
-        max_categories: A column with more different values or words is hashed into at most this
-            many buckets.
+    A fit codes each row once, and trains this layer in the encoder's place.
     """
 
     row_parameters = ("weight",)
 
-    treatments: Mapping[str, str] = config(checks.mapping(checks.one_of(*TREATMENTS)), default={})
+    treatments: Mapping[str, str] = config(
+        checks.mapping(checks.one_of(*TREATMENTS, MODULE)), default={}
+    )
     bins: int | None = config(checks.optional(checks.integer(1)), default=None, kw_only=True)
     dim: int = config(checks.integer(1), default=16, kw_only=True)
     min_count: int | None = config(checks.optional(checks.integer(1)), default=None, kw_only=True)
@@ -81,8 +81,8 @@ class TableEncoder(Module):
     table_rows: int = config(checks.integer(0), default=0, init=False)
     codings: tuple[Coding, ...] = children(init=False)
     weight: Array = parameter(lambda m: (m.table_rows, m.dim), initial=0)
-    # Set while a fit trains on the rows of `coder()` in place of the table.
-    takes_codes: bool = mode(False)
+    # Brings the outputs of columns' modules to unit scale, whatever their own.
+    norm: BatchNorm | None = child(default=None, init=False)
     _layout: tuple[object, Layout] | None = transient()
 
     def validate(self) -> None:
@@ -90,31 +90,36 @@ class TableEncoder(Module):
             raise ConfigError(f"{self.label}: max_categories must be at most {_MOST_SLOTS:,}")
 
     @property
-    def columns(self) -> list[str]:
-        """The names of the columns that a fitted encoder reads."""
-        return [coding.column for coding in self.codings]
-
-    @property
     def input_type(self) -> TensorType:
-        return self._laid_out().row_type if self.takes_codes else TensorType(TABLE)
+        return self._laid_out().row_type
 
     def output_type(self, x: TensorType) -> TensorType:
         if x.kind != self.input_type.kind:
             raise ShapeError(f"{self.label} takes a table, so it must be the net's first layer")
         return TensorType(FLOAT, (self.width,))
 
-    def apply(self, x: Any, ctx: Context) -> tuple[Array, Pullback]:
+    def _codes(self, x: Value) -> Codes:
+        return self._laid_out().unpacked(x)
+
+    def _input_gradient(self, x: Value) -> Value:
+        return unread_gradient(x)
+
+    def apply(self, x: Value, ctx: Context) -> tuple[Array, Pullback]:
         layout, dtype = self._laid_out(), self.weight.dtype
-        codes = layout.unpacked(x) if self.takes_codes else codes_of(self.codings, x, dtype)
+        codes = self._codes(x)
         fixed, rows = codes.fixed.astype(dtype, copy=False), len(codes.fixed)
         ramps = fixed.take(layout.ramps, axis=1)
         ramps -= layout.ramp_starts
         ids = fixed[:, layout.embedded].astype(np.int64) + layout.first_rows
         bags = _Bags(layout, codes, dtype)
+        plain = fixed.take(layout.plain, axis=1)
+        if self.norm is not None:
+            normalized = ctx.call(self.norm, plain.take(layout.module_outputs, axis=1))[0]
+            plain[:, layout.module_outputs] = normalized * layout.module_scales
         blocks = [
             np.clip(ramps, 0, 1, out=ramps),
             fixed.take(layout.one_hot, axis=1) == layout.one_hot_slots,
-            fixed.take(layout.plain, axis=1),
+            plain,
             self.weight[ids].reshape(rows, ids.shape[1] * self.dim),
             bags.sums(self.weight).reshape(rows, len(layout.bags) * self.dim),
         ]
@@ -131,7 +136,7 @@ class TableEncoder(Module):
                 ]
                 used, gradients = map(np.concatenate, zip(*found, strict=True))
                 ctx.accumulate_rows(self, "weight", used, gradients)
-            return unread_gradient(x) if self.takes_codes else None
+            return self._input_gradient(x)
 
         return np.concatenate(blocks, axis=1, dtype=dtype), pullback
 
@@ -140,42 +145,135 @@ class TableEncoder(Module):
             self._layout = self.codings, Layout(self.codings)
         return self._layout[1]
 
-    @internal
-    def coder(self) -> TableCoder:
-        """The module that gives what this one takes with `takes_codes`."""
-        return TableCoder(self.codings, self.weight.dtype.name)
 
-    @internal
-    def fit_columns(
+class TableEncoder(CodeEncoder):
+    """Turns the raw columns of a table into a vector for each row. It must be a net's first layer.
+
+    A fit chooses each column's treatment from its type and its values, and keeps it in the module.
+    The net then takes a pandas DataFrame, a pyarrow Table or a dict of columns, and finds its
+    columns by name. Give the next layer None as its input size.
+
+    Args:
+        treatments: Overrules the choice for some columns, by name: "number" (piecewise linear in
+            quantile bins), "scaled" (a z-score), "category", "text" (a bag of words), "time" or
+            "drop". A module, such as a pretrained embedder, reads its column itself. It is saved
+            with the encoder, and is not trained.
+        bins: How many each number gets. By default up to 48, and fewer in a short or wide table.
+        dim: The width of the embedding of a text, a list, a sparse Vector, or a column of more
+            than 64 categories.
+        min_count: Rarer categories share one slot with the unseen ones. By default 5, or 2 in a
+            table of under 2,000 rows.
+        max_categories: A column with more different values or words is hashed into at most this
+            many buckets.
+    """
+
+    def __init__(
         self,
-        names: Sequence[str],
-        profile: Callable[[Mapping[str, str | None], int], Mapping[str, Profile]],
-        seed: int,
+        treatments: Mapping[str, str | Module] | None = None,
+        *,
+        bins: int | None = None,
+        dim: int = 16,
+        min_count: int | None = None,
+        max_categories: int = 1 << 18,
+        name: str | None = None,
     ) -> None:
-        """Choose the codings of these columns, and draw the embedding. A fit does this by itself.
+        asked = checks.checked("TableEncoder", "treatments", _ASKED, treatments or {})
+        modules = {column: how for column, how in asked.items() if isinstance(how, Module)}
+        super().__init__(
+            asked | dict.fromkeys(modules, MODULE),
+            bins=bins,
+            dim=dim,
+            min_count=min_count,
+            max_categories=max_categories,
+            name=name,
+        )
+        self.codings = tuple(starmap(ModuleCoding.of, sorted(modules.items())))
 
-        `profile` makes the one pass over the rows. It gets each column's treatment, if it has one,
-        and `max_categories`.
+    @property
+    def is_fitted(self) -> bool:
+        return self.width is not None
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the columns that a fitted encoder reads."""
+        return [coding.column for coding in self.codings]
+
+    @property
+    def input_type(self) -> TensorType:
+        return TensorType(TABLE, columns=tuple(self.columns))
+
+    def _codes(self, x: Value) -> Codes:
+        return codes_of(self.codings, x, self.weight.dtype)
+
+    def _input_gradient(self, x: Value) -> Value:
+        return None
+
+    @internal
+    def split(self) -> tuple[TableCoder, CodeEncoder]:
+        """The part that learns nothing, and the part that takes its codes."""
+        learner = tree.recast(self, CodeEncoder)
+        learner.codings = tuple(
+            coding.without_module() if isinstance(coding, ModuleCoding) else coding
+            for coding in self.codings
+        )
+        # With nothing to learn here, the next layer can skip the gradient of its input.
+        learner.frozen = self.frozen or not self.table_rows
+        return TableCoder(self.codings, self.weight.dtype.name), learner
+
+    @internal
+    def joined(self, learner: CodeEncoder) -> TableEncoder:
+        """This encoder with what the second part of its `split` has learned."""
+        whole = tree.recast(learner, TableEncoder)
+        whole.codings, whole.frozen = self.codings, self.frozen
+        for coding in whole.codings:
+            coding.training() if learner.is_training else coding.evaluate()
+        return whole
+
+    @internal
+    def treatments_of(self, names: Sequence[str]) -> dict[str, str | None]:
+        """The columns to profile among these features, each with its treatment if it has one.
+
+        They are sorted, so that the order of a table's columns does not change the model.
         """
+        found: dict[str, str | None] = dict.fromkeys(sorted(names))
+        for column, treatment in self.treatments.items():
+            alike = [name for name in names if name.lower() == column.lower()]
+            if column not in found and len(alike) != 1:
+                hint = checks.suggestion(column, names)
+                raise ConfigError(f"{self.label}: {column!r} is not a feature column; {hint}")
+            found[column if column in found else alike[0]] = treatment
+        used = {name: treatment for name, treatment in found.items() if treatment != "drop"}
+        if not used:
+            raise ConfigError(f"{self.label}: the table has no feature column")
+        return used
+
+    @internal
+    def choose_codings(
+        self, treatments: Mapping[str, str | None], profiles: Mapping[str, Profile], seed: int
+    ) -> None:
+        """Fit the encoder to the profiles of the columns that `treatments_of` gave."""
         from sparknorm.nn.tables.choice import Options, choose
 
-        for unknown in sorted(self.treatments.keys() - set(names)):
-            hint = checks.suggestion(unknown, names)
-            raise ConfigError(f"{self.label}: {unknown!r} is not a feature column; {hint}")
-        asked = {name: self.treatments.get(name) for name in names}
-        asked = {name: treatment for name, treatment in asked.items() if treatment != "drop"}
-        if not asked:
-            raise ConfigError(f"{self.label}: the table has no feature column")
-        options = Options(self.treatments, self.bins, self.min_count)
-        codings, self.left_out = choose(profile(asked, self.max_categories), options)
-        self.codings = tuple(codings)
+        modules = {c.column.lower(): c for c in self.codings if isinstance(c, ModuleCoding)}
+        asked = {name: treatment for name, treatment in treatments.items() if treatment}
+        codings, left_out = choose(profiles, Options(asked, self.bins, self.min_count), modules)
+        self.set_codings(codings, left_out, seed)
+
+    @internal
+    def set_codings(
+        self, codings: Sequence[Coding], left_out: Mapping[str, str], seed: int
+    ) -> None:
+        """Take these codings, and draw the embedding for them."""
+        self.codings, self.left_out = tuple(codings), left_out
         layout = self._laid_out()
         self.table_rows = layout.table_rows
         self.width = layout.fixed_width + layout.vector_count * self.dim
         rng = np.random.default_rng([seed % 2**64, 1])
         self.weight = Gaussian(0, _INITIAL_DEVIATION).draw((self.table_rows, self.dim), rng)
-        if self.left_out:
-            notes = [f"{name!r} ({reason})" for name, reason in self.left_out.items()]
+        if len(layout.module_outputs):
+            self.norm = BatchNorm(len(layout.module_outputs), eps=1e-12, affine=False)
+        if left_out:
+            notes = [f"{name!r} ({reason})" for name, reason in left_out.items()]
             listed = ", ".join(notes[:_MOST_NOTED]) + ", ..." * (len(notes) > _MOST_NOTED)
             warnings.warn(f"left out of the model: {listed}", SparknormWarning, stacklevel=2)
 
@@ -192,10 +290,20 @@ class _Bags:
         self._weights = codes.pairs[:, 1:].astype(dtype)
 
     def sums(self, table: Array) -> Array:
-        terms = table[self._ids] * self._weights
-        if not len(terms):
-            return np.zeros((len(self._counts), table.shape[1]), table.dtype)
-        return kernels.active().embed(terms, np.arange(len(terms)), self._offsets)
+        sums = np.zeros((len(self._counts), table.shape[1]), table.dtype)
+        # A run of bags at a time, since each entry becomes a whole row of the table.
+        firsts = np.unique(
+            np.searchsorted(self._offsets, np.arange(0, len(self._ids), _ENTRIES_AT_ONCE))
+        )
+        for first, end in pairwise([*firsts, len(sums)]):
+            offsets = self._offsets[first : end + 1]
+            entries = slice(offsets[0], offsets[-1])
+            terms = table[self._ids[entries]] * self._weights[entries]
+            if len(terms):
+                sums[first:end] = kernels.active().embed(
+                    terms, np.arange(len(terms)), offsets - offsets[0]
+                )
+        return sums
 
     def gradients(self, g: Array, edges: Array | None) -> tuple[Array, Array]:
         by_entry = np.repeat(g, self._counts, axis=0) * self._weights
@@ -206,25 +314,9 @@ class _Bags:
 def encoder_of(net: Module) -> TableEncoder | None:
     """The TableEncoder with which `net` begins, if it has one."""
     found = [layer for layer in net.modules().values() if isinstance(layer, TableEncoder)]
-    if not found:
-        return None
-    graph = trace(net)
-    inputs = numbers_in(graph.inputs)
-    readers = [op.module for value in inputs for op in graph.readers.get(value, ())]
-    if len(inputs) > 1 or len(found) > 1 or len(readers) > 1 or readers[0] is not found[0]:
+    if found and (len(found) > 1 or table_columns(net) is None):
         raise ConfigError(
             f"{net.label}: a TableEncoder must be the first layer, and the only one that reads the "
             "net's only input"
         )
-    return found[0]
-
-
-def taking_codes(net: Module, takes_codes: bool = True) -> Module:
-    """A copy of `net` whose encoder takes the rows of its `coder()`, or again a table."""
-    copy = net.clone()
-    encoder = encoder_of(copy)
-    assert encoder is not None
-    encoder.takes_codes = takes_codes
-    if not encoder.table_rows:  # With nothing to learn, the next layer can skip its gradient.
-        encoder.frozen = takes_codes
-    return copy
+    return found[0] if found else None

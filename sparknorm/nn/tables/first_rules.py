@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparknorm.arrays import Array
-from sparknorm.nn.tables.conversion import TEXT
+from sparknorm.arrow_tables import TEXT
 from sparknorm.nn.tables.raw import TIMES, Known, RawColumn
 from sparknorm.nn.tables.texts import text_hashes
 

@@ -18,8 +18,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparknorm.arrays import Array
+from sparknorm.errors import SchemaError
 from sparknorm.nn.tables import dates, numerals, raw
 from sparknorm.nn.tables.codings import NOTATIONS, time_parts
+from sparknorm.nn.tables.module_coding import MODULE
 from sparknorm.nn.tables.raw import Entries, RawColumn
 from sparknorm.nn.tables.tally import Tally
 from sparknorm.nn.tables.texts import NULL_SPELLINGS, are_among, integer_hashes, matches
@@ -113,13 +115,18 @@ def parts_of(column: RawColumn, treatment: str | None, most_keys: int) -> Parts:
         nulls = int(rows.is_null().sum())
         yield "rows", Count(len(rows))
         yield "nulls", Count(nulls)
-        if nulls < len(rows):
+        if nulls < len(rows) and treatment != MODULE:
             yield rows.holds, Count(len(rows))
             yield from _parts_of_values(rows, treatment, most_keys)
 
 
 def _parts_of_values(column: RawColumn, treatment: str | None, most_keys: int) -> Parts:
     holds = column.holds
+    if holds == raw.FILES:
+        raise SchemaError(
+            f"column {column.name!r} holds binary data, which only a module can encode; give it "
+            "one as its treatment, or leave it out of the features"
+        )
     if treatment == "category" or (treatment is None and holds == raw.LISTS):
         yield from _categories(column, most_keys)
     elif treatment == "text":

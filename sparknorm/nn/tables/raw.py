@@ -7,18 +7,17 @@ every way in which a table may hold them. NaN, None, NaT and empty text are null
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from functools import cached_property
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import NamedTuple, NoReturn, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparknorm.arrays import Array
-from sparknorm.core import checks
-from sparknorm.errors import DataError, InvalidRowsError, SchemaError, ShapeError
+from sparknorm.arrow_tables import TEXT, VECTOR, Columnar, arrays_named
+from sparknorm.errors import InvalidRowsError, SchemaError, ShapeError
 from sparknorm.nn.tables import dates, numerals, spellings
 from sparknorm.nn.tables.codings import MOST_NAME_LENGTH
-from sparknorm.nn.tables.conversion import TEXT, VECTOR, as_arrow
 from sparknorm.nn.tables.texts import (
     NULL_SPELLINGS,
     are_among,
@@ -28,7 +27,7 @@ from sparknorm.nn.tables.texts import (
 )
 
 NUMBERS, BOOLEANS, TEXTS, TIMES = "numbers", "booleans", "text", "times"
-ARRAYS, LISTS, NULLS = "arrays", "lists of text", "nulls"
+ARRAYS, LISTS, FILES, NULLS = "arrays", "lists of text", "binary data", "nulls"
 
 _ROWS_AT_ONCE = 1 << 16
 # Of bytes of text and values of arrays. Each takes some tens of bytes while it is read.
@@ -70,44 +69,9 @@ class Known(NamedTuple):
     typed_fractions: bool
 
 
-def column_names(table: Any) -> list[str]:
-    if isinstance(table, pa.Table | pa.RecordBatch):
-        return list(table.schema.names)
-    if isinstance(table, Mapping) or (hasattr(table, "iloc") and table.ndim == 2):
-        return [str(name) for name in table]
-    raise DataError(
-        "a TableEncoder takes a pandas DataFrame, a pyarrow Table or a dict of columns, "
-        f"not {type(table).__name__}"
-    )
-
-
-def columns_of(table: Any, wanted: Sequence[str]) -> "list[RawColumn]":
+def columns_of(table: Columnar, wanted: Sequence[str]) -> "list[RawColumn]":
     """The named columns, wherever they stand. A name that is absent may be in another case."""
-    names = column_names(table)
-    if isinstance(table, pa.Table | pa.RecordBatch):
-        stored = table.columns
-    else:
-        stored = [values for _, values in table.items()]
-    places: dict[str, list[int]] = {}
-    for place, name in enumerate(names):
-        places.setdefault(name.lower(), []).append(place)
-    found = []
-    for name in map(str, wanted):
-        loose = places.get(name.lower(), [])
-        # Where "a" and "A" are both wanted, neither can stand in for the other.
-        chosen = [at for at in loose if names[at] == name] or [
-            at for at in loose if names[at] not in wanted
-        ]
-        if not chosen:
-            raise SchemaError(f"there is no column {name!r}; {checks.suggestion(name, names)}")
-        if len(chosen) > 1:
-            spelt = " or ".join(sorted({repr(names[at]) for at in chosen}))
-            raise SchemaError(f"{len(chosen)} columns are named {spelt}")
-        found.append(RawColumn(name, as_arrow(name, stored[chosen[0]])))
-    lengths = sorted({len(column) for column in found})
-    if len(lengths) > 1:
-        raise DataError(f"the columns have {lengths[0]} and {lengths[-1]} rows")
-    return found
+    return list(map(RawColumn, map(str, wanted), arrays_named(table, wanted)))
 
 
 class RawColumn:
@@ -150,7 +114,7 @@ class RawColumn:
 
     def _sizes(self) -> Array:
         """The bytes of text, or else the values, that each row has."""
-        if self.holds == TEXTS:
+        if self.holds in (TEXTS, FILES):
             return np.asarray(pc.binary_length(self.array).fill_null(0).to_numpy())
         if pa.types.is_struct(self.array.type):
             return self._with(self.array.field("values"))._sizes()
@@ -174,6 +138,7 @@ class RawColumn:
             NUMBERS: [types.is_integer, types.is_floating, types.is_decimal, types.is_duration],
             TEXTS: [types.is_string, types.is_large_string],
             TIMES: [types.is_timestamp, types.is_date],
+            FILES: [types.is_binary, types.is_large_binary],
         }
         for holds, checks_of_type in tests.items():
             if any(test(kind) for test in checks_of_type):

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparknorm.arrays import Array
-from sparknorm.nn.tables.conversion import TEXT
+from sparknorm.arrow_tables import TEXT
 from sparknorm.nn.tables.texts import matches, text_hashes
 
 SPELLING_BITS = np.uint64(9)

@@ -7,6 +7,7 @@ preceded by its number of values, and text and bytes stand in by 60 bits of thei
 import hashlib
 
 import numpy as np
+from xxhash import xxh64_intdigest
 
 from sparknorm.arrays import Array
 
@@ -24,11 +25,17 @@ _P1, _P2, _P3, _P4, _P5 = np.array(
 )
 
 
-def row_hashes(*tables: Array) -> Array:
+class Files(tuple[bytes, ...]):
+    """The image file of each row, which Spark hashes whole before it is decoded."""
+
+
+def row_hashes(*tables: Array | Files) -> Array:
     """One int64 for each row of some batches, which all have the same number of rows."""
     hashes = np.full(len(tables[0]), 42, np.uint64)
     for table in tables if len(hashes) else ():
-        if table.dtype != object:
+        if isinstance(table, Files):
+            hashes = np.array(list(map(xxh64_intdigest, table, hashes.tolist())), np.uint64)
+        elif table.dtype != object:
             for column in table.reshape(len(table), -1).T:
                 hashes = _absorbed(hashes, column)
         elif isinstance(table[0], str | bytes):

@@ -1,6 +1,7 @@
 """A fit's weights, optimizer state and position in one file, tied to the fit's configuration."""
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -10,8 +11,9 @@ from sparknorm.arrays import Array
 from sparknorm.collective import Collective
 from sparknorm.core import tensor_file, tree
 from sparknorm.core.module import Module
-from sparknorm.errors import ConfigError, TrainingError
+from sparknorm.errors import ConfigError, SparknormError, TrainingError
 from sparknorm.files import PathLike, located, write_atomically
+from sparknorm.nn.tables.encoder import CodeEncoder, TableEncoder
 from sparknorm.optim.fitting.settings import FitSettings, Position
 
 T = TypeVar("T")
@@ -142,10 +144,7 @@ class Checkpoint:
         # Compared as objects, so that fields added since the file was written take their defaults.
         theirs, mine = FitSettings.parse(header["settings"]), self._settings
         same = {name: getattr(theirs, name) == getattr(mine, name) for name in _DEFINING_SETTINGS}
-        weights = {
-            k.removeprefix("module/"): v for k, v in stored.items() if k.startswith("module/")
-        }
-        module = tree.unflatten(header["module"], weights, self._classes)
+        module = _stored_module(header, stored, self._classes)
         same["the layers"] = _structure(module) == _structure(self._initial)
         same["the initial weights (see sparknorm.seed)"] = (
             header["initial_weights"] == self._header["initial_weights"]
@@ -158,6 +157,35 @@ class Checkpoint:
             else position.step <= total
         )
         return [name for name, equal in same.items() if not equal]
+
+
+def encoder_in_format_2(
+    folder: str | None, encoder: TableEncoder, columns: set[str]
+) -> CodeEncoder | None:
+    """The encoder in the folder's checkpoint, if that has format 2 and began as `encoder` does.
+
+    Such a fit goes on with its own codings, since the rules that choose them have changed.
+    """
+    try:
+        content = b"" if folder is None else (located(folder) / FILE_NAME).read_bytes()
+        with tensor_file.parsed("checkpoint", content, folder) as (header, stored):
+            net = _stored_module(header, stored, None)
+    except (SparknormError, OSError):
+        return None  # There is none, or the fit will say what is wrong with it.
+    choices = operator.attrgetter("treatments", "bins", "dim", "min_count", "max_categories")
+    for layer in net.modules().values() if header["format"] == 2 else ():
+        if isinstance(layer, CodeEncoder) and choices(layer) == choices(encoder):
+            seen = {coding.column for coding in layer.codings} | set(layer.left_out)
+            return layer if seen == columns else None
+    return None
+
+
+def _stored_module(
+    header: dict[str, Any], stored: dict[str, Array], classes: tree.Classes | None
+) -> Module:
+    weights = {k.removeprefix("module/"): v for k, v in stored.items() if k.startswith("module/")}
+    module: Module = tree.unflatten(header["module"], weights, classes)
+    return module
 
 
 def or_as_stored(fit_stand_in: Callable[[], T], fit_whole: Callable[[], T]) -> T:

@@ -19,14 +19,14 @@ _FEWEST_STEPS = 200
 _RATE, _DECAY_OF_A_FIT = 3e-3, 5.0
 
 
-class Recipe(NamedTuple):
+class DefaultNet(NamedTuple):
     """The default net, and the fields of `FitSettings` that go with it."""
 
     net: nn.Sequential
     options: dict[str, Any]
 
 
-def recipe_for(encoder: nn.TableEncoder, outputs: int, *, classifies: bool) -> Recipe:
+def default_net(encoder: nn.TableEncoder, outputs: int, *, classifies: bool) -> DefaultNet:
     """Two batch-norm layers after a fitted `encoder`. A fit draws their weights from its seed.
 
     Labels are noisier than quantities, so a classifier gets more dropout and fewer steps.
@@ -39,7 +39,7 @@ def recipe_for(encoder: nn.TableEncoder, outputs: int, *, classifies: bool) -> R
         layers += [nn.Linear(None, width, bias=False), nn.BatchNorm(None), nn.ReLU()]
         layers += [nn.Dropout(rate)] if rate else []
     net = nn.Sequential(*layers, nn.Linear(None, outputs))
-    return Recipe(net, _options(rows, 1500 if classifies and outputs <= 2 else 3600))
+    return DefaultNet(net, _options(rows, 1500 if classifies and outputs <= 2 else 3600))
 
 
 def _options(rows: int, wanted_steps: int) -> dict[str, Any]:
@@ -68,7 +68,8 @@ class TargetScale:
         is_varied = deviation > 0
         fits = (np.abs(mean) < 1e3 * deviation) & (deviation > 1e-30) & (deviation < 1e30)
         self._dtype = np.float32 if fits[is_varied].all() and is_varied.any() else np.float64
-        self.mean, self._deviation = mean.astype(self._dtype), deviation.astype(self._dtype)
+        self.mean: Array = mean.astype(self._dtype)
+        self._deviation = deviation.astype(self._dtype)
         self.divisor = np.where(is_varied, self._deviation, 1)
 
     def restoring(self, net: nn.Sequential) -> nn.Sequential:

@@ -1,7 +1,9 @@
 """What a fit is asked to do, and how far it has come."""
 
 import dataclasses
+import inspect
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +17,8 @@ History = list[dict[str, float]]
 _COUNT = checks.integer(1)
 
 
-def _option(check: checks.Check, doc: str, default: object = dataclasses.MISSING) -> Any:
+def option(check: checks.Check, doc: str, default: object = dataclasses.MISSING) -> Any:
+    """A field of a `Record` that users set as an argument, a Spark param or a job file's key."""
     check = checks.optional(check) if default is None else check
     return field(default=default, metadata={"check": check, "doc": doc})
 
@@ -32,36 +35,36 @@ class FitSettings(Record):
     job file's `[train]` table.
     """
 
-    optimizer: Optimizer = _option(
-        Optimizer.parse, "an optimizer from sparknorm.optim; on Spark, Adam() by default"
+    optimizer: Optimizer = option(
+        Optimizer.parse, "an optimizer from sparknorm.optim; Adam() by default"
     )
-    criterion: Criterion = _option(Criterion.parse, "the loss")
-    batch_size: int = _option(_COUNT, "rows in a batch, over all workers together", 128)
-    max_epochs: int = _option(_COUNT, "passes over the data", 10)
-    max_steps: int | None = _option(
+    criterion: Criterion = option(Criterion.parse, "the loss")
+    batch_size: int = option(_COUNT, "rows in a batch, over all workers together", 128)
+    max_epochs: int = option(_COUNT, "passes over the data", 10)
+    max_steps: int | None = option(
         _COUNT, "stop after this many batches, if that comes first", None
     )
-    seed: int = _option(checks.integer(), "decides the batches and the dropout masks", 0)
-    precise_statistics: bool = _option(
+    seed: int = option(checks.integer(), "decides the batches and the dropout masks", 0)
+    precise_statistics: bool = option(
         checks.flag,
         "end with the exact statistics of the training rows in place of the moving averages",
         False,
     )
-    patience: int | None = _option(
+    patience: int | None = option(
         _COUNT,
         "with validation rows, stop after this many epochs without a lower validation loss and "
         "keep the best weights",
         None,
     )
-    validation_fraction: float | None = _option(
+    validation_fraction: float | None = option(
         checks.number(0, 1, below=True),
         "the share of the rows to validate on, which a hash of their content chooses",
         None,
     )
-    checkpoint_dir: str | None = _option(
+    checkpoint_dir: str | None = option(
         _folder, "a URI, or a folder that all workers mount; a fit resumes from it", None
     )
-    checkpoint_interval: int | None = _option(
+    checkpoint_interval: int | None = option(
         _COUNT, "steps between checkpoints, besides each epoch's", None
     )
 
@@ -73,15 +76,15 @@ class Resources(Record):
     Each field becomes a param of the Spark estimators, and a key of a job file's `[train]` table.
     """
 
-    num_workers: int = _option(_COUNT, "tasks that train together; the model ignores it", 1)
-    max_restarts: int = _option(checks.integer(0), "times to resume after losing a worker", 2)
-    memory_budget_mb: float = _option(
+    num_workers: int = option(_COUNT, "tasks that train together; the model ignores it", 1)
+    max_restarts: int = option(checks.integer(0), "times to resume after losing a worker", 2)
+    memory_budget_mb: float = option(
         checks.number(0), "MiB of rows that a worker holds; the rest go to disk", 1024.0
     )
-    timeout: float = _option(
+    timeout: float = option(
         checks.number(0, 2e6, above=True), "seconds to wait for another worker", 300.0
     )
-    worker_wait: float = _option(
+    worker_wait: float = option(
         checks.number(0, 2e6, above=True),
         "under dynamic allocation, seconds to wait for all workers before training on fewer",
         120.0,
@@ -93,8 +96,8 @@ class Option(NamedTuple):
 
     check: checks.Check
     doc: str
-    default: Any
-    annotation: Any
+    default: object = None
+    annotation: object = inspect.Parameter.empty
 
 
 def options_of(*records: type[Record]) -> dict[str, Option]:
@@ -103,6 +106,21 @@ def options_of(*records: type[Record]) -> dict[str, Option]:
         for record in records
         for each in dataclasses.fields(record)
     }
+
+
+def show_options(
+    function: Callable[..., object], options: Mapping[str, Option], **shown: Any
+) -> None:
+    """List `options` in place of the function's `**options`, where editors and `help` look."""
+    signature = inspect.signature(function)
+    parameters = list(signature.parameters.values())[:-1]
+    for name, each in options.items():
+        default = inspect.Parameter.empty if each.default is dataclasses.MISSING else each.default
+        parameter = inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=each.annotation
+        )
+        parameters.append(parameter.replace(**shown))
+    vars(function)["__signature__"] = signature.replace(parameters=parameters)
 
 
 def param_name(option: str) -> str:

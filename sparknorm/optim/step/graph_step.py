@@ -12,9 +12,16 @@ import numpy as np
 from sparknorm import kernels
 from sparknorm.arrays import Array
 from sparknorm.collective import Collective
-from sparknorm.core.context import Context, Pullback, Value, applied, arrays_in, unread_gradient
+from sparknorm.core.context import (
+    Context,
+    Pullback,
+    Runnable,
+    Value,
+    applied,
+    arrays_in,
+    unread_gradient,
+)
 from sparknorm.core.graph import OperationGraph
-from sparknorm.core.module import Module
 from sparknorm.nn import Criterion
 from sparknorm.optim.step.buffers import FlatBuffers
 from sparknorm.optim.step.compiled.chain import only_chain, with_chains
@@ -110,20 +117,20 @@ class _StepContext(Context):
         self._uses: dict[tuple[int, str], int] = {}
         self._constants = {id(array): array for array in arrays_in(batch.x)}
 
-    def call(self, module: Module, x: Value) -> tuple[Value, Pullback]:
+    def call(self, module: Runnable, x: Value) -> tuple[Value, Pullback]:
         y, pullback = applied(module, x, self)
         if id(module) in self._learners or self.wants_gradient(x):
             return y, pullback
         self._constants.update((id(array), array) for array in arrays_in(y))
         return y, lambda g: unread_gradient(x)
 
-    def _next_gradient(self, module: Module, name: str) -> tuple[Array, bool]:
+    def _next_gradient(self, module: Runnable, name: str) -> tuple[Array, bool]:
         """Where this use of a parameter puts its gradient, and whether that still holds zeros."""
         by_use, key = self._buffers.gradients_by_use(module, name), (id(module), name)
         use = self._uses[key] = self._uses.get(key, -1) + 1
         return by_use[min(use, len(by_use) - 1)], use < len(by_use)
 
-    def accumulate(self, module: Module, name: str, gradient: Array) -> None:
+    def accumulate(self, module: Runnable, name: str, gradient: Array) -> None:
         if name in module.row_parameters:  # From a layer that ties its weights to this table.
             self.accumulate_rows(module, name, np.arange(len(gradient)), gradient)
         elif not module.frozen:
@@ -131,7 +138,7 @@ class _StepContext(Context):
             total += gradient
 
     def accumulate_in_place(
-        self, module: Module, name: str, write: Callable[[Array], object]
+        self, module: Runnable, name: str, write: Callable[[Array], object]
     ) -> None:
         if name in module.row_parameters:
             super().accumulate_in_place(module, name, write)
@@ -142,16 +149,16 @@ class _StepContext(Context):
             if not is_fresh:
                 total += gradient
 
-    def accumulate_rows(self, module: Module, name: str, ids: Array, gradients: Array) -> None:
+    def accumulate_rows(self, module: Runnable, name: str, ids: Array, gradients: Array) -> None:
         if name not in module.row_parameters:
             super().accumulate_rows(module, name, ids, gradients)
         elif not module.frozen:
             self._buffers.tables[id(module), name].add(ids, gradients)
 
-    def is_training(self, module: Module) -> bool:
+    def is_training(self, module: Runnable) -> bool:
         return True
 
-    def uses_batch_statistics(self, module: Module, use_global_stats: bool | None) -> bool:
+    def uses_batch_statistics(self, module: Runnable, use_global_stats: bool | None) -> bool:
         # A frozen layer must train as it will predict, since its statistics will not follow.
         return not (module.frozen if use_global_stats is None else use_global_stats)
 

@@ -1,105 +1,57 @@
 """Matching a net's inputs with the columns of a DataFrame."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial, reduce
 from operator import and_
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import types as st
 
-from sparknorm.core import checks
 from sparknorm.core.context import Value, arrays_in
-from sparknorm.core.inference import require_sizes
 from sparknorm.core.module import Module
 from sparknorm.core.signature import FLOAT, INTEGER, TensorType
-from sparknorm.core.type_inference import named_inputs, sized, unsized_layers
-from sparknorm.errors import ConfigError, DataError, SchemaError
+from sparknorm.core.type_inference import sized, table_columns, unsized_layers
+from sparknorm.errors import DataError, SchemaError
+from sparknorm.frames.inputs import Inputs, float_type_of, require_columns
 from sparknorm.frames.reader import ColumnSpec
 from sparknorm.frames.typed_readers import TEXT_FOR_INTEGERS, reader_for
-from sparknorm.nn.tables.encoder import encoder_of
-from sparknorm.spark.columns.images import ImageOptions
-from sparknorm.spark.columns.sources import Source, column_names, element_of, type_of
+from sparknorm.spark.columns.sources import Source, element_of, type_of
 from sparknorm.spark.columns.tables import table_source
 from sparknorm.spark.platform.remote_errors import plain_errors
 from sparknorm.spark.platform.shipping import ship
 
-# One column or a list of scalar columns, or such for each input of a net, by its name.
-Columns: TypeAlias = str | Sequence[str] | Mapping[str, str | Sequence[str]]
-
-
-def input_map(value: object) -> object:
-    """The check of an `inputMap`."""
-    checked = checks.mapping(column_names)(value)
-    return {name: names[0] if len(names) == 1 else list(names) for name, names in checked.items()}
-
 
 def source_for(
-    module: Module,
-    df: DataFrame,
-    columns: Columns,
-    shape: Sequence[int] | None = None,
-    image: ImageOptions | None = None,
-    handle_invalid: str = "error",
-    dtype: type[np.floating] | None = None,
+    module: Module, df: DataFrame, inputs: Inputs, dtype: type[np.floating] | None = None
 ) -> Source:
-    """The columns that feed `module`, each checked against the type that it takes there.
-
-    A TableEncoder knows the names of its own.
-    """
-    if (encoder := encoder_of(module)) is not None:
-        require_sizes(encoder)
-        return table_source(df, encoder.columns, dtype or float_type_of(module))
-    wanted = wanted_inputs(module, columns if isinstance(columns, Mapping) else None)
-    given = [columns[name] for name in wanted] if isinstance(columns, Mapping) else [columns]
-    for names, kind in zip(given, wanted.values(), strict=True):
-        if kind.kind == INTEGER:
-            _refuse_text(df, names)
-    if not module.takes_several:
-        (kind,) = wanted.values()
-        # Integers have no float type of their own to pass on to the output.
-        dtype = dtype or (None if kind.kind == FLOAT else float_type_of(module))
-        return Source.of(df, given[0], shape, image, handle_invalid, dtype, kind)
-    if shape is not None:
-        raise ConfigError(
-            f"{module.label} has several inputs, so give their shapes in its input_types, "
-            "not as inputShape"
+    """The columns that feed `module`, each checked against the type that it takes there."""
+    own = table_columns(module)
+    if own is not None:
+        require_columns(module, own)
+        table = table_source(df, own, dtype or float_type_of(module))
+        return replace(table, spec=replace(table.spec, strict=inputs.handle_invalid == "error"))
+    parts = []
+    for names, wanted in inputs.by_input(module):
+        kinds = [type_of(df, name) for name in names]
+        for name, kind in zip(names, kinds, strict=True):
+            if wanted.kind == INTEGER and isinstance(element_of(kind)[0], st.StringType):
+                raise SchemaError(f"column {name!r} {TEXT_FOR_INTEGERS}")
+        if wanted.kind != FLOAT and not module.takes_several:
+            # Integers have no float type of their own to pass on to the output.
+            dtype = dtype or float_type_of(module)
+        image = inputs.image_for(module, wanted, isinstance(kinds[0], st.BinaryType))
+        parts.append(
+            Source.of(df, names, inputs.shape, image, inputs.handle_invalid, dtype, wanted)
         )
-    parts = [
-        Source.of(df, names, None, _for_files(image, df, names, kind), handle_invalid, dtype, kind)
-        for names, kind in zip(given, wanted.values(), strict=True)
-    ]
+    if not module.takes_several:
+        return parts[0]
     floats = [part.spec.dtype or np.float64 for part in parts if part.spec.kind == FLOAT]
     return Source.together(parts, np.result_type(*floats or [float_type_of(module)]).type)
-
-
-def _refuse_text(df: DataFrame, names: str | Sequence[str]) -> None:
-    for name in checks.checked("input", "columns", column_names, names):
-        if isinstance(element_of(type_of(df, name))[0], st.StringType):
-            raise SchemaError(f"column {name!r} {TEXT_FOR_INTEGERS}")
-
-
-def wanted_inputs(module: Module, mapped: Mapping[str, object] | None) -> dict[str, TensorType]:
-    """The type of each input, by name and in order. `mapped` must have exactly those names."""
-    if mapped is None:
-        if module.takes_several:
-            known = ", ".join(module.input_names or ()) or "under any names"
-            raise ConfigError(
-                f"{module.label} takes several inputs, so set inputMap to a column for each "
-                f"({known})"
-            )
-        return named_inputs(module)
-    names = module.input_names or (tuple(mapped) if module.takes_several else tuple(mapped)[:1])
-    if set(names) != set(mapped) or not names:
-        raise ConfigError(
-            f"inputMap names the inputs {', '.join(mapped)}, but {module.label} has "
-            f"{', '.join(names) if module.input_names else 'one input'}"
-        )
-    return named_inputs(module, dict.fromkeys(names))
 
 
 def sized_by_table(module: Module, df: DataFrame, source: Source) -> Module:
@@ -132,17 +84,3 @@ def _described_rows(spec: ColumnSpec, batches: Iterator[Any]) -> Iterator[Any]:
         x = reader_for(replace(spec, keeps_invalid_cells=True)).read(batch.column(0)).x
         types = json.dumps([TensorType.of(part).to_json() for part in arrays_in(x)])
         yield pa.record_batch([pa.array([types])], ["types"])
-
-
-def float_type_of(module: Module) -> type[np.floating]:
-    """The widest float type among the parameters, or float32."""
-    return np.result_type(np.float32, *{p.dtype for p in module.parameters().values()}).type
-
-
-def _for_files(
-    image: ImageOptions | None, df: DataFrame, names: str | Sequence[str], wanted: TensorType
-) -> ImageOptions | None:
-    """Among several inputs, image options apply to each binary column that must give floats."""
-    first = names if isinstance(names, str) else names[0]
-    is_file = wanted.kind == FLOAT and isinstance(type_of(df, first), st.BinaryType)
-    return image if is_file else None

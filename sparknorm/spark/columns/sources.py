@@ -16,12 +16,12 @@ from pyspark.sql import types as st
 
 from sparknorm.arrays import Shape
 from sparknorm.core import checks
-from sparknorm.core.context import Value, arrays_in, map_arrays
+from sparknorm.core.context import Value
 from sparknorm.core.module import Module
 from sparknorm.core.signature import BYTES, FLOAT, INTEGER, TEXT, TensorType
-from sparknorm.core.tracing import trace
-from sparknorm.core.type_inference import output_types
+from sparknorm.core.type_inference import probe
 from sparknorm.errors import ConfigError, SchemaError, ShapeError, SparknormWarning
+from sparknorm.frames.inputs import ANY_FLOATS, column_names, column_spec, joint_spec
 from sparknorm.frames.outputs import VECTOR
 from sparknorm.frames.reader import ColumnSpec
 from sparknorm.spark.columns.images import ImageOptions
@@ -29,17 +29,8 @@ from sparknorm.spark.parquet.fetching import fetch
 from sparknorm.spark.parquet.scan import LocatedColumn, locate_column
 from sparknorm.spark.platform import internals
 
-HANDLE_INVALID = checks.one_of("error", "skip", "keep")
-IMAGE = checks.optional(ImageOptions.parse)
-ANY_FLOATS = TensorType()
-
 _NARROW = (st.FloatType, st.ShortType, st.ByteType, st.BooleanType)
 _LARGEST_SAFE_BATCH = 256 << 20
-
-
-def column_names(value: object) -> object:
-    """The check of one column's name, or of a list of names."""
-    return checks.sequence(checks.text)([value] if isinstance(value, str) else value)
 
 
 def quoted(name: str) -> Column:
@@ -227,41 +218,10 @@ class Source:
 
         It follows from the types alone, and raises their errors before any job.
         """
-        inputs = self.input_types
         try:
-            outputs = output_types(trace(module, inputs), inputs)
+            return probe(module, self.input_types)
         except ShapeError as error:
             raise SchemaError(f"{self.spec.label}: {error}") from None
-        if any(kind.shape is None for kind in arrays_in(outputs)):
-            return None
-        return map_arrays(TensorType.no_rows, outputs)
-
-
-def column_spec(
-    names: Sequence[str],
-    shape: Sequence[int] | None,
-    image: ImageOptions | None,
-    handle_invalid: str,
-    dtype: type[np.floating] | None = None,
-    wanted: TensorType = ANY_FLOATS,
-) -> ColumnSpec:
-    """Check the user's options for an input, and gather them for the reader."""
-    image = checks.checked("input", "image", IMAGE, image)
-    checked_shape = checks.checked("input", "the shape", checks.row_shape, shape) or (
-        image and image.shape
-    )
-    strict = checks.checked("input", "handleInvalid", HANDLE_INVALID, handle_invalid) == "error"
-    if not checked_shape and wanted.shape and not wanted.varies:
-        checked_shape = wanted.batch_shape[1:]
-    varies = wanted.varies and not checked_shape
-    return ColumnSpec(
-        tuple(names), checked_shape or None, image, strict, dtype, kind=wanted.kind, varies=varies
-    )
-
-
-def joint_spec(parts: Sequence[ColumnSpec], dtype: type[np.floating] | None = None) -> ColumnSpec:
-    names = tuple(name for part in parts for name in part.names)
-    return ColumnSpec(names, strict=parts[0].strict, dtype=dtype, parts=tuple(parts))
 
 
 def as_one_column(columns: Sequence[Column], *, as_struct: bool = False) -> Column:

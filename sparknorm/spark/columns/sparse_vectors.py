@@ -9,11 +9,8 @@ from pyspark.sql import functions as sf
 from sparknorm.core.module import Module
 from sparknorm.core.signature import FLOAT, TensorType
 from sparknorm.core.type_inference import sized
-from sparknorm.nn.layers.sparse_linear import first_linear, taking_entries
+from sparknorm.nn.layers.sparse_linear import WIDEST_DENSE, first_linear, taking_entries
 from sparknorm.spark.columns.sources import Source
-
-# Narrower Vectors cost little when dense. Changing this changes the order of a fit's rows.
-WIDEST_DENSE = 16_384
 
 
 def kept_sparse(net: Module, source: Source) -> tuple[Module, Source]:

@@ -45,7 +45,7 @@ def table_source(
     columns, types = zip(*(find(df, name) for name in names), strict=True)
     for name, kind in zip(names, types, strict=True):
         element, depth = element_of(kind)
-        usable = (*_TEXTS, *_TIMES) if depth else (*_TEXTS, *_TIMES, VectorUDT)
+        usable = (*_TEXTS, *_TIMES) if depth else (*_TEXTS, *_TIMES, VectorUDT, st.BinaryType)
         if not (is_number(element) or isinstance(element, usable)):
             remedy = "select its fields" if isinstance(kind, st.StructType) else "convert it"
             raise SchemaError(
@@ -53,14 +53,6 @@ def table_source(
                 f"use; {remedy}, or leave it out of the features"
             )
     return _TableSource(ColumnSpec(tuple(names), dtype=dtype, kind=TABLE), columns, types)
-
-
-def is_assembled(df: DataFrame) -> bool:
-    """Whether a stage such as VectorAssembler has gathered the features in the column "features".
-
-    The other columns are then what it was made from, and often a text form of the label.
-    """
-    return any("attrs" in f.metadata.get("ml_attr", {}) for f in df.schema if f.name == "features")
 
 
 def _as_sent(column: Column, kind: st.DataType) -> Column:

@@ -3,9 +3,7 @@
 from pyspark.sql import DataFrame
 
 from sparknorm.errors import ConfigError
-from sparknorm.spark.platform.internals import classic_context, is_dataframe, spark_version
-
-__all__ = ["checked_dataframe", "classic_context", "spark_version"]
+from sparknorm.spark.platform.internals import is_dataframe
 
 
 def checked_dataframe(value: DataFrame, caller: str) -> DataFrame:

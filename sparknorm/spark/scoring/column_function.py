@@ -16,6 +16,8 @@ from sparknorm.core.module import Module
 from sparknorm.core.signature import INTEGER, TABLE, TensorType
 from sparknorm.core.type_inference import named_inputs
 from sparknorm.errors import ConfigError, SchemaError
+from sparknorm.frames.inputs import column_spec, joint_spec
+from sparknorm.frames.nets import checked_module, output_kinds, output_sizes
 from sparknorm.frames.outputs import TENSOR_TYPES, VECTOR, Output, column_type
 from sparknorm.frames.reader import ColumnSpec
 from sparknorm.frames.scorer import Scorer, chosen_engine, column_per_tensor
@@ -24,10 +26,9 @@ from sparknorm.frames.typed_readers import as_sent
 from sparknorm.spark.columns.for_pandas import packed_without_schema
 from sparknorm.spark.columns.images import ImageOptions
 from sparknorm.spark.columns.outputs import as_struct, with_size
-from sparknorm.spark.columns.sources import as_one_column, column_spec, joint_spec
+from sparknorm.spark.columns.sources import as_one_column
 from sparknorm.spark.platform import internals
 from sparknorm.spark.scoring import udfs
-from sparknorm.spark.scoring.nets import checked_module, output_kinds, output_sizes
 
 # What `spark.udf.register` reads of a UDF.
 _UDF_ATTRIBUTES = ("asNondeterministic", "deterministic", "evalType", "func", "returnType")

@@ -18,8 +18,8 @@ from sparknorm.core.inference import plan_of
 from sparknorm.core.module import Module
 from sparknorm.core.signature import FLOAT, TensorType
 from sparknorm.core.tracing import trace
+from sparknorm.errors import invalid_message
 from sparknorm.frames.outputs import TENSOR_TYPES, Output
-from sparknorm.frames.reader import invalid_message
 from sparknorm.frames.scorer import ColumnPerValue, Scorer, column_per_tensor
 from sparknorm.kernels.affine import Affine
 from sparknorm.kernels.norms import Norm

@@ -16,6 +16,7 @@ from pyspark import TaskContext
 
 from sparknorm.errors import ConfigError
 from sparknorm.frames.scorer import Scorer
+from sparknorm.frames.streaming import scored_tiles
 from sparknorm.spark.parquet.checksums import write_checksums
 from sparknorm.spark.parquet.fetching import RowFetcher
 from sparknorm.spark.parquet.files import StoredColumn
@@ -75,7 +76,7 @@ class PartWriter:
                 yield rows[self.input_key]
 
         # A tile never has rows of two inputs.
-        for outputs in self.scorer.stream(inputs()):
+        for outputs in scored_tiles(self.scorer, inputs()):
             count, rows = len(outputs[0]), waiting.popleft()
             if count < len(rows[self.input_key]):
                 waiting.appendleft({key: array.slice(count) for key, array in rows.items()})

@@ -1,68 +1,100 @@
 """Adding a module's output to a DataFrame."""
 
-import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from pyspark.sql import DataFrame
+from pyspark.sql import functions as sf
 
 from sparknorm.core.context import Value
 from sparknorm.core.inference import require_sizes
 from sparknorm.core.module import Module
 from sparknorm.core.signature import TensorType
-from sparknorm.errors import ConfigError, SchemaError, ShapeError, SparknormWarning
-from sparknorm.frames.outputs import VECTOR, Output, column_type
+from sparknorm.errors import ConfigError, SchemaError, ShapeError
+from sparknorm.frames import nets
+from sparknorm.frames.inputs import float_type_of
+from sparknorm.frames.outputs import VECTOR, Output
 from sparknorm.frames.scorer import (
     ONNXRUNTIME,
     ColumnPerValue,
     Head,
     Scorer,
     chosen_engine,
-    column_per_tensor,
 )
+from sparknorm.models.model import Model
+from sparknorm.models.tasks import SCRATCH, Arrival, Classification, FeatureExtraction, Task
+from sparknorm.nn.criteria.classification import class_names_of
+from sparknorm.nn.criteria.predictions import are_named
+from sparknorm.optim.fitting.labels import Label
+from sparknorm.spark.columns.inputs import source_for
+from sparknorm.spark.columns.labels import by_class, label_index
 from sparknorm.spark.columns.outputs import as_struct, with_sizes
-from sparknorm.spark.columns.sources import Source, element_of, matching
+from sparknorm.spark.columns.sources import Source, element_of, matching, quoted
 from sparknorm.spark.columns.sparse_vectors import kept_sparse
-from sparknorm.spark.scoring import nets, routes
+from sparknorm.spark.scoring import routes
 from sparknorm.spark.scoring.origins import ORIGINS, Origin
+
+
+def predictions(df: DataFrame, model: Model, route: str, engine: str | None) -> DataFrame:
+    """`df` with the columns that `model.predict` adds to a frame. It starts no job."""
+    net, task = model.module, model.task
+    source = source_for(
+        net, df, model.inputs, float_type_of(net) if task.reads_as_trained else None
+    )
+    skip = model.inputs.handle_invalid == "skip"
+    scored = transform(df, net, source, task, skip=skip, route=route, engine=engine)
+    classes = class_names_of(net)
+    if isinstance(task, FeatureExtraction) and task.top_k:
+        return _with_top_classes(scored, task.output_col, classes)
+    if isinstance(task, Classification) and classes is not None and are_named(classes):
+        return _with_class_names(scored, task, classes)
+    return scored
 
 
 def transform(
     df: DataFrame,
     module: Module,
     source: Source,
-    output: str | Sequence[str],
+    task: Task,
     *,
-    output_type: str | None,
     skip: bool,
     route: str,
     engine: str | None,
 ) -> DataFrame:
-    """Add the column `output`, or with a list of names one scalar column for each value."""
-    head: Head
-    types = nets.output_kinds(module, [*_possible_types(df, module, source), source.input_types])
-    if isinstance(output, str):
-        kind = output_type or source.output_kind
-        kind = f"array<{source.number_type}>" if kind == "array" else kind
-        outputs = [Output(name, column_type(given, kind)) for name, given in types.items()]
-        if len(outputs) == 1:
-            outputs = [outputs[0]._replace(name=output)]
-        head, struct = column_per_tensor, output if len(outputs) > 1 else None
-    elif len(types) > 1:
-        raise ConfigError(
-            f"{module.label} has several outputs, which need outputCol, not outputCols"
-        )
-    else:
-        (given,) = types.values()
-        outputs = [
-            Output(name, column_type(given.reshaped((0,)), source.number_type)) for name in output
-        ]
-        head, struct = ColumnPerValue(len(outputs)), None
-        if source.is_scalar and not source.spec.strict and not skip:
-            source = _keeping_good_values(df, module, source, output)
+    """Add the columns that the task decodes from the module's output."""
+    types = [source.input_types]
+    if isinstance(task, FeatureExtraction):
+        types = [*_possible_types(df, module, source), *types]
+    arrival = Arrival(types, source.number_type, source.output_kind == VECTOR)
+    outputs, head, struct = task.decoding(module, arrival)
+    if isinstance(head, ColumnPerValue) and source.is_scalar and not (source.spec.strict or skip):
+        source = _keeping_good_values(df, module, source, [output.name for output in outputs])
     return add_columns(
         df, module, source, outputs, head, skip=skip, route=route, engine=engine, struct=struct
     )
+
+
+def _with_top_classes(df: DataFrame, name: str, classes: Sequence[Label] | None) -> DataFrame:
+    """Turn a struct of two arrays into an array of (label, probability)."""
+    both = quoted(name)
+    labels = both["index"]
+    if classes is not None and len(classes) > 1:
+        labels = sf.transform(labels, lambda index: by_class(classes, index))
+    pairs = sf.arrays_zip(labels.alias("label"), both["probability"].alias("probability"))
+    return df.withColumn(name, pairs)
+
+
+def _with_class_names(df: DataFrame, task: Classification, classes: Sequence[Label]) -> DataFrame:
+    added = {task.predicted_label_col: by_class(classes, quoted(task.prediction_col or SCRATCH))}
+    with suppress(SchemaError):  # New rows have no label.
+        added[task.label_index_col] = label_index(df, task.label_col, classes)
+    added.pop("", None)
+    for name in added:
+        if matching(df, name):
+            raise SchemaError(f"the output column {name!r} already exists")
+    named = df.select("*", *(column.alias(name) for name, column in added.items()))
+    return named if task.prediction_col else named.drop(SCRATCH)
 
 
 def add_columns(
@@ -109,15 +141,13 @@ def add_columns(
 def _keeping_good_values(
     df: DataFrame, module: Module, source: Source, output_names: Sequence[str]
 ) -> Source:
-    """For `keep` with scalar outputs: lose only the invalid cell, or warn that more is lost."""
+    """For `keep` with scalar outputs: lose only the invalid cell, or refuse to lose inputs."""
     if nets.works_column_by_column(module):
         return replace(source, spec=replace(source.spec, keeps_invalid_cells=True))
     if len(source.columns) > 1 and any(matching(df, name) for name in output_names):
-        warnings.warn(
-            f"{module.label} may mix its columns, so one invalid value makes all the outputs of "
-            "its row null, and they replace inputs; to keep those, give outputCols new names",
-            SparknormWarning,
-            stacklevel=2,
+        raise ConfigError(
+            f"{module.label} may mix its columns, so one invalid value would make all the outputs "
+            "of its row null, and they replace inputs; give outputCols new names"
         )
     return source
 

@@ -9,14 +9,15 @@ from pyspark.sql import DataFrame
 from sparknorm.core import checks
 from sparknorm.core.module import Module
 from sparknorm.errors import DataError
+from sparknorm.frames.inputs import Columns, Inputs
+from sparknorm.frames.nets import checked_module
 from sparknorm.frames.reader import ColumnSpec
 from sparknorm.frames.scorer import column_in_shape_errors
 from sparknorm.frames.typed_readers import reader_for
 from sparknorm.nn.norms import statistics
 from sparknorm.spark.columns.images import ImageOptions
-from sparknorm.spark.columns.inputs import Columns, sized_by_table, source_for
+from sparknorm.spark.columns.inputs import sized_by_table, source_for
 from sparknorm.spark.platform.session import checked_dataframe
-from sparknorm.spark.scoring.nets import checked_module
 from sparknorm.spark.scoring.routes import ROUTE, Batches, Rows, choose_rows
 from sparknorm.spark.statistics.aggregation import Codec, aggregate, check_heap
 from sparknorm.summaries.exact import ExactMoments
@@ -57,7 +58,10 @@ def fit_statistics(
     checks.checked("fit_statistics", "route", ROUTE, route)
     if checked_dataframe(df, "fit_statistics").isStreaming:
         raise DataError("statistics need a DataFrame with an end, not a stream")
-    source = source_for(checked_module(module), df, columns, input_shape, image, handle_invalid)
+    inputs = Inputs(
+        columns, None if input_shape is None else tuple(input_shape), image, handle_invalid
+    )
+    source = source_for(checked_module(module), df, inputs)
     module = sized_by_table(module, df, source)
     source.probe(module)
     features = sum(layer.num_features for layer in statistics.fitted_layers(module).values())

@@ -9,7 +9,6 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sf
 
 from sparknorm.errors import SchemaError
-from sparknorm.frames.drift import BIN_COLUMNS as BIN_COLUMNS
 from sparknorm.frames.drift import BIN_SCHEMA, DRIFT_SCHEMA, report_arrays
 from sparknorm.nn.norms.column_scaler import ColumnScaler
 from sparknorm.spark.columns import groups

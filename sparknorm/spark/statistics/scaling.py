@@ -14,6 +14,7 @@ from pyspark.sql import functions as sf
 
 from sparknorm.errors import SchemaError
 from sparknorm.frames.outputs import Output
+from sparknorm.models.tasks import FeatureExtraction
 from sparknorm.nn.norms.column_scaler import ColumnScaler, unseen_message
 from sparknorm.spark.columns import groups
 from sparknorm.spark.columns.outputs import from_array, with_sizes
@@ -73,17 +74,9 @@ def scale(
         check_outputs(df, source, output, scaler.group_columns)
     is_plain = not (source.is_scalar or scaler.group_columns or inverse)
     if is_plain and isinstance(output, str) and route != "sql":
+        task = FeatureExtraction(output, output_type=output_type)
         module = scaler.without_groups()
-        return transform(
-            df,
-            module,
-            source,
-            output,
-            output_type=output_type,
-            skip=False,
-            route=route,
-            engine=None,
-        )
+        return transform(df, module, source, task, skip=False, route=route, engine=None)
     arithmetic = _Arithmetic(scaler, inverse)
     joined = df
     if scaler.group_columns:

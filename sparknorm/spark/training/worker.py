@@ -15,9 +15,9 @@ from sparknorm import kernels
 from sparknorm.arrays import Array
 from sparknorm.collective import ALONE, Collective
 from sparknorm.core.context import arrays_in, map_arrays
-from sparknorm.core.model_file import to_bytes
 from sparknorm.core.module import Module
 from sparknorm.core.signature import TensorType
+from sparknorm.core.tensor_file import model_bytes
 from sparknorm.core.type_inference import in_form_for
 from sparknorm.errors import DataError
 from sparknorm.frames.reader import ColumnSpec, Reader
@@ -125,7 +125,7 @@ class TrainingJob:
         """The history, any chosen criterion and warnings; then the model, unless `link` has it."""
         chosen = criterion.to_json() if self.task.chooses_criterion else None
         notes = json.dumps([result.history, chosen, alerts]).encode()
-        model = to_bytes(result.module)
+        model = model_bytes(result.module)
         if len(model) > MOST_BYTES_IN_RESULT and link is not None and link.hand_over(model):
             return [notes]
         view = memoryview(model)

@@ -9,7 +9,7 @@ from sparknorm import kernels, nn
 from sparknorm.core.context import Context, Pullback, Value
 from sparknorm.core.fields import transient
 from sparknorm.core.graph import Operation, OperationGraph
-from sparknorm.core.module import Module
+from sparknorm.core.layer import Layer
 from sparknorm.optim.step.buffers import FlatBuffers
 from sparknorm.optim.step.training_graph import BatchNormReLU, layer_uses
 
@@ -82,7 +82,7 @@ def only_chain(graph: OperationGraph) -> Chain | None:
     return None
 
 
-def _has_usual_form(layer: Module) -> bool:
+def _has_usual_form(layer: Layer) -> bool:
     if type(layer) is nn.BatchNorm:
         uses_batch = not (layer.frozen or layer.use_global_stats)
         return uses_batch and layer.channel_axis in (1, -1) and not layer.bias_corrected

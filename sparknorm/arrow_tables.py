@@ -1,16 +1,23 @@
-"""The values of a pandas column or a Python list as one Arrow array, without losing any."""
+"""Frames as Arrow, which is the one form in which sparknorm reads a table. No value is lost."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
+from sparknorm.arrays import is_frame
+from sparknorm.core import checks
 from sparknorm.errors import DataError, SchemaError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Columnar: TypeAlias = "pd.DataFrame | pa.Table | pa.RecordBatch | Mapping[str, Any]"
 
 TEXT = pa.large_string()
 VECTOR = pa.struct(
@@ -23,7 +30,59 @@ VECTOR = pa.struct(
 )
 
 
-def as_arrow(name: str, values: Any) -> pa.Array:
+def column_names(table: Columnar) -> list[str]:
+    if isinstance(table, pa.Table | pa.RecordBatch):
+        return list(table.schema.names)
+    if isinstance(table, Mapping) or is_frame(table):
+        return [str(name) for name in table]
+    raise DataError(
+        "a TableEncoder takes a pandas DataFrame, a pyarrow Table or a dict of columns, "
+        f"not {type(table).__name__}"
+    )
+
+
+def matching(names: Sequence[str], name: str) -> list[str]:
+    """The columns that `name` may mean: itself, or else those that differ only in case."""
+    exact = [own for own in names if own == name]
+    return exact or [own for own in names if own.lower() == name.lower()]
+
+
+def as_table(table: Columnar, wanted: Sequence[str] | None = None) -> pa.Table:
+    """All columns, or the `wanted` ones under those names."""
+    names = column_names(table) if wanted is None else list(wanted)
+    return pa.table(arrays_named(table, names), names)
+
+
+def arrays_named(table: Columnar, wanted: Sequence[str]) -> list[pa.Array]:
+    """The named columns, wherever they stand. A name that is absent may be in another case."""
+    names = column_names(table)
+    if isinstance(table, pa.Table | pa.RecordBatch):
+        stored = table.columns
+    else:
+        stored = [values for _, values in table.items()]
+    places: dict[str, list[int]] = {}
+    for place, name in enumerate(names):
+        places.setdefault(name.lower(), []).append(place)
+    found = []
+    for name in map(str, wanted):
+        loose = places.get(name.lower(), [])
+        # Where "a" and "A" are both wanted, neither can stand in for the other.
+        chosen = [at for at in loose if names[at] == name] or [
+            at for at in loose if names[at] not in wanted
+        ]
+        if not chosen:
+            raise SchemaError(f"there is no column {name!r}; {checks.suggestion(name, names)}")
+        if len(chosen) > 1:
+            spelt = " or ".join(sorted({repr(names[at]) for at in chosen}))
+            raise SchemaError(f"{len(chosen)} columns are named {spelt}")
+        found.append(_as_arrow(name, stored[chosen[0]]))
+    lengths = sorted({len(column) for column in found})
+    if len(lengths) > 1:
+        raise DataError(f"the columns have {lengths[0]} and {lengths[-1]} rows")
+    return found
+
+
+def _as_arrow(name: str, values: Any) -> pa.Array:
     if isinstance(values, str | bytes) or not hasattr(values, "__len__"):
         raise DataError(f"column {name!r} needs a value for each row; put one value in a list")
     if isinstance(values, pa.Array | pa.ChunkedArray):

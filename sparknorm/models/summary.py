@@ -1,10 +1,11 @@
 """A fitted model in a few lines, for people."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 from sparknorm import nn
 from sparknorm.core.tracing import trace
+from sparknorm.models.tasks import Classification, SupervisedTask, Task
+from sparknorm.nn.criteria.classification import class_names_of
 from sparknorm.nn.tables.encoder import encoder_of
 from sparknorm.optim.fitting.settings import History
 
@@ -12,11 +13,16 @@ _MOST_LISTED = 50
 _MOST_CLASSES_LISTED = 10
 
 
-def summary_of(label: str, net: nn.Module, classes: Sequence[Any] | None, history: History) -> str:
-    return "\n".join([_task(label, classes), *_columns(net), *_layers(net), *_training(history)])
+def summary_of(net: nn.Module, task: Task, history: History) -> str:
+    return "\n".join([_task(net, task), *_columns(net), *_layers(net), *_training(history)])
 
 
-def _task(label: str, classes: Sequence[Any] | None) -> str:
+def _task(net: nn.Module, task: Task) -> str:
+    if not isinstance(task, SupervisedTask):
+        return "Gives the output of its net"
+    label, classes = task.label_col, class_names_of(net)
+    if isinstance(task, Classification) and task.binary_classes:
+        classes = task.binary_classes
     if classes is None:
         return f"Predicts {label!r}"
     listed = ", ".join(map(repr, classes[:_MOST_CLASSES_LISTED]))

@@ -1,0 +1,139 @@
+"""An MLflow model that takes a frame of named columns, and gives one of predictions."""
+
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache, wraps
+from typing import IO, Any
+
+import pandas as pd
+import pyarrow as pa
+from mlflow.models import ModelSignature
+from mlflow.models import utils as enforcement
+from mlflow.pyfunc import scoring_server
+from mlflow.types import ColSpec, DataType, Schema
+from mlflow.types.schema import AnyType
+from mlflow.types.schema import Array as ArrayType
+
+from sparknorm.core.module import Module
+from sparknorm.frames.inputs import float_type_of
+from sparknorm.models.model import Model
+from sparknorm.models.stored import sized_regression
+from sparknorm.models.tasks import Classification, Regression
+
+_ORDER = ("predictedLabel", "prediction", "probability")
+_TYPES = {pa.int64(): DataType.long, pa.bool_(): DataType.boolean, pa.string(): DataType.string}
+
+
+class FramePyfunc:
+    """Gives a row for each row, in the columns of `_ORDER` whatever the model calls them."""
+
+    def __init__(self, model: Model) -> None:
+        task, inputs = model.task, model.inputs
+        if isinstance(task, Classification):
+            task = replace(
+                task,
+                prediction_col="prediction",
+                probability_col="probability",
+                predicted_label_col="predictedLabel",
+                raw_prediction_col="",
+                label_index_col="",
+            )
+        else:
+            criterion = task.criterion if isinstance(task, Regression) else None
+            task = sized_regression(Regression(criterion=criterion), model.module, inputs)
+        if inputs.handle_invalid == "skip":
+            inputs = replace(inputs, handle_invalid="keep")
+        self._model = replace(model, task=task, inputs=inputs)
+        spec = inputs.spec(model.module, float_type_of(model.module), lambda name: False)
+        self._columns = list(dict.fromkeys(spec.names))
+
+    def get_raw_model(self) -> Module:
+        return self._model.module
+
+    def signature(self) -> ModelSignature:
+        """Inputs may have any type.
+
+        MLflow would refuse integers for a double, a null among integers, and a date as text. The
+        model takes all of those, and checks the rest itself.
+        """
+        scored = self._model.predict(pa.table(dict.fromkeys(self._columns, pa.nulls(0))))
+        outputs = []
+        for name in filter(scored.column_names.__contains__, _ORDER):
+            kind = scored.schema.field(name).type
+            single = _TYPES.get(kind, DataType.double)
+            outputs.append(ColSpec(ArrayType(single) if pa.types.is_list(kind) else single, name))
+        inputs = [ColSpec(AnyType(), name) for name in self._columns]
+        return ModelSignature(Schema(inputs), Schema(outputs))
+
+    def predict(self, model_input: pd.DataFrame, params: object = None) -> pd.DataFrame:
+        model, zone = self._model, _zone_of_spark_udf()
+        if zone is not None:
+            known = model.inputs.time_zones
+            zones = dict.fromkeys(self._columns if known is None else known, zone)
+            model = replace(model, inputs=replace(model.inputs, time_zones=zones))
+        scored = model.predict(model_input)
+        is_classifier = isinstance(model.task, Classification)
+        added = scored[
+            [name for name in _ORDER if name in scored] if is_classifier else ["prediction"]
+        ]
+        # MLflow's server writes lists as JSON, but not arrays.
+        return added.map(lambda cell: cell.tolist() if hasattr(cell, "tolist") else cell)
+
+
+def _zone_of_spark_udf() -> str | None:
+    """In MLflow's `spark_udf`: the session's time zone, in which Spark hands over naive times.
+
+    Spark tells it only to its own worker loop, so it is read from that loop's variables.
+    """
+    for frame, _ in traceback.walk_stack(None) if "pyspark.taskcontext" in sys.modules else ():
+        if frame.f_globals.get("__package__", "") in ("pyspark", "pyspark.sql.pandas"):
+            own = frame.f_locals
+            zone = getattr(own.get("runner_conf"), "timezone", None)  # From Spark 4.2.
+            zone = zone or getattr(own.get("self"), "_timezone", None)
+            if zone:
+                return str(zone)
+    return None
+
+
+@cache
+def keep_requests_exact() -> None:
+    """Stop MLflow from guessing the types of columns whose signature leaves them open.
+
+    It has pandas infer them, which rounds large integers beside a null and takes "NA" for null,
+    and it refuses CSV for such a signature. MLflow has no setting for this, so its three readers
+    are wrapped. They work as before for every signature that has a typed column.
+    """
+    _wrap(enforcement, "_enforce_named_col_schema", _select)
+    _wrap(scoring_server, "parse_csv_input", _read_csv)
+    _wrap(scoring_server, "dataframe_from_parsed_json", _read_json)
+
+
+def _wrap(module: object, name: str, exact: Callable[..., pd.DataFrame]) -> None:
+    original = getattr(module, name)
+
+    @wraps(original)
+    def read(*arguments: object, **named: object) -> object:
+        schemas = [each for each in (*arguments, *named.values()) if isinstance(each, Schema)]
+        if schemas and all(isinstance(kind, AnyType) for kind in schemas[0].input_types()):
+            return exact(original, *arguments, **named)
+        return original(*arguments, **named)
+
+    setattr(module, name, read)
+
+
+def _select(original: object, frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
+    return frame[[name for name in schema.input_names() if name in frame]]
+
+
+def _read_csv(original: object, csv_input: IO[str], schema: Schema) -> pd.DataFrame:
+    return pd.read_csv(csv_input, dtype=str, keep_default_na=False)
+
+
+def _read_json(
+    original: Callable[..., pd.DataFrame], decoded_input: Any, pandas_orient: str, schema: Schema
+) -> pd.DataFrame:
+    checked = original(decoded_input, pandas_orient, schema)
+    rows = decoded_input["data"] if isinstance(decoded_input, Mapping) else decoded_input
+    return pd.DataFrame(rows, checked.index, checked.columns, dtype=object)

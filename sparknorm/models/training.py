@@ -1,0 +1,132 @@
+"""Fitting a model to any source of rows. `sparknorm.fit` and the estimators both come here."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+from sparknorm import nn
+from sparknorm.core import checks
+from sparknorm.core.records import Record
+from sparknorm.core.type_inference import table_columns
+from sparknorm.models.features import Roles
+from sparknorm.models.model import Model
+from sparknorm.models.params import inputs_of_params, task_of_params
+from sparknorm.models.tasks import Classification, Regression, SupervisedTask
+from sparknorm.optim.data.inputs import trial_net
+from sparknorm.optim.fitting import labels
+from sparknorm.optim.fitting.planner import (
+    DEFAULT_PATIENCE,
+    FitPlan,
+    FitRequest,
+    RowSource,
+    plan_fit,
+    run_fit,
+)
+from sparknorm.optim.fitting.settings import FitSettings, option, options_of, param_name
+
+TASKS: dict[str, type[SupervisedTask]] = {
+    "classification": Classification,
+    "regression": Regression,
+}
+# A label of more different whole numbers than this is taken for a quantity.
+_MOST_NUMBERED_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class FitOptions(Record):
+    """The options of a fit on a table, besides those of `FitSettings`, its task and its inputs."""
+
+    learning_rate: float | None = option(
+        checks.number(0), "replaces the optimizer's lr, for grids", None
+    )
+    weight_col: str | None = option(
+        checks.text, "each row's weight in the loss; batch norm ignores it", None
+    )
+    validation_indicator_col: str | None = option(
+        checks.text, "a boolean column, true for the rows to validate on", None
+    )
+    patience: int = option(
+        checks.integer(0),
+        "with validation rows, stop after this many epochs without a lower validation loss and "
+        "keep the best weights; 0 runs every epoch and keeps the last",
+        DEFAULT_PATIENCE,
+    )
+    class_weights: labels.ClassWeights | None = option(
+        labels.class_weights,
+        'multiplies the weight of each row: "balanced", or a dict from a label to its weight',
+        None,
+    )
+
+
+class TableSource(RowSource, Protocol):
+    """A `RowSource` of named columns."""
+
+    def prediction_type(self) -> str:
+        """The type in which a regressor gives this label."""
+
+    def time_zones(self, net: nn.Module) -> Mapping[str, str] | None:
+        """The zone in which the columns that `net` reads would come, if they lost their own."""
+
+
+class Training(NamedTuple):
+    """What to fit, and the part that each column plays in it."""
+
+    request: FitRequest
+    roles: Roles
+
+    @classmethod
+    def of(
+        cls, kind: type[SupervisedTask], module: nn.Module | None, params: Mapping[str, Any]
+    ) -> "Training":
+        """From the params of an estimator, or those of them that are set."""
+        net = nn.TableEncoder() if module is None else module
+        task = task_of_params(kind, params)
+        inputs = inputs_of_params(net if table_columns(net) is None else None, task, params)
+        stated = [name for name in options_of(FitSettings) if param_name(name) in params]
+        settings = {name: params[param_name(name)] for name in stated}
+        if task.criterion is not None:
+            settings["criterion"] = task.criterion
+        request = FitRequest(
+            net,
+            isinstance(task, Classification),
+            settings,
+            isinstance(net, nn.TableEncoder),
+            params.get("learningRate"),
+            params.get("classWeights"),
+            "threshold" in params,
+        )
+        weight, validation = params.get("weightCol"), params.get("validationIndicatorCol")
+        return cls(request, Roles(task, inputs, weight or None, validation or None))
+
+    def run(self, rows: TableSource, check: Callable[[Model], object]) -> Model:
+        """`check` gets an untrained model first, so that it refuses now what it would later."""
+        plan = plan_fit(self.request, rows)
+        trial = trial_net(plan.net, rows.input_types(plan.net))
+        if trial is not None:
+            criterion = None if plan.chooses_criterion else plan.settings.criterion
+            check(self._model(plan, rows, plan.target.finished(trial), criterion))
+        trained = run_fit(plan, rows)
+        model = self._model(plan, rows, trained.module, trained.criterion)
+        return replace(model, history=trained.history)
+
+    def _model(
+        self, plan: FitPlan, rows: TableSource, net: nn.Module, criterion: nn.Criterion | None
+    ) -> Model:
+        task = replace(self.roles.task, criterion=criterion)
+        if isinstance(task, Classification):
+            task = replace(task, binary_classes=plan.target.binary_classes)
+        elif isinstance(task, Regression):
+            task = replace(task, prediction_type=rows.prediction_type())
+        return Model(net, task, replace(self.roles.inputs, time_zones=rows.time_zones(net)))
+
+
+def likely_task(rows: TableSource) -> str:
+    """Regression for arrays, fractions or many different numbers, and else classification."""
+    if rows.has_text_labels():
+        return "classification"
+    if rows.prediction_type() != "double":
+        return "regression"
+    found = rows.label_counts(_MOST_NUMBERED_CLASSES + 3)
+    values = [float(value or 0) for value, _ in found if not labels.is_missing(value)]
+    are_classes = len(values) <= _MOST_NUMBERED_CLASSES and all(map(float.is_integer, values))
+    return "classification" if are_classes else "regression"
