@@ -32,6 +32,7 @@ class ModuleTransformer(_ColumnParams, ModelStage):
     _task_type = FeatureExtraction
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
+        checked_dataframe(dataset, "ModuleTransformer.transform")
         knows_columns = self.module.takes_several or table_columns(self.module) is not None
         if not (knows_columns or self.isSet("inputMap")):
             self._one_of("inputCol", "inputCols")

@@ -95,10 +95,10 @@ def test_what_would_be_misread_is_refused_or_warned_of():
     with pytest.raises(ConfigError, match="ends in Softmax"):
         classification.check_default_is_trainable(nn.Sequential(nn.Softmax(), nn.Flatten()))
     scaled = nn.Sequential(nn.Sigmoid(), nn.MulConstant(100))
-    with pytest.warns(SparknormWarning, match="taken for raw scores"):
-        classification.warn_of_misreading(scaled, classification.output_meaning(scaled), None)
+    with pytest.raises(ConfigError, match="could be scores or probabilities"):
+        classification.check_reading(scaled, classification.output_meaning(scaled), None)
     with pytest.warns(SparknormWarning, match="squashes again"):
-        classification.warn_of_misreading(nn.Sigmoid(), Meaning.PROBABILITIES, nn.CrossEntropy())
+        classification.check_reading(nn.Sigmoid(), Meaning.PROBABILITIES, nn.CrossEntropy())
 
 
 def test_the_loss_on_probabilities_is_cross_entropy_after_a_softmax(rng):

@@ -31,13 +31,13 @@ def private_uses(source):
             yield name
 
 
-def test_private_spark_calls_are_in_one_module():
+def test_private_spark_calls_are_in_the_platform_modules():
     users = {
         path.relative_to(PACKAGE).as_posix()
         for path in PACKAGE.rglob("*.py")
         if any(private_uses(path.read_text()))
     }
-    assert users == {"spark/platform/internals.py"}
+    assert users == {"spark/platform/internals.py", "spark/platform/hadoop_files.py"}
 
 
 def refuse(*arguments):

@@ -23,7 +23,7 @@ from pyspark.sql import types as st
 
 from sparknorm import nn
 from sparknorm.core.signature import object_array
-from sparknorm.errors import ConfigError, SparknormWarning
+from sparknorm.errors import ConfigError
 from sparknorm.ml import ModuleTransformer, NNClassificationModel, Scaler
 from sparknorm.spark import fit_statistics, module_udf
 from sparknorm.spark.parquet import scan as parquet_scan
@@ -643,9 +643,10 @@ def test_keep_loses_only_the_invalid_cell_where_columns_do_not_mix(spark, route)
     net = nn.Sequential(nn.MulConstant(2), nn.ReLU())
     rows = doubling(route, module=net, **columns).transform(df.coalesce(1)).collect()
     assert list(map(tuple, rows)) == [(2, 20), (4, None), (None, 60), (None, None)]
-    with pytest.warns(SparknormWarning, match="give outputCols new names"):
-        mixed = doubling(route, module=nn.Normalize(), **columns).transform(df.coalesce(1))
-    assert tuple(mixed.collect()[1]) == (None, None)
+    with pytest.raises(ConfigError, match="give outputCols new names"):
+        doubling(route, module=nn.Normalize(), **columns).transform(df)
+    mixed = doubling(route, module=nn.Normalize(), **columns | {"outputCols": ["a", "b"]})
+    assert tuple(mixed.transform(df.coalesce(1)).collect()[1]) == (2, None, None, None)
 
 
 @pytest.mark.parametrize("route", ["arrow", "pandas"])

@@ -125,10 +125,10 @@ def test_categories_dates_and_arrays(rng):
     encoder = fitted(table(400), {"street": "category"})
     assert not alarms(drift_report(encoder, table(2000), bins=True)).any()
     report = drift_report(encoder, table(500, 150, "abcd", 3), bins=True)
-    assert report.column.tolist() == ["town", "street", "day", "point[0]", "point[1]"]
+    assert report.column.tolist() == ["day", "point[0]", "point[1]", "street", "town"]
     assert alarms(report).all()
-    assert report.unseen_share[0] == pytest.approx(0.25, abs=0.05)
-    assert (report.mean_shift[3:] > 1.5).all()
+    assert report.unseen_share[4] == pytest.approx(0.25, abs=0.05)
+    assert (report.mean_shift[1:3] > 1.5).all()
     assert drift_report(encoder, table(0)).empty
 
 

@@ -65,7 +65,7 @@ def test_the_whole_column_decides_the_order_however_it_is_split(texts, order, ro
     (column,), merged = columns_of({"day": texts * 2}, ["day"]), {}
     for start in range(0, len(column), rows_at_once):
         profile.merge_into(merged, profile.parts_of(column.slice(start, rows_at_once), None, 99))
-    (coding,), _ = choice.choose({"day": merged}, choice.Options({}, None, None))
+    (coding,), _ = choice.choose({"day": merged}, choice.Options({}, None, None), {})
     assert coding.account().startswith(f"time, {order}")
 
 

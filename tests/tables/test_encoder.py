@@ -31,19 +31,19 @@ def encoder(table):
 
 
 def test_each_type_gets_its_treatment(encoder):
-    assert [coding.account() for coding in encoder.codings] == [
-        "number in 6 bins",
-        "number in 4 bins",
-        "4 categories",
-        "86 categories",
-        "number in 1 bin",
-        "number in 6 bins",
-        "time: instant, day of the year, day of the month, weekday",
-        "time: instant, day of the year, day of the month, weekday, time of day",
-        "53 words",
-        "9 list items",
-        "3 numbers in 18 bins",
-    ]
+    assert {coding.column: coding.account() for coding in encoder.codings} == {
+        "size": "number in 6 bins",
+        "r.o`oms": "number in 4 bins",
+        "town": "4 categories",
+        "street": "86 categories",
+        "is_new": "number in 1 bin",
+        "price": "number in 6 bins",
+        "day": "time: instant, day of the year, day of the month, weekday",
+        "seen": "time: instant, day of the year, day of the month, weekday, time of day",
+        "note": "53 words",
+        "tags": "9 list items",
+        "point": "3 numbers in 18 bins",
+    }
 
 
 def test_numbers_are_piecewise_linear_between_quantiles_and_null_is_flagged():
@@ -153,9 +153,9 @@ def test_constant_and_id_like_columns_are_left_out_with_a_note(rng):
         SparknormWarning, match=r"left out.*'same' \(constant\).*'uuid' \(looks like"
     ):
         encoder = fitted(table, max_categories=256)
-    assert encoder.columns == ["weight", "shop"]
-    assert "hash buckets" in encoder.codings[1].account()
-    assert len(encoder.codings[1].keys) <= 256
+    assert encoder.columns == ["shop", "weight"]
+    assert "hash buckets" in encoder.codings[0].account()
+    assert len(encoder.codings[0].keys) <= 256
     with pytest.warns(SparknormWarning):
         overruled = fitted(table, {"serial": "scaled", "weight": "drop", "shop": "text"})
     assert [type(coding).__name__ for coding in overruled.codings] == ["Scaled", "Bag"]
@@ -183,7 +183,7 @@ def test_wide_arrays_are_scaled_and_sparse_vectors_stay_sparse(rng):
         (lambda t: t.assign(size="1,5"), DataError, "'size' holds '1,5', which is not a number"),
         (lambda t: t.assign(day="3/1/2020"), DataError, "'day' holds '3/1/2020', which is not a d"),
         (lambda t: t.assign(day=3), SchemaError, "'day' holds numbers, where dates"),
-        (lambda t: t.assign(town=b"x"), SchemaError, "'town' has the type binary"),
+        (lambda t: t.assign(town=b"x"), SchemaError, "'town' holds binary data"),
         (lambda t: t.to_numpy(), DataError, "takes a pandas DataFrame"),
     ],
 )

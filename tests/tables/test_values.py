@@ -34,7 +34,7 @@ def coding_of(values, treatment=None):
         for start in reversed(range(0, len(whole), step)):
             parts = profile.parts_of(whole.slice(start, step), treatment, 4096)
             profile.merge_into(merged, ((k, profile.unpacked(profile.packed(p))) for k, p in parts))
-        found.append(choice.choose({"x": merged}, options)[0][0])
+        found.append(choice.choose({"x": merged}, options, {})[0][0])
     assert found[0] == found[1]
     return found[0]
 
@@ -264,7 +264,7 @@ def test_long_rows_are_profiled_and_coded_in_pieces(kind, monkeypatch):
     def run():
         tracemalloc.start()
         merged = profile.merge_into({}, profile.parts_of(rows, None, 999))
-        (coding,), _ = choice.choose({"x": merged}, choice.Options({}, None, None))
+        (coding,), _ = choice.choose({"x": merged}, choice.Options({}, None, None), {})
         coded, peak = coding.code(rows), tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return coding, coded, peak - 2 * sum(part.nbytes for part in coded if part is not None)

@@ -22,9 +22,11 @@ from sparknorm.core.fields import (
     parameter,
     transient,
 )
+from sparknorm.core.graph import numbers_in
 from sparknorm.core.initializers import Gaussian
 from sparknorm.core.module import Module
 from sparknorm.core.signature import FLOAT, TABLE, TensorType
+from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import table_columns
 from sparknorm.errors import ConfigError, ShapeError, SparknormWarning
 from sparknorm.internal import internal
@@ -314,9 +316,13 @@ class _Bags:
 def encoder_of(net: Module) -> TableEncoder | None:
     """The TableEncoder with which `net` begins, if it has one."""
     found = [layer for layer in net.modules().values() if isinstance(layer, TableEncoder)]
-    if found and (len(found) > 1 or table_columns(net) is None):
+    if not found:
+        return None
+    graph = trace(net)
+    readers = [op.module for op in graph.readers.get(numbers_in(graph.inputs)[0], ())]
+    if len(found) > 1 or table_columns(net) is None or readers[0] is not found[0]:
         raise ConfigError(
             f"{net.label}: a TableEncoder must be the first layer, and the only one that reads the "
             "net's only input"
         )
-    return found[0] if found else None
+    return found[0]

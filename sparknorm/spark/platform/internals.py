@@ -1,4 +1,4 @@
-"""Every private call into Spark, and every difference between its versions.
+"""The private calls into Spark, except for listing files, and the differences between versions.
 
 Spark Connect has no JVM on the client, and a vendor's Spark may forbid or rename any private
 member, with an error of any type. So each function here says what it gives when Spark refuses,
