@@ -3,7 +3,7 @@
 from typing import Any, ClassVar, Self, TypeVar
 
 from pyspark import ml
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError
@@ -14,8 +14,9 @@ from sparknorm.ml.to_parquet import ToParquet
 from sparknorm.models.model import Model
 from sparknorm.models.params import inputs_of_params, params_of, task_of_params
 from sparknorm.models.tasks import Task
-from sparknorm.spark.platform.internals import set_uid
+from sparknorm.spark.platform.internals import active_session, set_uid
 from sparknorm.spark.platform.session import checked_dataframe
+from sparknorm.spark.scoring import sql_function
 from sparknorm.spark.scoring.transform import predictions
 
 S = TypeVar("S", bound="ModelStage")
@@ -66,6 +67,20 @@ class ModelStage(TensorParams, StoredStage, ToParquet, ml.Model):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         checked_dataframe(dataset, f"{type(self).__name__}.transform")
         return predictions(dataset, self.model, self._value("route"), self._value("engine"))
+
+    def register(self, name: str, spark: SparkSession | None = None) -> None:
+        """Make the model as it is now a SQL function of `spark`, by default the active session.
+
+        `SELECT name(struct(*)).prediction FROM t` finds the model's columns in the struct by name,
+        and gives a struct of the columns that `transform` adds. A Vector is an array there, and a
+        row that `handleInvalid` would skip has nulls.
+        """
+        if not isinstance(name, str) or not name:
+            raise ConfigError(f"register takes the name of the function, not {name!r:.80}")
+        spark = spark or active_session()
+        if spark is None:
+            raise ConfigError("register needs a Spark session; start one first")
+        sql_function.register(spark, name, self.model, self._value("engine"))
 
     def hasParam(self, paramName: str) -> bool:
         return paramName != "module" and super().hasParam(paramName)

@@ -12,6 +12,7 @@ from sparknorm.frames.columns import Frame, check_frame
 from sparknorm.frames.drift import BIN_COLUMNS
 from sparknorm.ml.bases import ModelStage
 from sparknorm.ml.params import param, params_for, with_params
+from sparknorm.models.evaluation.report import Report
 from sparknorm.models.model import Model
 from sparknorm.models.options import FEATURE_OPTIONS
 from sparknorm.models.prediction import predicted
@@ -20,6 +21,7 @@ from sparknorm.optim.fitting.labels import Label
 from sparknorm.optim.fitting.settings import History, options_of
 from sparknorm.spark.platform.internals import active_session, setting
 from sparknorm.spark.platform.session import checked_dataframe
+from sparknorm.spark.statistics.evaluation import evaluated
 from sparknorm.spark.statistics.table_drift import table_drift
 
 
@@ -59,6 +61,11 @@ class NNModel(ModelStage):
             zone = setting(spark, "spark.sql.session.timeZone")
             inputs = replace(inputs, time_zones=dict.fromkeys(zoned, zone))
         return predicted(model.module, model.task, inputs, frame, self._value("engine"))
+
+    def evaluate(self, df: DataFrame) -> Report:
+        """What `Model.evaluate` gives for the same rows, to the last bit. No row is collected."""
+        checked_dataframe(df, f"{type(self).__name__}.evaluate")
+        return evaluated(df, self.model, self._value("route"), self._value("engine"))
 
     def drift(self, df: DataFrame, bins: bool = False) -> DataFrame:
         """For a net with a TableEncoder: how each column of `df` differs from the training rows.

@@ -20,6 +20,8 @@ from sparknorm.frames.drift import drift_report
 from sparknorm.frames.inputs import Inputs
 from sparknorm.internal import internal
 from sparknorm.models import prediction, stored
+from sparknorm.models.evaluation.passes import Evaluation
+from sparknorm.models.evaluation.report import Report
 from sparknorm.models.summary import summary_of
 from sparknorm.models.tasks import Classification, FeatureExtraction, Task
 from sparknorm.nn.criteria.classification import class_names_of
@@ -77,6 +79,14 @@ class Model:
         """
         check_frame(frame, "Model.predict", "as_stage(model).transform")
         return prediction.predicted(self.module, self.task, self.inputs, frame)
+
+    def evaluate(self, rows: pd.DataFrame | pa.Table) -> Report:
+        """A report of how well the model predicts the label of `rows`, with metrics and plots.
+
+        Rows without a label are left out. Each of the others counts once.
+        """
+        check_frame(rows, "Model.evaluate", "as_stage(model).evaluate")
+        return Evaluation(self.module, self.task, self.inputs).of_frame(rows)
 
     def drift(self, rows: pd.DataFrame | pa.Table, bins: bool = False) -> pd.DataFrame:
         """For a model of a raw table: how each column of `rows` differs from the training rows.

@@ -77,7 +77,18 @@ def streaming_udf(
     kinds = [travel_type(out) for out in outputs]
     result = kinds[0] if len(kinds) == 1 else st.StructType(list(map(st.StructField, names, kinds)))
     run: Callable[..., Iterator[Any]] = _on_pandas if pandas else _on_arrow
-    receive = ship(partial(run, score, names), spark)
+    return iterator_udf(partial(run, score, names), result, pandas=pandas, spark=spark)
+
+
+def iterator_udf(
+    run: Callable[..., Iterator[Any]],
+    result: st.DataType,
+    *,
+    pandas: bool,
+    spark: SparkSession | None,
+) -> Any:
+    """A UDF that gives all the batches of a task to `run`, which is shipped to the workers."""
+    receive = ship(run, spark)
 
     def sparknorm_arrow(columns: Iterator[pa.Array]) -> Iterator[pa.Array]:
         yield from receive()(columns)
@@ -100,11 +111,11 @@ def _on_pandas(
 ) -> Iterator[pd.Series | pd.DataFrame]:
     columns = (tuple(map(to_arrow, b)) if isinstance(b, tuple) else to_arrow(b) for b in batches)
     for arrays in score(columns, from_pandas=True):
-        series = list(map(_to_series, arrays))
+        series = list(map(to_series, arrays))
         yield series[0] if len(series) == 1 else pd.DataFrame(dict(zip(names, series, strict=True)))
 
 
-def _to_series(array: pa.Array) -> pd.Series:
+def to_series(array: pa.Array) -> pd.Series:
     """An Arrow column as a series from which Spark reads NaN as NaN, and not as null."""
     nulls = array.is_null().to_numpy(zero_copy_only=False)
     if pa.types.is_integer(array.type):
