@@ -192,5 +192,3 @@ def test_class_names_are_drawn_as_text(rng, tmp_path):
     report = classifier(names).evaluate(two_classes(z, np.array(names)[y]))
     report.plot(tmp_path / "report.png")
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
-    with pytest.raises(ConfigError, match=r"not \.docx"):
-        report.plot(tmp_path / "report.docx")

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pytest
 from pyspark.ml.functions import array_to_vector, vector_to_array
+from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as sf
 
 import sparknorm
@@ -71,11 +72,12 @@ def test_a_registered_model_gives_the_bits_of_transform(spark, tmp_path):
 
 def test_a_registered_net_of_vectors_gives_nulls_for_an_invalid_row(spark):
     net = nn.Sequential(nn.Linear(2, 3), nn.Softmax())
-    df = spark.createDataFrame([(0, [1.0, 2.0]), (1, [np.nan, 1.0])], "id int, x array<double>")
-    df = df.withColumn("x", array_to_vector("x"))
+    vectors = [Vectors.dense(1, 2), Vectors.sparse(2, {1: 3}), Vectors.dense(np.nan, 1), None]
+    df = spark.createDataFrame(list(enumerate(vectors)), ["id", "x"]).coalesce(1)
     df.createOrReplaceTempView("points")
     for options in {"outputType": "array"}, {"topK": 2}:
         stage = ModuleTransformer(module=net, inputCol="x", handleInvalid="skip", **options)
         stage.register("embed", spark)
         found = spark.sql("SELECT id, embed(struct(*)).output FROM points").collect()
-        assert sorted(map(tuple, found)) == [(0, stage.transform(df).first().output), (1, None)]
+        valid = stage.transform(df).drop("x").collect()
+        assert sorted(found) == [*sorted(valid), (2, None), (3, None)]

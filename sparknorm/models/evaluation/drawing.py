@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_SUFFIXES = ("", ".png", ".svg", ".pdf")
+_FORMATS = {".svg": "svg", ".pdf": "pdf", ".jpg": "jpeg", ".jpeg": "jpeg"}
 _SHARES = (-0.02, 1.02)
 _LONGEST_NAME = 24
 _MOST_BARS = 64
@@ -32,17 +32,15 @@ def panels(count: int) -> tuple[Figure, list[Axes]]:
 
     down, across = (2, 2) if count == 4 else (1, count)
     figure = Figure(figsize=(5 * across, 4.2 * down), layout="constrained")
-    figure.subplots(down, across)
+    figure.subplots(down, across, gridspec_kw={"hspace": 0.06, "wspace": 0.05})
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     return figure, figure.axes
 
 
 def rendered(figure: Figure, suffix: str = ".png") -> bytes:
-    if suffix.lower() not in _SUFFIXES:
-        raise ConfigError(f"a plot is a .png, .svg or .pdf file, not {suffix}")
     file = io.BytesIO()
-    figure.savefig(file, format=suffix.lower()[1:] or "png", dpi=120)
+    figure.savefig(file, format=_FORMATS.get(suffix.lower(), "png"), dpi=120)
     return file.getvalue()
 
 
@@ -53,7 +51,7 @@ def roc(axes: Axes, curves: Sequence[tuple[str, Ranking]]) -> None:
         axes.plot(false_positives / false_positives[0], 1 - false_negatives / false_negatives[-1])
     names = [f"{_plain(name)}: AUC {ranking.auc():.3f}" for name, ranking in curves]
     if names:
-        axes.legend(axes.lines, names, loc="lower right", fontsize=8, frameon=False)
+        axes.legend(axes.lines, names, loc="lower right", fontsize=8, edgecolor="none")
     _unit_square(axes)
 
 

@@ -74,4 +74,4 @@ def _quantiles(probabilities: Array, before: Ranking) -> Array:
     # A gap after each bin keeps its rows apart from those of the next.
     places = np.column_stack([ends - shares, ends - shares / 2]).ravel()
     bounds = _log_odds(np.column_stack([before.lowest, before.highest]).ravel())
-    return np.ldexp(np.interp(_log_odds(probabilities), bounds, places), 60).astype(np.int64)
+    return np.asarray(np.ldexp(np.interp(_log_odds(probabilities), bounds, places), 60), np.int64)

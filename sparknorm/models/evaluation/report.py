@@ -54,7 +54,7 @@ class Report:
         raise ConfigError("a threshold needs a classifier of two classes")
 
     def plot(self, path: PathLike) -> None:
-        """Draw the report in a PNG, SVG or PDF file. It needs the extra `sparknorm[plot]`."""
+        """Draw the report as PNG, or by the ending as SVG, PDF or JPEG. It needs matplotlib."""
         write_atomically(path, drawing.rendered(self.figure(), located(path).suffix))
 
     def figure(self) -> "Figure":
@@ -72,7 +72,15 @@ class Report:
     def remarks(self) -> list[str]:
         """What a reader of the metrics must know about the rows."""
         count = self._sums.left_out
-        return [f"Rows left out for want of a label or a prediction: {count:,}"] if count else []
+        return (
+            [f"rows left out, as they have no label or no prediction: {count:,}"] if count else []
+        )
+
+    @internal
+    def lines(self) -> list[str]:
+        """The report as text, without the remarks."""
+        shown = [f"{title}: {text}" for title, text in self.shown_metrics().items()]
+        return [*shown, *self._details()]
 
     def _details(self) -> Sequence[str]:
         return ()
@@ -81,5 +89,4 @@ class Report:
         return isinstance(other, Report) and self._sums.pack() == other._sums.pack()
 
     def __repr__(self) -> str:
-        lines = [f"{title}: {text}" for title, text in self.shown_metrics().items()]
-        return "\n".join([*lines, *self._details(), *self.remarks()])
+        return "\n".join([*self.lines(), *self.remarks()])

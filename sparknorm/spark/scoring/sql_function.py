@@ -12,11 +12,12 @@ from pyspark.sql import SparkSession
 from pyspark.sql import types as st
 from pyspark.sql.pandas.types import from_arrow_schema
 
-from sparknorm.arrow_tables import as_table, column_names
+from sparknorm.arrow_tables import VECTOR, as_table, column_names
 from sparknorm.core.module import Module
 from sparknorm.core.type_inference import named_inputs, table_columns
 from sparknorm.errors import DataError, SchemaError
 from sparknorm.frames.inputs import Inputs
+from sparknorm.frames.reader import VECTOR_FIELDS
 from sparknorm.frames.scorer import chosen_engine
 from sparknorm.models.model import Model
 from sparknorm.models.prediction import predicted
@@ -44,7 +45,7 @@ def register(spark: SparkSession, name: str, model: Model, engine: str | None) -
         replace(inputs, handle_invalid=handle_invalid, time_zones=None),
         chosen_engine(engine),
         tuple(dict.fromkeys(columns)),
-        _result_schema(net, task),
+        _result_schema(net, task, inputs),
         frozenset(zoned),
         internals.setting(spark, _TIME_ZONE),
     )
@@ -56,9 +57,12 @@ def register(spark: SparkSession, name: str, model: Model, engine: str | None) -
     spark.udf.register(name, udfs.iterator_udf(run, result, pandas=pandas, spark=spark))
 
 
-def _result_schema(net: Module, task: Task) -> pa.Schema:
+def _result_schema(net: Module, task: Task, inputs: Inputs) -> pa.Schema:
     """SQL needs the types before it tells the columns, so they are those of no rows."""
-    kinds = tuple(named_inputs(net).values())
+    if table_columns(net) is None:
+        kinds = tuple(kind for _, kind in inputs.by_input(net))
+    else:
+        kinds = tuple(named_inputs(net).values())
     arrival = Arrival([kinds if net.takes_several else kinds[0]], "double")
     outputs, _, struct = task.decoding(net, arrival)
     scored = {out.name: out.as_array.encode(np.empty(0), np.empty(0, bool)) for out in outputs}
@@ -105,7 +109,7 @@ class _Function:
         for batch in batches:
             if not isinstance(batch, pd.DataFrame):
                 raise SchemaError(_NOT_A_STRUCT)
-            table = self._inputs_in(batch.iloc[:, list(self._places(list(batch)))])
+            table = self._inputs_in(batch.take(list(self._places(column_names(batch))), axis=1))
             table = pa.table({name: self._restored(name, table) for name in table.column_names})
             results = self._results(table, pa.array(np.ones(len(table), bool))).flatten()
             yield pd.DataFrame(
@@ -140,9 +144,12 @@ class _Function:
         mask = is_row.to_numpy(zero_copy_only=False)
         return results.take(pa.array(np.cumsum(mask) - 1, mask=~mask))
 
-    def _restored(self, name: str, table: pa.Table) -> pa.ChunkedArray:
+    def _restored(self, name: str, table: pa.Table) -> pa.Array | pa.ChunkedArray:
         """A column as it was before pandas, or an error where that cannot be told."""
         column = table[name]
+        if pa.types.is_struct(column.type) and {f.name for f in column.type} == set(VECTOR_FIELDS):
+            parts = [pc.struct_field(column, f.name).combine_chunks().cast(f.type) for f in VECTOR]
+            return pa.StructArray.from_arrays(parts, VECTOR_FIELDS, mask=parts[0].is_null())
         is_list = pa.types.is_list(column.type)
         values = pc.list_flatten(column) if is_list else column
         may_be_rounded = values.type == pa.float64() and values.null_count
