@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparknorm.arrays import FLOAT_TYPES, Array
+from sparknorm.arrays import FLOAT_TYPES, Array, is_frame
 from sparknorm.core.context import Context, Refs, Value, arrays_in, map_arrays
 from sparknorm.core.fields import open_sizes
 from sparknorm.core.graph import Operation, OperationGraph, numbers_in
@@ -118,12 +118,14 @@ def in_accepted_form(net: Layer, x: Value) -> Value:
     if isinstance(x, np.ndarray):
         return x
     if net.takes_several:
-        if hasattr(x, "iloc") and net.input_names:  # A pandas frame, with a column for each input.
-            if missing := [name for name in net.input_names if name not in x]:
+        if is_frame(x) and net.input_names:
+            names = list(getattr(x, "column_names", x))
+            missing = [name for name in net.input_names if name not in names]
+            if missing:
                 raise ShapeError(
                     f"{net.label} takes the input {missing[0]!r}, but no column has that name"
                 )
-            return {name: x[name].to_numpy() for name in net.input_names}
+            return {name: np.asarray(x[name]) for name in net.input_names}
         return tuple(x) if isinstance(x, list) else x
     is_records = isinstance(x, list) and x and all(isinstance(row, dict) for row in x)
     if is_records and wanted_types(trace(net)).kind == TABLE:

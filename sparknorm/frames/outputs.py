@@ -53,7 +53,7 @@ class Output(NamedTuple):
         """This output with an array in place of a Vector, for routes that cannot make one."""
         return self._replace(kind="array<double>") if self.kind == VECTOR else self
 
-    def encode(self, values: Array, valid: Array) -> Any:
+    def encode(self, values: Array, valid: Array) -> pa.Array:
         """An Arrow array with the next row of `values` where `valid` is true, and else null."""
         lengths = valid * math.prod(values.shape[1:])
         if self.is_array and values.dtype == object:
@@ -74,11 +74,11 @@ class Output(NamedTuple):
         return _dense_vectors(rows, nulls) if self.kind == VECTOR else rows
 
 
-def _list_of(kind: Any) -> Any:
+def _list_of(kind: pa.DataType) -> pa.DataType:
     return pa.list_(pa.field("element", kind, nullable=False))
 
 
-def _dense_vectors(rows: Any, nulls: Any) -> Any:
+def _dense_vectors(rows: pa.Array, nulls: pa.Array | None) -> pa.Array:
     """The struct behind Spark's Vector: type 1 is dense, and has neither size nor indices."""
     count = len(rows)
     parts = (

@@ -127,7 +127,7 @@ class Reader:
         if self._spec.image is not None:
             return self._images(column, self._spec.image)
         if pa.types.is_struct(kind):
-            if [field.name for field in kind] == VECTOR_FIELDS:
+            if is_vector(kind):
                 return self._vectors(*column.flatten())
             columns = [self._numbers(part, place) for place, part in enumerate(column.flatten())]
             return np.stack(columns, axis=1)

@@ -1,13 +1,13 @@
-"""Running a module over Arrow columns on an executor: the core that every route shares."""
+"""Running a module over Arrow columns: the core that every route and `Model.predict` share."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from sparknorm import kernels
 from sparknorm.arrays import Array, is_frame
@@ -106,7 +106,7 @@ class Scorer:
             yield Tile(map_arrays(itemgetter(rows), tile.x), valid)
             done = rows.stop
 
-    def encoded(self, tile: Tile) -> list[Any]:
+    def encoded(self, tile: Tile) -> list[pa.Array]:
         """Score one tile, and give an Arrow array for each output."""
         by_cell = self.spec.keeps_invalid_cells and isinstance(self.head, ColumnPerValue)
         if by_cell and not (cells := np.isfinite(tile.x)).all():
@@ -129,7 +129,7 @@ class Scorer:
             tile.x.take(kept) if is_frame(tile.x) else map_arrays(itemgetter(kept), tile.x), valid
         )
 
-    def _encoded_by_cell(self, tile: Tile, cells: Array) -> list[Any]:
+    def _encoded_by_cell(self, tile: Tile, cells: Array) -> list[pa.Array]:
         # No other output depends on an invalid cell, so any number can stand in for it.
         arrays = self._score(np.where(cells, tile.x, 1))
         encoded = []

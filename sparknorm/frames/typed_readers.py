@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +11,14 @@ import pyarrow.compute as pc
 from sparknorm.arrays import Array
 from sparknorm.core.signature import FLOAT, INTEGER, TABLE, TEXT, as_integers, object_array
 from sparknorm.errors import DataError, SchemaError
-from sparknorm.frames.reader import VECTOR_FIELDS, ColumnSpec, Reader, Tile, is_list, present_rows
+from sparknorm.frames.reader import (
+    ColumnSpec,
+    Reader,
+    Tile,
+    is_list,
+    is_vector,
+    present_rows,
+)
 from sparknorm.nn.tables.raw import RawColumn
 
 TEXT_FOR_INTEGERS = (
@@ -37,7 +43,7 @@ def reader_for(spec: ColumnSpec, *, from_pandas: bool = False) -> Reader:
     return chosen(spec, from_pandas=from_pandas)
 
 
-def as_sent(spec: ColumnSpec, columns: Iterator[Any]) -> Any:
+def as_sent(spec: ColumnSpec, columns: Iterator[pa.Array]) -> pa.Array:
     """The next of `columns`, put together as `Source.column` would send them to a UDF."""
     parts = [as_sent(part, columns) for part in spec.parts] or [next(columns) for _ in spec.names]
     if len(parts) == 1 and not spec.parts:
@@ -54,10 +60,10 @@ class _Integers(Reader):
     def __init__(self, spec: ColumnSpec, *, from_pandas: bool) -> None:
         super().__init__(replace(spec, dtype=np.float64), from_pandas=from_pandas)
 
-    def row_width(self, column: Any) -> int:
+    def row_width(self, column: pa.Array) -> int:
         return _GROWTH * super().row_width(column)
 
-    def read(self, column: Any) -> Tile:
+    def read(self, column: pa.Array) -> Tile:
         # pyarrow refuses to cast Vectors with a null among them, even to their own type.
         if (kind := _without_text(column.type)) != column.type:
             try:
@@ -72,7 +78,7 @@ class _Integers(Reader):
         try:
             if not is_struct:
                 x = _exact(column).reshape(floats.shape)
-            elif [field.name for field in column.type] == VECTOR_FIELDS:
+            elif is_vector(column.type):
                 x = as_integers(floats)
             else:
                 x = np.stack([_exact(part) for part in column.flatten()], 1).reshape(floats.shape)
@@ -82,16 +88,16 @@ class _Integers(Reader):
         return Tile(x[:, 0] if is_scalar else x, valid)
 
 
-def _without_text(kind: Any) -> Any:
+def _without_text(kind: pa.DataType) -> pa.DataType:
     """Through pandas, 64-bit integers travel as text, or else a null would turn them to floats."""
     if is_list(kind):
         return pa.large_list(_without_text(kind.value_type))
-    if pa.types.is_struct(kind) and [field.name for field in kind] != VECTOR_FIELDS:
+    if pa.types.is_struct(kind) and not is_vector(kind):
         return pa.struct([(field.name, _without_text(field.type)) for field in kind])
     return pa.int64() if kind in (pa.string(), pa.large_string()) else kind
 
 
-def _exact(values: Any) -> Array:
+def _exact(values: pa.Array) -> Array:
     while is_list(values.type):
         values = values.flatten()
     if pa.types.is_decimal(values.type):
@@ -103,14 +109,14 @@ def _exact(values: Any) -> Array:
 
 
 class _Strings(Reader):
-    def row_width(self, column: Any) -> int:
+    def row_width(self, column: pa.Array) -> int:
         size = int(column.nbytes) // max(len(column), 1) + 1
         if self._spec.kind == TEXT:
             # The more texts a tile has, the more of them are equally long and can run together.
             return max(size, _LEAST_TEXT_WIDTH)
         return max(_GROWTH * size, _LEAST_FILE_WIDTH)
 
-    def read(self, column: Any) -> Tile:
+    def read(self, column: pa.Array) -> Tile:
         plain = "string" if self._spec.kind == TEXT else "binary"
         # By name, since older versions of pyarrow have no views.
         if str(column.type) not in (plain, f"large_{plain}", f"{plain}_view", "null"):
@@ -123,10 +129,10 @@ class _Strings(Reader):
 class _Table(Reader):
     """Raw columns under their own names, for a TableEncoder to read."""
 
-    def row_width(self, column: Any) -> int:
+    def row_width(self, column: pa.Array) -> int:
         return max(int(column.nbytes) // max(len(column), 1) // 4, _LEAST_TABLE_WIDTH)
 
-    def read(self, column: Any) -> Tile:
+    def read(self, column: pa.Array) -> Tile:
         names = list(self._spec.names)
         columns = column.flatten() if len(names) > 1 else [column]
         return Tile(pa.table(columns, names), np.ones(len(column), bool))
@@ -135,10 +141,10 @@ class _Table(Reader):
 class _Entries(Reader):
     """Vectors as the (place, value) of each entry that is not 0, however they are stored."""
 
-    def row_width(self, column: Any) -> int:
+    def row_width(self, column: pa.Array) -> int:
         return _GROWTH * (int(column.nbytes) // max(len(column), 1) // 8 + 1)
 
-    def read(self, column: Any) -> Tile:
+    def read(self, column: pa.Array) -> Tile:
         entries, size = RawColumn(self._spec.names[0], column).entries(), self._spec.sparse_size
         if not (valid := entries.lengths >= 0).all():
             self._reject("has a null row")
@@ -163,12 +169,12 @@ class _Lists(Reader):
         super().__init__(spec, from_pandas=from_pandas)
         self._fixed = reader_for(replace(spec, varies=False), from_pandas=from_pandas)
 
-    def row_width(self, column: Any) -> int:
+    def row_width(self, column: pa.Array) -> int:
         if not is_list(column.type):
             return self._fixed.row_width(column)
         return _GROWTH * (len(column.flatten()) // max(len(column), 1) + 1)
 
-    def read(self, column: Any) -> Tile:
+    def read(self, column: pa.Array) -> Tile:
         if not is_list(column.type):  # Vectors and scalars have one length after all.
             return self._fixed.read(column)
         if not (valid := present_rows(column)).all():
@@ -196,13 +202,13 @@ class _Several(Reader):
         super().__init__(spec, from_pandas=from_pandas)
         self._readers = [reader_for(part, from_pandas=from_pandas) for part in spec.parts]
 
-    def _pairs(self, column: Any) -> Any:
+    def _pairs(self, column: pa.Array) -> Iterator[tuple[Reader, pa.Array]]:
         return zip(self._readers, column.flatten(), strict=True)
 
-    def row_width(self, column: Any) -> int:
+    def row_width(self, column: pa.Array) -> int:
         return sum(reader.row_width(part) for reader, part in self._pairs(column))
 
-    def read(self, column: Any) -> Tile:
+    def read(self, column: pa.Array) -> Tile:
         tiles = [reader.read(part) for reader, part in self._pairs(column)]
         valid = np.logical_and.reduce([tile.valid for tile in tiles])
         return Tile(tuple(t.x if valid.all() else t.x[valid[t.valid]] for t in tiles), valid)

@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
-from sparknorm.arrow_tables import as_table, column_names, matching
+from sparknorm.arrow_tables import arrays_named, as_table, column_names, matching
 from sparknorm.core.module import Module
 from sparknorm.core.signature import FLOAT
 from sparknorm.core.type_inference import table_columns
@@ -53,8 +52,7 @@ def predicted(
 
 def _scaled(scaler: ColumnScaler, task: FeatureExtraction, frame: Frame) -> dict[str, pa.Array]:
     """A scaler finds each row's group itself, and takes a null for a gap and not for a fault."""
-    read = as_table(frame, [*scaler.columns, *scaler.group_columns])
-    values = scaler.predict(frame if isinstance(frame, pd.DataFrame) else read.to_pandas())
+    values = scaler.predict(frame)
     is_single = scaler.takes_scalars and scaler.width == 1 and not task.output_type
     names = task.output_cols or ([task.output_col] if is_single else None)
     if names:
@@ -64,7 +62,7 @@ def _scaled(scaler: ColumnScaler, task: FeatureExtraction, frame: Frame) -> dict
     is_present = (
         np.ones(len(values), bool)
         if scaler.takes_scalars
-        else present_rows(read[0].combine_chunks())
+        else present_rows(arrays_named(frame, scaler.columns)[0])
     )
     kind = task.output_type or scaler.types[scaler.columns[0]]
     output = Output(task.output_col, kind if kind == "array<float>" else "array<double>")

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from sparknorm.arrays import Array, Shape
+from sparknorm.arrays import Array, Shape, is_frame
 from sparknorm.core import checks
 from sparknorm.core.context import Context, Pullback, Value
 from sparknorm.core.fields import buffer, config
@@ -106,15 +106,20 @@ class ColumnScaler(Module):
         return y, lambda g: np.where(np.isnan(x), 0, g / scale).astype(g.dtype)
 
     def predict(self, x: Value) -> Value:
-        if not (hasattr(x, "columns") and self.columns):
+        if not (is_frame(x) and self.columns):
             return super().predict(x)
+        x = (
+            x.to_pandas(integer_object_nulls=True)
+            if type(x).__module__.startswith("pyarrow")
+            else x
+        )
         values = self._values_in(x)
         own = self.table[self._groups_in(x)] if self.group_columns else self.table[:1]
         center, scale, fill = np.where(np.isnan(own), self.table[0], own).transpose(1, 0, 2)
         return _scaled(values, center, scale, fill).astype(values.dtype, copy=False)
 
     def _values_in(self, frame: Any) -> Array:
-        found = [frame_column(frame, name) for name in self.columns]
+        found = [_frame_column(frame, name) for name in self.columns]
         try:
             if self.takes_scalars:
                 return np.column_stack([c.to_numpy(np.float64, na_value=np.nan) for c in found])
@@ -148,7 +153,7 @@ class ColumnScaler(Module):
     def _keys_in(self, frame: Any, place: int) -> list[Any]:
         """Each row's value in one group column, as it is in a `Key`."""
         name, kind = self.group_columns[place], self.key_kinds[place]
-        column = frame_column(frame, name)
+        column = _frame_column(frame, name)
         codes, distinct = column.factorize()
         known = [_key_value(value, kind, name) for value in distinct.tolist()]
         keys = np.array([*known, None], object)[codes]
@@ -240,7 +245,7 @@ def _scaled(x: Array, center: Array, scale: Array, fill: Array) -> Array:
         return np.asarray((filled - center) / scale)
 
 
-def frame_column(frame: Any, name: str) -> Any:
+def _frame_column(frame: Any, name: str) -> Any:
     """A pandas frame's column. As in Spark, the letter case of its name does not matter."""
     names = [c for c in frame.columns if c == name]
     names = names or [c for c in frame.columns if str(c).lower() == name.lower()]
