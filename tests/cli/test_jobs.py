@@ -83,10 +83,19 @@ def test_rows_that_are_only_named_like_totals_are_data(run, tmp_path, rows):
     assert sparknorm.load("m.safetensors")[0].running_mean.tolist() == [3]
 
 
+def test_a_first_row_that_may_be_data_is_refused(run, tmp_path):
+    (path := tmp_path / "t.csv").write_text("1,2\n3,5\n7,9\n")
+    fit = "fit", "--input", path, "--save", "m.safetensors", "--overwrite", "--columns"
+    assert "could be names or data" in run(*fit, "*", code=1)
+    path.write_text("0,1\n3.5,5\n6.5,9\n")
+    run(*fit, "*")
+    assert sparknorm.load("m.safetensors")[0].running_mean.tolist() == [5, 7]
+
+
 def test_output_is_replaced_only_when_asked_and_only_by_a_whole_result(run, tmp_path):
     good, bad, out = (tmp_path / name for name in ("good.parquet", "bad.parquet", "out"))
     pd.DataFrame({"x": [[1.0, 2.0]]}).to_parquet(good)
-    pd.DataFrame({"x": [[1.0, 2.0], [1.0]]}).to_parquet(bad)
+    pd.DataFrame({"x": [[1.0, 2.0], None]}).to_parquet(bad)
     nn.MulConstant(2).save("m.safetensors")
 
     def predict(source, target, *flags, code=1):
@@ -104,7 +113,7 @@ def test_output_is_replaced_only_when_asked_and_only_by_a_whole_result(run, tmp_
 
     predict(good, out, code=0)
     assert "give --overwrite" in predict(good, out)
-    assert "length 1, where 2" in predict(bad, out, "--overwrite")
+    assert "null row" in predict(bad, out, "--overwrite")
     assert "would replace" in predict(good, tmp_path, "--overwrite")
     assert "does not exist" in predict(tmp_path / "missing.parquet", out, "--overwrite")
     assert pd.read_parquet(out).output[0].tolist() == [2, 4]
@@ -136,7 +145,7 @@ def test_train_then_predict_from_one_job_file(run, tmp_path):
         model = "net.safetensors"
     """)
     printed = run("train", "job.toml", "--epochs", 3)
-    assert "epoch 1  loss" in printed
+    assert re.findall(r"epoch (\d)  loss", printed) == ["3"]
     assert "Test accuracy: 9" in printed or "Test accuracy: 100" in printed
     assert [record["epoch"] for record in json.loads(Path("net.history.json").read_text())] == [
         1,

@@ -50,6 +50,7 @@ def test_a_scaler_is_fitted_updated_and_watched(run, frame):
     assert "2 of 4 are past a limit" in printed
     assert Path("m.drift.png").read_bytes().startswith(b"\x89PNG")
     assert "too few" not in printed
+    assert "not an earlier output" in run(*drift, "--plot", "m.safetensors", code=1)
     frame[:2].to_csv("moved.csv", index=False)
     assert "4 of 4 have too few values" in run(*drift)
 

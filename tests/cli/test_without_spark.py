@@ -14,18 +14,23 @@ import pytest
 from numpy.testing import assert_allclose
 
 import sparknorm
-from sparknorm import nn
-from sparknorm.cli.io.inputs import Features
+from sparknorm import Model, nn
+from sparknorm.cli.io.catalog import open_model, save_model
+from sparknorm.cli.io.inputs import tensor_inputs
 from sparknorm.cli.io.reading import Table
-from sparknorm.cli.job import config, flags, session
-from sparknorm.cli.job.nets import build_net
+from sparknorm.cli.job import config, flags, nets, session
 from sparknorm.core.tensor_file import model_bytes
 from sparknorm.errors import ConfigError, FormatError
-from sparknorm.formats.catalog import Model, open_model, save_model
+from sparknorm.frames.inputs import Inputs
+from sparknorm.models.tasks import Classification, FeatureExtraction
 
 ROOT = Path(__file__).parents[2]
 CAFFE = ROOT / "tests/data/caffe"
 DEPLOY = [CAFFE / "fmnist_bn_deploy.prototxt", "--weights", CAFFE / "fmnist_bn_iter600.caffemodel"]
+
+
+def build_net(layers, shape):
+    return nets.build_net(config.Model(layers=layers), shape)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "conf").glob("*.toml")), ids=lambda p: p.name)
@@ -98,7 +103,7 @@ def test_each_key_of_the_input_has_a_flag():
 )
 def test_images_take_the_layout_of_the_nets_input(shape, channels_last):
     table = Table(None, ["content"], "images")
-    image = Features.of(table, config.Input(), Model(nn.ReLU(), shape)).image
+    image = tensor_inputs(table, config.Input(), Inputs(shape=shape)).image
     assert (image.shape, image.channels_last) == (shape, channels_last)
 
 
@@ -107,7 +112,7 @@ def test_a_model_that_another_run_saved_meanwhile_stays(tmp_path, name):
     (path := tmp_path / name).write_text("theirs")
     net = nn.Sequential(nn.Linear(2, 2))
     with pytest.raises(ConfigError, match="appeared during this run") as caught:
-        save_model(Model(net, (2,)), path, overwrite=False)
+        save_model(Model(net), path, overwrite=False)
     assert [file.read_text() for file in tmp_path.glob("m.*")] == ["theirs"]
     ours = open_model(Path(str(caught.value).rpartition(" is in ")[2])).module
     assert_allclose(ours.predict(np.eye(2)), net.predict(np.eye(2)))
@@ -199,13 +204,37 @@ def test_a_model_with_unusable_notes_is_a_format_error(tmp_path, notes):
 
 def test_a_saved_stage_tells_how_to_read_its_input_and_output(tmp_path):
     released = next((ROOT / "tests/data/format1/pipeline/stages").glob("1_*"))
-    assert "task" not in open_model(released).job
+    assert open_model(released).threshold is None
     stage = shutil.copytree(released, tmp_path / "tuned/bestModel/stages/0_NNClassifier")
     part = next((stage / "metadata").glob("part-*"))
     metadata = json.loads(part.read_text())
-    params = {"threshold": 0.0, "criterion": nn.MSE().to_json(), "image": {"size": [2, 2]}}
+    image = {"type": "ImageOptions", "size": [2, 2]}
+    params = {"threshold": 0.0, "criterion": nn.MSE().to_json(), "image": image}
     part.write_text(json.dumps(metadata | {"paramMap": metadata["paramMap"] | params}))
-    assert open_model(tmp_path / "tuned").job == params | {"task": "classification"}
+    model = open_model(tmp_path / "tuned")
+    assert (model.threshold, model.task.criterion, model.inputs.image.size) == (0, nn.MSE(), (2, 2))
     part.write_text("{")
     with pytest.raises(FormatError, match="metadata is damaged"):
         open_model(stage)
+
+
+def test_a_net_saved_alone_gives_its_output_and_a_model_its_predictions(run):
+    net = nn.Sequential(nn.Linear(2, 2))
+    net.class_names = ["no", "yes"]
+    net.save("net.safetensors")
+    assert open_model(Path("net.safetensors")).task == FeatureExtraction()
+    model = Model(net, Classification("y", threshold=0.2), Inputs(["a", "b"]))
+    model.save("model.safetensors")
+    run("convert", "model.safetensors", "copy.safetensors")
+    assert open_model(Path("copy.safetensors")).fingerprint() == model.fingerprint()
+
+
+def test_each_option_of_a_fit_has_a_flag(run, monkeypatch):
+    assert {f"train.{key}" for key in config.TRAINING_KEYS} <= {f.key for f in flags.TRAINING}
+    monkeypatch.setattr("sparknorm.cli.commands.train.run", (jobs := []).append)
+    optimizer = "--optimizer", '{type = "SGD", lr = 0.5}'
+    run("train", *optimizer, "--weight", "2024", "--learning-rate", "1e-3", "--precise-statistics")
+    train = jobs[0].train
+    assert (train.optimizer.lr, train.weight, train.learning_rate) == (0.5, "2024", 0.001)
+    assert train.precise_statistics
+    assert "batch_size must be an integer" in run("train", "--batch-size", "1.5", code=1)

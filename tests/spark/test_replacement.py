@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from sparknorm import nn
+from sparknorm import Model, nn
+from sparknorm.cli.io import catalog
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.files import LocalFileSystem, lock_file
-from sparknorm.formats import catalog
 from sparknorm.spark.storage.replacement import Replacement, Rules
 
 OLD = {"_SUCCESS": "", "part-00000-a": "old 0", "day=1/part-00001-a": "old 1"}
@@ -183,7 +183,7 @@ def test_a_model_does_not_replace_data_through_a_link(tmp_path):
 
 def test_caffe_weights_are_taken_back_if_the_prototxt_cannot_follow(tmp_path):
     put(tmp_path, before := {"m.caffemodel": "old", "m.prototxt/in the way": ""})
-    model = catalog.Model(nn.Sequential(nn.Linear(2, 2)), (2,))
+    model = Model(nn.Sequential(nn.Linear(2, 2)))
     with pytest.raises(IsADirectoryError):
         catalog.save_model(model, tmp_path / "m.prototxt")
     assert content_of(tmp_path) == before

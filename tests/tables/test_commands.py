@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from numpy.testing import assert_allclose
 from sklearn import metrics
 
 import sparknorm
@@ -20,7 +21,12 @@ def run(spark, capsys, tmp_path, monkeypatch):
     def command(line):
         with pytest.raises(SystemExit) as ended:
             # The JVM has a working folder of its own.
-            main([str(tmp_path / word) if word.endswith(".csv") else word for word in line.split()])
+            main(
+                [
+                    str(tmp_path / word) if word.endswith((".csv", ".parquet")) else word
+                    for word in line.split()
+                ]
+            )
         shown = capsys.readouterr()
         return ended.value.code, shown.out, shown.err
 
@@ -55,6 +61,26 @@ def test_a_raw_csv_file_is_trained_on_evaluated_and_scored(run, spark, tmp_path)
     scored = pd.concat(map(pd.read_csv, (tmp_path / "out.csv").glob("*.csv"))).sort_values("id")
     assert (scored.predictedLabel == "yes").tolist() == said_yes.tolist()
     assert "TableEncoder" in run("inspect m.safetensors")[1]
+
+
+def test_train_gives_the_model_of_a_fit_without_spark(run, rng, tmp_path):
+    x = rng.normal(size=60).round(3)
+    frame = pd.DataFrame({"x": x, "y": 1 + (x > 0)}, index=rng.integers(5, size=60))
+    frame.to_parquet("t.parquet")
+    frame.to_csv("t.csv")
+    expected = sparknorm.fit(pd.read_parquet("t.parquet"), label="y", max_epochs=2)
+    for name in ("t.parquet", "t.csv"):
+        flags = f"--input {name} --test {name} --output out_{name} --label y --epochs 2"
+        code, _, err = run(f"train {flags} --save m.safetensors --overwrite")
+        assert code == 0, err
+        model = sparknorm.Model.load("m.safetensors")
+        assert model.fingerprint() == expected.fingerprint()
+        assert model.task.binary_classes == (1, 2)
+    scored = pd.read_parquet("out_t.parquet")
+    assert scored.prediction.tolist() == expected.predict(frame).prediction.tolist()
+    assert run("predict --model m.safetensors --input t.csv --output out.csv")[0] == 0
+    (part,) = (tmp_path / "out.csv").glob("*.csv")
+    assert_allclose(pd.read_csv(part).probability_2, [p["values"][2] for p in scored.probability])
 
 
 @pytest.mark.slow

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 import typer
 
 import sparknorm
+from sparknorm.cli.io import catalog
 from sparknorm.cli.job import config, flags, terminal
 from sparknorm.cli.job.flags import Verbose
 from sparknorm.cli.job.places import reached
 from sparknorm.core import checks
 from sparknorm.errors import ConfigError
-from sparknorm.formats import catalog
+from sparknorm.models.model import Model
 
 app = typer.Typer(
     help="Neural nets on Spark, with results that ignore the partitioning.",
@@ -95,7 +96,7 @@ def _open(
     shape: str | None,
     *,
     weightless: bool = False,
-) -> catalog.Model:
+) -> Model:
     row = None if shape is None else flags.sizes(shape)
     return catalog.open_model(
         reached(path),
@@ -136,8 +137,13 @@ def convert(
     verbose: Verbose = False,
 ) -> None:
     """Write a model in another format. A prototxt gets a caffemodel beside it."""
-    catalog.check_free(files := catalog.files_of(path := reached(target)), overwrite)
-    catalog.save_model(_open(model, weights, outputs, shape), path, overwrite=overwrite)
+    path = reached(target)
+    files = catalog.files_of(path)
+    catalog.check_free(files, overwrite)
+    opened = _open(model, weights, outputs, shape)
+    catalog.save_model(
+        opened, path, overwrite=overwrite, **catalog.last_batch(opened, reached(model))
+    )
     terminal.say("Wrote " + " and ".join(map(str, files)))
 
 
@@ -193,7 +199,7 @@ def demo(
     master: Master = None,
     verbose: Verbose = False,
 ) -> None:
-    """Normalize and classify handwritten digits, however they are partitioned."""
+    """Fit models of handwritten digits, with and without Spark, and compare their bits."""
     from sparknorm.cli.commands.demo import run
 
     run(reached(output, section := config.Spark(master)), overwrite, section)

@@ -1,6 +1,6 @@
 """`sparknorm demo`: the whole product on the handwritten digits."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib.resources import files
 from pathlib import Path
 
@@ -10,15 +10,17 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sf
 
 import sparknorm
-from sparknorm import kernels, nn, optim
+from sparknorm import kernels, nn
 from sparknorm.arrays import Array
+from sparknorm.cli.io import catalog
 from sparknorm.cli.io.writing import TableTarget
 from sparknorm.cli.job import config, terminal
 from sparknorm.cli.job.session import open_session
 from sparknorm.errors import SparknormError
 from sparknorm.files import AnyPath
-from sparknorm.formats import catalog
+from sparknorm.frames.inputs import Inputs
 from sparknorm.ml import ModuleTransformer, NNClassifier
+from sparknorm.models.model import Model
 from sparknorm.spark import fit_statistics
 from sparknorm.spark.platform import internals
 
@@ -32,14 +34,18 @@ def run(folder: AnyPath, overwrite: bool, section: config.Spark) -> None:
     scheme = "file://" if isinstance(table_path, Path) else ""
     target = TableTarget(spark, f"{scheme}{table_path}", overwrite)
     target.check([])
-    df, pixels = _digits(spark)
+    with (files("sparknorm") / "data" / "digits.csv").open("rb") as file:
+        table = pd.read_csv(file)
+    pixels = table.to_numpy(np.float64)[:, 2:]
+    rows = list(zip(table.id.tolist(), table.label.tolist(), pixels.tolist(), strict=True))
+    df = spark.createDataFrame(rows, "id long, label long, pixels array<double>").cache()
     terminal.say(
         f"{len(pixels):,} handwritten digits of 8x8 pixels (Alpaydin and Kaynak, UCI, CC BY 4.0)"
     )
 
     scaler = _fit_every_way(df, pixels)
     catalog.save_model(
-        catalog.Model(scaler, (64,), {"columns": ["pixels"]}), scaler_path, overwrite=overwrite
+        Model(scaler, inputs=Inputs("pixels", (64,))), scaler_path, overwrite=overwrite
     )
     stage = ModuleTransformer(module=scaler, inputCol="pixels", outputCol="normalized")
     with terminal.working("transforming the table"):
@@ -50,22 +56,8 @@ def run(folder: AnyPath, overwrite: bool, section: config.Spark) -> None:
         f"and the Arrow route ({route})"
     )
 
-    fitted = _train_every_way(df)
-    job = {
-        "columns": ["pixels"],
-        "task": "classification",
-        "criterion": nn.CrossEntropy().to_json(),
-    }
-    catalog.save_model(catalog.Model(fitted, (64,), job), classifier_path, overwrite=overwrite)
+    catalog.save_model(_train_every_way(spark, table), classifier_path, overwrite=overwrite)
     terminal.say(f"\nModel: {scaler_path}\nOutput: {table_path}\nClassifier: {classifier_path}")
-
-
-def _digits(spark: SparkSession) -> tuple[DataFrame, Array]:
-    with (files("sparknorm") / "data" / "digits.csv").open("rb") as file:
-        table = pd.read_csv(file).to_numpy()
-    pixels = table[:, 2:].astype(np.float64)
-    rows = list(zip(table[:, 0].tolist(), table[:, 1].tolist(), pixels.tolist(), strict=True))
-    return spark.createDataFrame(rows, "id long, label long, pixels array<double>").cache(), pixels
 
 
 def _fit_every_way(df: DataFrame, pixels: Array) -> nn.Module:
@@ -97,45 +89,29 @@ def _fit_every_way(df: DataFrame, pixels: Array) -> nn.Module:
     return fitted
 
 
-def _train_every_way(df: DataFrame) -> nn.Module:
-    sparknorm.seed(0)
-    net = nn.Sequential(
-        nn.MulConstant(1 / 16),
-        *(nn.Linear(64, 128, bias=False), nn.BatchNorm(128), nn.ReLU(), nn.Dropout(0.2)),
-        nn.Linear(128, 10),
-    )
-    estimator = NNClassifier(
-        module=net,
-        optimizer=optim.SGD(0.1, momentum=0.9, weight_decay=1e-3, schedule=optim.Cosine()),
-        featuresCol="pixels",
-        batchSize=64,
-        maxEpochs=20,
-        preciseStatistics=True,
-    )
-    training, held_out = df.where("id % 5 != 0"), df.where("id % 5 = 0")
-    runs = {
-        "1 worker": (1, training),
-        "2 workers, sorted by label": (2, training.orderBy("label")),
-        "2 workers, 7 partitions": (2, training.repartition(7)),
+def _train_every_way(spark: SparkSession, table: pd.DataFrame) -> Model:
+    training, held_out = table[table.id % 5 != 0].drop(columns="id"), table[table.id % 5 == 0]
+    df = spark.createDataFrame(training)
+    fits: dict[str, Callable[[], Model]] = {
+        "pandas, without Spark": lambda: sparknorm.fit(training, label="label"),
+        "1 worker, sorted by label": lambda: NNClassifier().fit(df.orderBy("label")).model,
+        "2 workers, 7 partitions": lambda: NNClassifier(numWorkers=2).fit(df.repartition(7)).model,
     }
     rows = []
-    for name, (workers, data) in runs.items():
+    for name, fit in fits.items():
         with terminal.working(f"training on {name}"):
-            model = estimator.setParams(numWorkers=workers).fit(data)
-            right = sf.avg((sf.col("prediction") == sf.col("label")).cast("double"))
-            accuracy = model.transform(held_out).select(right).collect()[0][0]
+            model = fit()
+        accuracy = (model.predict(held_out).prediction == held_out.label).mean()
         loss = model.history[-1]["loss"]
-        rows.append((name, f"{loss:.9f}", f"{accuracy:.2%}", _short_fingerprint(model.module)))
-    terminal.say(
-        "\n3. Training in float32 with batch norm and dropout, a fifth of the rows held out"
-    )
+        rows.append((name, f"{loss:.9f}", f"{accuracy:.2%}", _short_fingerprint(model)))
+    terminal.say("\n3. The default model of the raw table, with a fifth of the rows held out")
     terminal.show_table(["Run", "Final loss", "Accuracy", "Fingerprint"], rows)
     _compare(row[-1] for row in rows)
-    return model.module
+    return model
 
 
-def _short_fingerprint(module: nn.Module) -> str:
-    return module.fingerprint()[:16]
+def _short_fingerprint(fitted: nn.Module | Model) -> str:
+    return fitted.fingerprint()[:16]
 
 
 def _compare(fingerprints: Iterable[str]) -> None:

@@ -9,14 +9,15 @@ from pyspark.sql import Column, DataFrame, Row, SparkSession
 from pyspark.sql import functions as sf
 
 from sparknorm.cli.commands import scalers
+from sparknorm.cli.io import catalog
 from sparknorm.cli.io.tables import read_features
-from sparknorm.cli.io.writing import optional_table, write_output
+from sparknorm.cli.io.writing import check_replaceable, optional_table, write_output
 from sparknorm.cli.job import config, terminal
+from sparknorm.cli.job.failures import cause_of
 from sparknorm.cli.job.session import open_session
 from sparknorm.cli.reports.drift_plot import plot_drift
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.files import located, write_atomically
-from sparknorm.formats import catalog
 from sparknorm.frames.drift import BIN_COLUMNS
 from sparknorm.nn.tables.encoder import encoder_of
 from sparknorm.spark.columns.sources import quoted
@@ -46,6 +47,11 @@ def run(job: config.Job) -> int:
     path = config.required(saved or job.model.path, "[model] path", "--model")
     source_path = config.required(job.input.path, "[input] path", "--input")
     spark = open_session(job.spark, input_path=source_path)
+    if job.drift.plot:
+        if not find_spec("matplotlib"):
+            raise ConfigError("--plot needs the extra sparknorm[plot]")
+        catalog.check_free([located(job.drift.plot)], overwrite=True)
+        check_replaceable(located(job.drift.plot))
     target = None if fitted and "output.path" not in job.flagged else optional_table(spark, job)
     with terminal.working("measuring the drift"):
         report = _report(spark, job, path, source_path)
@@ -66,7 +72,8 @@ def run(job: config.Job) -> int:
         terminal.say(f"These are the worst {len(worst)} of {total:,}; --output saves them all.")
     if target:
         write_output(job, report.drop(*BIN_COLUMNS), target)
-    if binned := [row for row in worst if row.new_bins]:
+    binned = [row for row in worst if row.new_bins]
+    if binned and find_spec("matplotlib"):
         _draw(binned[:_MOST_PANELS], len(labels), limits.plot, path)
     if doubtful:
         terminal.complain(
@@ -115,16 +122,14 @@ def _cells(row: Row, labels: int) -> list[object]:
 
 
 def _draw(rows: list[Row], labels: int, given: str | None, model_path: str) -> None:
-    if not find_spec("matplotlib"):
-        if given:
-            terminal.complain("warning", "--plot needs matplotlib; install sparknorm[plot]")
-        return
     path = located(given) if given else located(model_path).with_suffix(".drift.png")
     try:
+        check_replaceable(path)
         write_atomically(path, plot_drift(rows, labels))
-    except OSError as error:  # The exit code matters more to a scheduler than the picture.
-        terminal.complain("warning", f"cannot write {path}: {error.strerror}; give --plot")
-    except ConfigError as error:
-        terminal.complain("warning", error)
+    except (OSError, ConfigError) as error:
+        if given:
+            raise
+        # The exit code matters more to a scheduler than a picture that nobody asked for.
+        terminal.complain("note", f"no plot, as {cause_of(error)}; give --plot")
     else:
         terminal.say(f"Histograms: {path}")

@@ -1,7 +1,9 @@
 """`sparknorm evaluate`."""
 
 import json
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -9,16 +11,19 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sf
 
 from sparknorm.cli.commands import predict
-from sparknorm.cli.io.inputs import open_given, remembered
+from sparknorm.cli.io import catalog
+from sparknorm.cli.io.inputs import open_given
 from sparknorm.cli.io.tables import read_features
 from sparknorm.cli.job import config, terminal
 from sparknorm.cli.job.choosing import chosen_label
 from sparknorm.cli.job.session import open_session
 from sparknorm.cli.reports import curves, metrics
+from sparknorm.core.type_inference import output_of_no_rows
 from sparknorm.errors import ConfigError, DataError, SchemaError
 from sparknorm.files import AnyPath, located, write_atomically
-from sparknorm.formats import catalog
-from sparknorm.nn import ColumnScaler
+from sparknorm.ml import as_stage
+from sparknorm.models.training import TASKS
+from sparknorm.nn import ColumnScaler, Criterion
 from sparknorm.nn.criteria.classification import class_names_of
 from sparknorm.spark.columns.labels import label_index
 from sparknorm.spark.columns.sources import find, is_number, quoted, scratch_name
@@ -44,25 +49,33 @@ def run(job: config.Job) -> None:
     named = None if "input.path" in job.flagged else job.train.test_path
     path = config.required(named or job.input.path, "[input] path", "--input")
     names = class_names_of(model.module)
-    task = predict.task_of(model) or ("classification" if names else None)
+    own = [name for name, kind in TASKS.items() if isinstance(model.task, kind)]
+    task = own[0] if own else "classification" if names else None
     task = job.train.task if "train.task" in job.stated else task
     if task is None:
         raise ConfigError(f"{model_path} does not say what it predicts; give --task")
     spark = open_session(job.spark, input_path=path)
     plot_path = _plot_path(job.output, located(model_path))
     label = job.train.label
-    label = label if "train.label" in job.stated else model.job.get("label", label)
-    source, is_text = remembered(job.input, model), bool(names and isinstance(names[0], str))
-    features = read_features(spark, job.model, source, path, model, label, is_text)
+    label = label if "train.label" in job.stated else getattr(model.task, "label_col", label)
+    is_text = bool(names and isinstance(names[0], str))
+    features = read_features(spark, job.model, job.input, path, model, label, is_text)
     (label,) = chosen_label(label, features.table.df.columns)
-    stage, width = predict.predictor(job, model, features, task)
+    model = features.feeding(model if [task] == own else replace(model, task=TASKS[task]()))
+    stage = as_stage(model).setParams(engine=job.model.engine)
+    no_rows = output_of_no_rows(model.module, features.input_type(model.module))
+    width = math.prod((stage.model.task.criterion or Criterion()).main_output(no_rows).shape[1:])
     # The table may have columns of the usual names already, as the output of `predict` has.
     outputs = {"prediction": scratch_name()} | (
         {} if task == "regression" else {"probability": scratch_name()}
     )
     stage.setParams(**{f"{name}Col": scratch for name, scratch in outputs.items()})
     if task == "classification":
-        stage.setParams(predictedLabelCol="")
+        threshold = model.threshold if job.train.threshold is None else job.train.threshold
+        stage.setParams(
+            predictedLabelCol="", rawPredictionCol="", labelIndexCol="", threshold=threshold
+        )
+        width = max(width, 2)
     elif width > 1:
         raise ConfigError(f"evaluate takes one number a row, but the model gives {width}")
     df = stage.transform(features.table.df)

@@ -8,10 +8,9 @@ from typing import Any
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sf
 
+from sparknorm.cli.io import catalog
 from sparknorm.cli.io.reading import Table, read_table
-from sparknorm.cli.io.streaming import write_stream
 from sparknorm.cli.io.writing import (
-    TableTarget,
     free_model_path,
     optional_table,
     output_format,
@@ -23,8 +22,10 @@ from sparknorm.cli.job.choosing import chosen
 from sparknorm.cli.job.session import open_session
 from sparknorm.errors import ConfigError, SchemaError
 from sparknorm.files import located
-from sparknorm.formats import catalog
-from sparknorm.ml import Scaler, ScalerModel
+from sparknorm.frames.inputs import Inputs
+from sparknorm.ml import Scaler, ScalerModel, as_stage
+from sparknorm.models.model import Model
+from sparknorm.models.tasks import FeatureExtraction
 from sparknorm.nn import ColumnScaler
 from sparknorm.spark.columns.sources import find, is_number, type_of
 from sparknorm.spark.platform.remote_errors import sql_error
@@ -53,11 +54,8 @@ def fit(job: config.Job) -> None:
         folder = OutputFolder(spark, path, "stage", overwrite_hint="give --overwrite")
         folder.check(overwrite=output.overwrite, needed=filter(None, [source_path, output.path]))
     target = optional_table(spark, job)
-    OutputFolder(spark, source_path).check_whole()
     # A saved stage remembers by itself what it was loaded from.
-    based_on = None
-    if update and file is not None and file.exists():
-        based_on = file.read_bytes() if located(update).resolve() == file.resolve() else None
+    based_on = None if file is None else catalog.content_before_update(update, file)
     with terminal.working("fitting the statistics"):
         model, df = (_updated if update else _fitted)(spark, job, source_path)
     # The model comes last, so that a run that failed can be repeated without counting rows twice.
@@ -66,7 +64,15 @@ def fit(job: config.Job) -> None:
     if file is None:
         (model.write().overwrite() if output.overwrite else model.write()).save(anchored(path))
     else:
-        catalog.save_model(_as_file(model), file, overwrite=output.overwrite, based_on=based_on)
+        module = model.toModule()
+        catalog.save_model(
+            Model(module, model.model.task, Inputs(module.columns, (module.width,))),
+            file,
+            overwrite=output.overwrite,
+            based_on=based_on,
+            last_batch=model.lastBatchId,
+            last_digest=model.lastBatchDigest,
+        )
     terminal.say(f"{model.module!r}\nModel: {path}")
 
 
@@ -126,14 +132,17 @@ def opened(job: config.Job, path: str) -> ScalerModel:
         stage: ScalerModel = ScalerModel.load(anchored(path))
         return stage.setParams(**_named_outputs(job.output))
     given = catalog.open_model(located(path))
-    if not isinstance(module := given.module, ColumnScaler):
+    module = given.module
+    if not isinstance(module, ColumnScaler):
         raise ConfigError(
             f"{path} keeps no counts of its data; fit it with --method standard to update it "
             "or to measure drift"
         )
-    outputs = given.job.get("outputs") or _outputs(job.output, module.columns, module.takes_scalars)
-    model = ScalerModel.fromModule(module, **outputs)
-    model = model.withLastBatchId(given.job.get("last_batch"), given.job.get("last_digest"))
+    model: ScalerModel = as_stage(given)
+    if given.task == FeatureExtraction():
+        model.setParams(**_outputs(job.output, module.columns, module.takes_scalars))
+    notes = catalog.last_batch(given, located(path))
+    model = model.withLastBatchId(notes["last_batch"], notes["last_digest"])
     return model.setParams(**_named_outputs(job.output))
 
 
@@ -149,21 +158,6 @@ def _named_outputs(output: config.Output) -> dict[str, Any]:
     if output.type or output.column != config.Output().column:
         return {"outputCols": None, "outputCol": output.column, "outputType": output.type}
     return {}
-
-
-def _own_outputs(model: ScalerModel) -> dict[str, Any]:
-    names = ("outputCol", "outputCols", "outputType")
-    return {name: model.getOrDefault(name) for name in names if model.isSet(name)}
-
-
-def _as_file(model: ScalerModel) -> catalog.Model:
-    module = model.toModule()
-    notes = {
-        "outputs": _own_outputs(model),
-        "last_batch": model.lastBatchId,
-        "last_digest": model.lastBatchDigest,
-    }
-    return catalog.Model(module, (module.width,), {"columns": module.columns, **notes})
 
 
 def rows_for(
@@ -205,28 +199,19 @@ def _in_fitted_types(table: Table, module: ColumnScaler, names: Sequence[str]) -
     return table.df.withColumns(casts) if casts else table.df
 
 
-def predict(
-    job: config.Job, path: str, source_path: str, target_path: str, *, inverse: bool
-) -> None:
-    spark = open_session(job.spark, input_path=source_path)
-    model, target = opened(job, path), TableTarget(spark, target_path, job.output.overwrite)
-    streaming = job.stream.checkpoint_dir is not None
-    if not streaming:
-        target.check([source_path, path])
-    if inverse:
-        outputs = _own_outputs(model)
-        names = outputs.get("outputCols") or [model.getOrDefault("outputCol")]
-        source = dataclasses.replace(job.input, columns=tuple(names))
-        table = read_table(spark, source, source_path, stream=streaming)
-        df = model.inverse(_in_fitted_types(table, model.module, model.module.group_columns))
-        df = ready_for(output_format(job.output), df)
-    else:
-        rows = rows_for(spark, job.input, source_path, model.module, stream=streaming)
-        df = _scaled(job, model, rows)
-    if streaming:
-        write_stream(df, job, target.folder)
-    else:
-        write_output(job, df, target)
+def scored(
+    spark: SparkSession, job: config.Job, path: str, source_path: str, *, stream: bool
+) -> DataFrame:
+    """The table that `predict` writes: scaled, or with --inverse in its original units."""
+    model = opened(job, path)
+    if not job.model.inverse:
+        rows = rows_for(spark, job.input, source_path, model.module, stream=stream)
+        return _scaled(job, model, rows)
+    scaled = model.getOrDefault("outputCols" if model.isSet("outputCols") else "outputCol")
+    source = dataclasses.replace(job.input, columns=scaled)
+    table = read_table(spark, source, source_path, stream=stream)
+    df = model.inverse(_in_fitted_types(table, model.module, model.module.group_columns))
+    return ready_for(output_format(job.output), df)
 
 
 def _scaled(job: config.Job, model: ScalerModel, df: DataFrame) -> DataFrame:

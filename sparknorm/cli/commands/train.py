@@ -1,8 +1,9 @@
 """`sparknorm train`."""
 
-import dataclasses
 import json
 import sys
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,94 +11,141 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sf
 
 import sparknorm
+from sparknorm.arrays import Shape
 from sparknorm.cli.commands import new_head, predict
-from sparknorm.cli.io import tables
-from sparknorm.cli.io.inputs import Features, open_given, remembered
+from sparknorm.cli.io import catalog
+from sparknorm.cli.io.inputs import Features, open_given
+from sparknorm.cli.io.tables import read_features, takes_raw_columns
 from sparknorm.cli.io.writing import free_model_path, optional_table, write_output
 from sparknorm.cli.job import config, terminal
 from sparknorm.cli.job.session import open_session
+from sparknorm.cli.job.sources import FileSource
 from sparknorm.cli.reports.curves import plot_curves
+from sparknorm.core.type_inference import table_columns
 from sparknorm.errors import ConfigError
-from sparknorm.files import located, write_atomically
-from sparknorm.formats import catalog
-from sparknorm.ml import NNClassifier, NNRegressor
-from sparknorm.ml.predictors import NNModel
-from sparknorm.nn.criteria.classification import class_names_of
-from sparknorm.optim.fitting.settings import param_name
+from sparknorm.files import AnyPath, located, write_atomically
+from sparknorm.ml import NNClassifier, NNRegressor, as_stage
+from sparknorm.models.features import Roles
+from sparknorm.models.model import Model
+from sparknorm.models.params import params_of
+from sparknorm.models.tasks import Regression
+from sparknorm.models.training import TASKS, likely_task
+from sparknorm.optim.fitting.settings import History, param_name
 from sparknorm.spark.columns.labels import label_index
 from sparknorm.spark.columns.sources import find
+from sparknorm.spark.training.rows import SparkRows
 
 _HISTORY, _CURVES = ".history.json", ".curves.png"
-_PARAMS = {
-    "label": "labelCol",
-    "weight": "weightCol",
-    "validation": "validationIndicatorCol",
-    **{option: param_name(option) for option in config.TRAINING_OPTIONS},
+_ESTIMATORS: dict[str, type[NNClassifier | NNRegressor]] = {
+    "classification": NNClassifier,
+    "regression": NNRegressor,
 }
 
 
 def run(job: config.Job) -> None:
     job = _with_caffe_defaults(job)
-    train = job.train
-    source_path = config.required(job.input.path, "[input] path", "--input")
+    train, source = job.train, job.input
+    source_path = config.required(source.path, "[input] path", "--input")
     model_path = free_model_path(job.output, _HISTORY, _CURVES)
-    history_path, plot_path = model_path.with_suffix(_HISTORY), model_path.with_suffix(_CURVES)
     if train.mlflow_experiment and not find_spec("mlflow"):
         raise ConfigError("mlflow_experiment needs the extra sparknorm[mlflow]")
     sparknorm.seed(train.seed or 0)
+    based_on = catalog.content_before_update(job.model.path, model_path)
     given = open_given(job, job.model.path, training=True) if job.model.path else None
-    is_raw = tables.takes_raw_columns(job.model, given)
+    is_raw = takes_raw_columns(job.model, given)
     if is_raw and model_path.suffix.lower() != ".safetensors":
         raise ConfigError(f"cannot write {model_path}: a net for raw columns needs .safetensors")
-    source, spark = remembered(job.input, given), open_session(job.spark)
+    spark = open_session(job.spark)
     target = optional_table(spark, job)
-
-    def features_of(path: str, *numbers: str | None, flag: str | None = None) -> Features:
-        parsed, flags = list(filter(None, numbers)), [flag] if flag else []
-        options: dict[str, Any] = {"numbers": parsed, "flags": flags, "to_learn_from": True}
-        return tables.read_features(spark, job.model, source, path, given, train.label, **options)
-
-    features = features_of(source_path, train.weight, flag=train.validation)
-    source = dataclasses.replace(source, columns=tuple(features.table.features))
-    test = features_of(train.test_path) if train.test_path else None
-    model = features.model(job.model, given)
-    if is_raw and "train.task" not in job.stated:
-        task = predict.task_of(model) or tables.task_for(features.table.df, train.label)
-        train = dataclasses.replace(train, task=task)
-    if given is not None and new_head.is_wanted(train, given):
-        train, model = new_head.added(train, model, features)
-    params = {param: getattr(train, key) for key, param in _PARAMS.items()}
-    if train.task == "classification":
-        params |= {"classWeights": train.class_weights, "threshold": train.threshold}
-    elif train.class_weights is not None or train.threshold is not None:
-        raise ConfigError("class weights and a threshold need the task classification")
-    kind = NNClassifier if train.task == "classification" else NNRegressor
-    estimator = kind(
-        module=model.module, **params, **features.params("featuresCol", "featuresCols")
+    if train.test_path:
+        FileSource.of(spark, source, train.test_path)  # A wrong path is named before the work.
+    read = partial(read_features, spark, job.model)
+    numbers, flags = ([name] if name else [] for name in (train.weight, train.validation))
+    features = read(
+        source, source_path, given, train.label, numbers=numbers, flags=flags, to_learn_from=True
     )
+    estimator, shape = _estimator(job, given, features)
     with terminal.training_progress() as show:
-        fitted: Any = estimator.setProgressCallback(show).fit(features.table.df)
-
-    model.module = fitted.module
-    model.job |= {"task": train.task, "criterion": fitted.getCriterion()}
-    model.job |= {"label": train.label, "threshold": train.threshold}
+        model = estimator.setProgressCallback(show).fit(_rows(train, features)).model
+    model = replace(model, inputs=replace(model.inputs, shape=shape))
     if is_raw:
-        terminal.say(fitted.summary())
-    catalog.save_model(model, model_path, overwrite=job.output.overwrite)
-    write_atomically(history_path, json.dumps(fitted.history, indent=1).encode())
-    terminal.say(f"Model: {model_path}\nHistory: {history_path}")
-    if find_spec("matplotlib"):
-        write_atomically(plot_path, plot_curves(fitted.history))
-        terminal.say(f"Curves: {plot_path}")
-    if test:
-        _evaluate(fitted, test.table.df, train)
+        terminal.say(model.summary())
+    catalog.save_model(model, model_path, overwrite=job.output.overwrite, based_on=based_on)
+    terminal.say(f"Model: {model_path}")
+    _save_history(model.history, model_path)
+    source = replace(source, columns=None)  # The model now knows them, and how to read each.
+    if train.test_path:
+        has_text_labels = any(isinstance(name, str) for name in model.labels or ())
+        features = read(
+            source, train.test_path, model, train.label, has_text_labels, to_learn_from=True
+        )
+        _evaluate(model, features.table.df, train.label)
     if train.mlflow_experiment:
-        _log_to_mlflow(estimator, fitted, model, train.mlflow_experiment)
+        _log_to_mlflow(estimator, model, train.mlflow_experiment)
     if target:
         if is_raw:  # Columns that were left out, such as long ids, go out as the text they were.
-            path = train.test_path or source_path
-            test = tables.read_features(spark, job.model, source, path, model)
-        write_output(job, predict.scored(job, model, test or features), target)
+            features = read(source, train.test_path or source_path, model)
+        write_output(job, predict.scored(job, model, features), target)
+
+
+def _estimator(
+    job: config.Job, given: Model | None, features: Features
+) -> tuple[NNClassifier | NNRegressor, Shape | None]:
+    """The estimator of the job, and the shape of a row, if the net takes one tensor."""
+    model = features.to_fit(job.model, given)
+    train, net = replace(job.train, task=_task(job, model, features)), model.module
+    if job.model.path and new_head.is_wanted(train, net, job.model.path):
+        train, net = new_head.added(train, net, features)
+    unsuited = _unsuited(train, train.task)
+    if unsuited:
+        raise ConfigError(f"the task {train.task} takes no {unsuited[0]}; give another --task")
+    params = {param_name(name): getattr(train, key) for key, name in config.TRAINING_KEYS.items()}
+    params = {name: value for name, value in params.items() if value is not None}
+    params |= params_of(TASKS[train.task](train.label), features.inputs)
+    return _ESTIMATORS[train.task](module=net, **params), model.inputs.shape
+
+
+def _unsuited(train: config.Train, task: str) -> list[str]:
+    """The keys that are given, but that the estimator of this task does not take."""
+    return [
+        key
+        for key, name in config.TRAINING_KEYS.items()
+        if getattr(train, key) is not None and not hasattr(_ESTIMATORS[task], param_name(name))
+    ]
+
+
+def _task(job: config.Job, model: Model, features: Features) -> str:
+    """That of the job, of the model, of the options given, or that a raw table's label suggests."""
+    if "train.task" in job.stated:
+        return job.train.task
+    own = [name for name, kind in TASKS.items() if isinstance(model.task, kind)]
+    if own:
+        return own[0]
+    possible, label = [name for name in TASKS if not _unsuited(job.train, name)], job.train.label
+    if len(possible) == 1:
+        task, clue = possible[0], "the options"
+    elif table_columns(model.module) is None:
+        return "classification"
+    else:
+        rows = SparkRows(features.table.df, Roles(Regression(label), features.inputs))
+        task, clue = likely_task(rows), f"the column {label!r}"
+    terminal.say(f"Task: {task}, judging by {clue}; --task overrules that")
+    return task
+
+
+def _rows(train: config.Train, features: Features) -> DataFrame:
+    """The table without pandas' unnamed index, which the fit would take for a feature."""
+    used = [*features.table.features, train.label, train.weight, train.validation]
+    return features.table.df if "_c0" in used else features.table.df.drop("_c0")
+
+
+def _save_history(history: History, model_path: AnyPath) -> None:
+    history_path, plot_path = model_path.with_suffix(_HISTORY), model_path.with_suffix(_CURVES)
+    write_atomically(history_path, json.dumps(history, indent=1).encode())
+    terminal.say(f"History: {history_path}")
+    if find_spec("matplotlib"):
+        write_atomically(plot_path, plot_curves(history))
+        terminal.say(f"Curves: {plot_path}")
 
 
 def _with_caffe_defaults(job: config.Job) -> config.Job:
@@ -116,7 +164,7 @@ def _with_caffe_defaults(job: config.Job) -> config.Job:
         if solver.max_steps:
             defaults["max_epochs"] = sys.maxsize
         if model.path is None and model.layers is None and solver.net is not None:
-            model = dataclasses.replace(model, path=str(solver.net))
+            model = replace(model, path=str(solver.net))
     if (
         train.criterion is None
         and not model.outputs
@@ -124,28 +172,28 @@ def _with_caffe_defaults(job: config.Job) -> config.Job:
     ):
         defaults["criterion"] = caffe.load_criterion(str(model.path))
     silent = {key: value for key, value in defaults.items() if getattr(train, key) is None}
-    return dataclasses.replace(job, model=model, train=dataclasses.replace(train, **silent))
+    return replace(job, model=model, train=replace(train, **silent))
 
 
-def _evaluate(fitted: NNModel, df: DataFrame, train: config.Train) -> None:
-    label = find(df, train.label)[0]
-    if train.task == "classification":
-        if classes := class_names_of(fitted.module):
-            label = label_index(df, train.label, classes)
+def _evaluate(model: Model, df: DataFrame, name: str) -> None:
+    label, scored = find(df, name)[0], as_stage(model).transform(df)
+    if not isinstance(model.task, Regression):
+        if model.labels:
+            label = label_index(df, name, model.labels)
         right = sf.avg((sf.col("prediction") == label.cast("double")).cast("double"))
-        rows, accuracy = fitted.transform(df).select(sf.count("prediction"), right).collect()[0]
+        rows, accuracy = scored.select(sf.count("prediction"), right).collect()[0]
         terminal.say(f"Test accuracy: {accuracy or 0:.2%} of {rows:,} rows")
-    elif fitted.getOrDefault("predictionType") == "double":
+    elif model.task.prediction_type == "double":
         error = sf.sqrt(sf.avg((sf.col("prediction") - label) ** 2))
-        rows, rmse = fitted.transform(df).select(sf.count("prediction"), error).collect()[0]
+        rows, rmse = scored.select(sf.count("prediction"), error).collect()[0]
         terminal.say(f"Test RMSE: {rmse or 0:.6g} over {rows:,} rows")
 
 
-def _log_to_mlflow(estimator: Any, fitted: NNModel, model: catalog.Model, experiment: str) -> None:
+def _log_to_mlflow(estimator: NNClassifier | NNRegressor, model: Model, experiment: str) -> None:
     from sparknorm.formats.mlflow import log_run
 
     params = {
         p.name: value for p, value in estimator.extractParamMap().items() if p.name != "module"
     }
-    run_id = log_run(params, fitted.history, fitted, model.input_shape or (), experiment=experiment)
+    run_id = log_run(params, model.history, model, model.inputs.shape or (), experiment=experiment)
     terminal.say(f"MLflow run: {run_id}")

@@ -15,7 +15,7 @@ from pyspark.sql import types as st
 from sparknorm.cli.csv.layout import Layout, named, split, trimmed
 from sparknorm.cli.csv.numbers import NUMBER, Notation, are_numbers
 from sparknorm.cli.csv.rows import Kind, Parser
-from sparknorm.cli.job import config, terminal
+from sparknorm.cli.job import config
 from sparknorm.cli.job.choosing import chosen, chosen_label
 from sparknorm.cli.job.sources import FileSource
 from sparknorm.errors import DataError, SchemaError
@@ -23,6 +23,8 @@ from sparknorm.spark.platform.shipping import ship
 
 _SAMPLE_LINES, _SMALL_CHARACTERS = 1000, 1 << 20
 _MOST_COLUMNS = 100_000
+# So many numbers in a row do not count up by chance.
+_LONG_COUNT = 8
 # No partition folder can have this in its key, so such names are free for our own columns.
 _OURS = "\x01"
 _WHOLE_LINES = {"sep": "\x01", "quote": "\x02"}
@@ -32,7 +34,8 @@ _SQL_TYPES = {"number": "double", "whole": "bigint", "flag": "boolean"}
 class Roles(NamedTuple):
     """How to read the columns. The `texts` stay text, and the other features are `features`.
 
-    Where that is None, their cells decide, as they do for the `label`.
+    Where that is None, their cells decide, as they do for the `label`, and unless some are named
+    all columns are features.
     """
 
     label: str | None = None
@@ -59,12 +62,17 @@ def read_csv(
             f"{files.path}: both the files and the names of their folders have a column "
             f"{min(shared)!r}; give --recursive to take that of the files"
         )
+    wanted, index = source.columns or (), []
+    if not wanted and roles.features is None:
+        # pandas writes its index under an empty name.
+        has_index = layout.header and not layout.header[0] and not source.names
+        wanted, index = ("*",), layout.names[:1] if has_index else []
     if source.allow_missing_columns and layout.header and not source.names:
         layout = _with_all_columns(layout, lines)
     names = [*layout.names, *partitions]
     try:
         labels = chosen_label(roles.label, names) if roles.label else []
-        features = chosen(source.columns or (), names, [*labels, *numbers, *flags])
+        features = chosen(wanted, names, [*labels, *numbers, *flags, *index])
         asked: dict[str, Kind | None] = dict.fromkeys(features, roles.features)
         asked |= dict.fromkeys(labels)
         asked |= dict.fromkeys(chosen(numbers, names) if numbers else (), "number")
@@ -76,11 +84,10 @@ def read_csv(
         ) from None
     texts = {name.lower() for name in roles.texts}
     asked |= {n: "label" if n in labels else "text" for n in asked if n.lower() in texts}
-    if source.header is None and layout.header and all(re.match(NUMBER, n) for n in asked):
-        terminal.complain(
-            "warning",
-            f"{files.path}: the row {layout.header!r:.40} is taken for the names of the columns; "
-            "give --header if that is right, or --no-header if it is data",
+    if source.header is None and _header_may_be_data(layout, set(features) - set(wanted)):
+        raise DataError(
+            f"{files.path}: the row {layout.header!r:.40} could be names or data; give --header "
+            "if it names the columns, or else --no-header"
         )
     parser, cells = Parser(layout, Notation(source), partitions), _cells(files, layout, partitions)
     # Starting a Python worker would take longer than the work on a small table.
@@ -104,6 +111,16 @@ def read_csv(
     receive = ship(parser)
     df = cells.mapInArrow(lambda batches: receive().parse(batches), schema)
     return df.toDF(*names), features, None
+
+
+def _header_may_be_data(layout: Layout, matched: set[str]) -> bool:
+    """Whether patterns `matched` only a few numbers, such as 1,2,3, above whole numbers."""
+    if not (layout.header and 0 < len(matched) < _LONG_COUNT):
+        return False
+    rows = (zip(layout.names, row, strict=False) for row in layout.rows)
+    cells = (cell for row in rows for name, cell in row if name in matched)
+    are_whole = all(re.fullmatch(r"\s*[-+]?\d*\s*", cell) for cell in cells)
+    return all(re.match(NUMBER, name) for name in matched) and are_whole
 
 
 def _forms(

@@ -59,7 +59,8 @@ def read_table(
         )
     df = read_parquet(files, stream=stream)
     reserved = [*filter(None, [roles.label]), *numbers, *flags]
-    features = chosen(source.columns or _only_tensor(df), df.columns, reserved)
+    by_default = ["*"] if roles.features is None else _only_tensor(df)
+    features = chosen(source.columns or by_default, df.columns, reserved)
     return Table(df, features, files.format)
 
 

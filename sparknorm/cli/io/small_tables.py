@@ -24,7 +24,8 @@ def is_small(features: Features) -> bool:
 def fit_on_driver(module: nn.Module, features: Features, ddof: int) -> nn.Module:
     """What `fit_statistics` gives, by the same reader and kernels, for columns of doubles."""
     df, names = features.table.df, features.table.features
-    source = Source.of(df, names, features.shape, features.image, features.handle_invalid)
+    inputs = features.inputs
+    source = Source.of(df, names, inputs.shape, inputs.image, inputs.handle_invalid)
     source.probe(module)
     with plain_errors():
         rows = df.select(*map(quoted, names)).collect()

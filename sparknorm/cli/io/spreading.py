@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator, Mapping
 
+from pyspark.ml.functions import vector_to_array
+from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
 from sparknorm.core.signature import FLOAT, TensorType
 from sparknorm.errors import SchemaError
-from sparknorm.spark.columns.sources import matching, quoted
+from sparknorm.spark.columns.sources import find, matching, quoted
 
 
 def spread(
@@ -22,6 +24,17 @@ def spread(
         if matching(df_without, cell):
             raise SchemaError(f"the output column {cell!r} already exists")
     return df.select(*map(quoted, df_without.columns), *(c.alias(n) for n, c in cells.items()))
+
+
+def spread_tensors(df: DataFrame, widths: Mapping[str, int]) -> DataFrame:
+    """`df` with a column for each value of those of the named columns that are tensors."""
+    for name, width in widths.items():
+        column, kind = find(df, name)
+        if isinstance(kind, VectorUDT):
+            df = df.withColumn(name, sf.when(column.isNotNull(), vector_to_array(column)))
+        if isinstance(kind, VectorUDT | st.ArrayType):
+            df = spread(df, name, None, {name: TensorType(FLOAT, (width,))})
+    return df
 
 
 def _cells(

@@ -1,51 +1,30 @@
-"""What `train`, `predict` and `evaluate` do for a net that takes a table's raw columns."""
+"""Reading a table for a net that takes raw columns, typed inputs or one tensor of floats."""
 
-import dataclasses
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import SparkSession
 
-from sparknorm import nn
 from sparknorm.cli.csv.reading import Roles
-from sparknorm.cli.io.inputs import Features
-from sparknorm.cli.io.reading import read_table
-from sparknorm.cli.io.typed_models import read_typed, takes_typed_columns
-from sparknorm.cli.job import config, terminal
-from sparknorm.cli.job.nets import begins_with_encoder, build_table_net
-from sparknorm.core.signature import TABLE, TensorType
+from sparknorm.cli.io.catalog import columns_of
+from sparknorm.cli.io.inputs import Features, tensor_inputs
+from sparknorm.cli.io.reading import Table, read_table
+from sparknorm.cli.job import config
+from sparknorm.cli.job.nets import begins_with_encoder
+from sparknorm.core.signature import BYTES, TEXT
+from sparknorm.core.type_inference import named_inputs
 from sparknorm.errors import ConfigError
-from sparknorm.formats import catalog
+from sparknorm.frames.inputs import Inputs
+from sparknorm.models.model import Model
 from sparknorm.nn.tables.codings import Binned, Scaled
 from sparknorm.nn.tables.encoder import encoder_of
-from sparknorm.spark.columns.sources import find, is_number
 
-# A label of more different whole numbers than this is taken for a quantity.
-_MOST_NUMBERED_CLASSES = 20
-
-
-@dataclass(frozen=True)
-class RawFeatures(Features):
-    """Columns of any type, which the net's TableEncoder finds by name."""
-
-    def params(self, single: str, several: str) -> dict[str, Any]:
-        return {several: self.table.features, "handleInvalid": self.handle_invalid}
-
-    def input_type(self) -> TensorType:
-        return TensorType(TABLE)
-
-    def model(self, section: config.Model, given: catalog.Model | None) -> catalog.Model:
-        if given is not None:
-            module = given.module
-        elif section.layers:
-            module = build_table_net(section.layers, section.treatments)
-        else:
-            module = nn.TableEncoder(section.treatments or {})
-        module = module.astype(section.dtype) if section.dtype else module
-        return catalog.Model(module, None, dict(given.job) if given else {})
+# Reads the table, given its feature columns and the roles that they have in a CSV file.
+_Read = Callable[[tuple[str, ...] | None, Roles], Table]
 
 
-def takes_raw_columns(section: config.Model, model: catalog.Model | None) -> bool:
+def takes_raw_columns(section: config.Model, model: Model | None) -> bool:
     """Whether the job's net begins with a TableEncoder, as the default net does."""
     if model is not None:
         return encoder_of(model.module) is not None
@@ -57,23 +36,35 @@ def read_features(
     section: config.Model,
     source: config.Input,
     path: str,
-    model: catalog.Model | None,
+    model: Model | None,
     label: str | None = None,
     is_label_text: bool = False,
     **options: Any,
 ) -> Features:
-    """The table at `path`, read for the job's net. The `options` are those of `read_table`."""
-    texts = [label] if label and is_label_text else []
-    if not takes_raw_columns(section, model):
-        if section.treatments:
-            raise ConfigError("--treat needs a net that begins with a TableEncoder")
-        if model is not None and takes_typed_columns(model.module):
-            return read_typed(spark, source, path, model.module, label, texts, **options)
-        table = read_table(spark, source, path, roles=Roles(label, texts), **options)
-        return Features.of(table, source, model)
+    """The table at `path`, read for the job's net. The `options` are those of `read_table`.
+
+    What `source` does not say of the columns and the images, the model does.
+    """
+
+    def read(columns: tuple[str, ...] | None, roles: Roles) -> Table:
+        texts = [*roles.texts, label] if label and is_label_text else roles.texts
+        roles = roles._replace(label=label, texts=texts)
+        return read_table(spark, replace(source, columns=columns), path, roles=roles, **options)
+
+    if takes_raw_columns(section, model):
+        return _raw(read, section, source, model)
+    if section.treatments:
+        raise ConfigError("--treat needs a net that begins with a TableEncoder")
+    if model is not None and _takes_typed_columns(model):
+        return _typed(read, source, model)
+    table = read(source.columns or (columns_of(model) if model else None), Roles())
+    inputs = tensor_inputs(table, source, model.inputs if model else Inputs())
+    return Features(table, inputs, is_tensor=True)
+
+
+def _raw(read: _Read, section: config.Model, source: config.Input, model: Model | None) -> Features:
     encoder = encoder_of(model.module) if model else None
     if encoder is not None and encoder.codings:
-        source = dataclasses.replace(source, columns=tuple(encoder.columns))
         # A column that was fitted with its own notation or unit is read by the encoder alone.
         numbers = {
             c.column
@@ -81,28 +72,38 @@ def read_features(
             if isinstance(c, Scaled) or (isinstance(c, Binned) and c.reading == "number")
             if not (c.notation or c.unit)
         }
-        texts += [name for name in encoder.columns if name not in numbers]
-        roles = Roles(label, texts, "numeral")
+        texts = [name for name in encoder.columns if name not in numbers]
+        table = read(tuple(encoder.columns), Roles(texts=texts, features="numeral"))
     else:
-        source = dataclasses.replace(source, columns=source.columns or ("*",))
         asked = (section.treatments or {}).items()
-        texts += [name for name, treatment in asked if treatment not in ("number", "scaled")]
-        roles = Roles(label, texts, None)
-    table = read_table(spark, source, path, roles=roles, **options)
+        texts = [name for name, treatment in asked if treatment not in ("number", "scaled")]
+        table = read(source.columns, Roles(texts=texts, features=None))
     if table.format == "images":
         raise ConfigError("images need a model: give --model, or [model] layers in a job file")
-    return RawFeatures(table, None, None, source.handle_invalid)
+    named = table.features if source.columns else None
+    return Features(table, Inputs(named, handle_invalid=source.handle_invalid))
 
 
-def task_for(df: DataFrame, label: str) -> str:
-    """Regression for arrays, fractions or many different numbers. It says what it chose."""
-    column, kind = find(df, label)
-    if is_number(kind):
-        values = df.select(column.cast("double")).dropna().distinct()
-        found = [value for (value,) in values.take(_MOST_NUMBERED_CLASSES + 1)]
-        are_classes = len(found) <= _MOST_NUMBERED_CLASSES and all(v.is_integer() for v in found)
-    else:
-        are_classes = kind.typeName() == "string"
-    task = "classification" if are_classes else "regression"
-    terminal.say(f"Task: {task}, judging by the column {label!r}; --task overrules that")
-    return task
+def _takes_typed_columns(model: Model) -> bool:
+    net = model.module
+    if net.takes_several:
+        return bool(net.input_names or model.inputs.columns)
+    return any(kind.kind in (TEXT, BYTES) for kind in named_inputs(net).values())
+
+
+def _typed(read: _Read, source: config.Input, model: Model) -> Features:
+    """Unless columns are named, an input reads the column of its own name, or a file's content."""
+    if source.image or source.shape:
+        raise ConfigError("this model prepares its own input, so drop --shape and image options")
+    net, inputs = model.module, replace(model.inputs, handle_invalid=source.handle_invalid)
+    if inputs.columns is not None and not source.columns:
+        texts = [names[0] for names, kind in inputs.by_input(net) if kind.kind in (TEXT, BYTES)]
+        return Features(read(columns_of(model), Roles(texts=texts)), inputs)
+    kinds = named_inputs(net)
+    names = source.columns or tuple("content" if k.kind == BYTES else n for n, k in kinds.items())
+    pairs = zip(names, kinds.values(), strict=False)
+    table = read(names, Roles(texts=[name for name, kind in pairs if kind.kind in (TEXT, BYTES)]))
+    if len(table.features) != len(kinds):
+        raise ConfigError(f"--columns must name one column for each input: {', '.join(kinds)}")
+    columns = dict(zip(kinds, table.features, strict=True)) if net.takes_several else table.features
+    return Features(table, replace(inputs, columns=columns))

@@ -3,18 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
-from pyspark.ml.functions import vector_to_array
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
+from sparknorm.cli.io import catalog
 from sparknorm.cli.job import config, terminal
 from sparknorm.cli.job.sources import format_by_name
-from sparknorm.errors import SchemaError
+from sparknorm.errors import ConfigError, SchemaError
 from sparknorm.files import AnyPath, located
-from sparknorm.formats import catalog
-from sparknorm.spark.columns.sources import quoted
 from sparknorm.spark.scoring.parquet_table import write_parquet
 from sparknorm.spark.storage.outputs import OutputFolder
 
@@ -42,12 +39,10 @@ def ready_for(kind: str, df: DataFrame) -> DataFrame:
     return df
 
 
-def spread_vector(df: DataFrame, name: str, width: int) -> DataFrame:
-    values = vector_to_array(quoted(name))
-    present = quoted(name).isNotNull()
-    return df.withColumns({f"{name}_{i}": sf.when(present, values[i]) for i in range(width)}).drop(
-        name
-    )
+def check_replaceable(path: AnyPath, start: bytes = b"\x89PNG") -> None:
+    """Refuse to put a plot or a report in the place of a file that does not `start` as one."""
+    if path.exists() and (path.is_dir() or not path.read_bytes().startswith(start)):
+        raise ConfigError(f"{path} is not an earlier output; it stays as it is")
 
 
 def free_model_path(output: config.Output, *beside: str) -> AnyPath:

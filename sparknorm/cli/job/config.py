@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from sparknorm.core import checks
 from sparknorm.core.records import Record, setting
 from sparknorm.errors import ConfigError
+from sparknorm.models.training import TASKS, FitOptions
 from sparknorm.optim.fitting.settings import FitSettings, Resources, options_of
 
 _MAX_BYTES = 1 << 20
@@ -84,6 +85,9 @@ class Output(Record):
     format: str | None = setting(_choice("parquet", "csv"), None)
     plot: str | None = setting(_TEXT, None)
     json: bool = setting(checks.flag, False)
+    html: str | None = setting(_TEXT, None)
+    false_positive_cost: float | None = setting(checks.optional(checks.number(0)), None)
+    false_negative_cost: float | None = setting(checks.optional(checks.number(0)), None)
     column: str = setting(checks.text, "output")
     columns: tuple[str, ...] | None = setting(one_or_more_names, None)
     type: str | None = setting(_choice("vector", "array", "array<float>", "array<double>"), None)
@@ -112,7 +116,15 @@ class Drift(Record):
     plot: str | None = setting(_TEXT, None)
 
 
-TRAINING_OPTIONS = options_of(FitSettings, Resources)
+_OF_TASKS = {
+    name: option
+    for name, option in options_of(*TASKS.values()).items()
+    if not name.endswith("_col") and name not in ("binary_classes", "prediction_type")
+}
+TRAINING_OPTIONS = options_of(FitSettings, Resources, FitOptions) | _OF_TASKS
+_SHORTER = {"weight_col": "weight", "validation_indicator_col": "validation"}
+# The estimators' option that each key of [train] stands for.
+TRAINING_KEYS = {_SHORTER.get(name, name): name for name in TRAINING_OPTIONS}
 
 if TYPE_CHECKING:
 
@@ -123,8 +135,8 @@ else:
     _TrainingOptions = dataclasses.make_dataclass(
         "_TrainingOptions",
         [
-            (name, Any, setting(checks.optional(option.check), None))
-            for name, option in TRAINING_OPTIONS.items()
+            (key, Any, setting(checks.optional(TRAINING_OPTIONS[name].check), None))
+            for key, name in TRAINING_KEYS.items()
         ],
         bases=(Record,),
         frozen=True,
@@ -135,16 +147,11 @@ else:
 class Train(_TrainingOptions):
     """Keys that are not given take the defaults of the estimator, or of the Caffe solver."""
 
-    task: str = setting(_choice("classification", "regression"), "classification")
+    task: str = setting(_choice(*TASKS), "classification")
     label: str = setting(checks.text, "label")
-    weight: str | None = setting(_TEXT, None)
-    validation: str | None = setting(_TEXT, None)
-    class_weights: str | dict[str, float] | None = setting(checks.json_value, None)
-    threshold: float | None = setting(checks.optional(checks.number(0, 1)), None)
     test_path: str | None = setting(_TEXT, None)
     solver: str | None = setting(_TEXT, None)
     seed: int | None = setting(checks.optional(checks.integer(0)), None)
-    patience: int | None = setting(checks.optional(checks.integer(0)), None)
     mlflow_experiment: str | None = setting(_TEXT, None)
     new_head: bool | None = setting(checks.optional(checks.flag), None)
 

@@ -1,7 +1,10 @@
 """The flags of the commands that take a job file. Each stands for one of its keys."""
 
 import inspect
+import tomllib
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -9,7 +12,9 @@ import typer
 
 from sparknorm.cli.job import config
 from sparknorm.cli.job.places import reach_models_of
+from sparknorm.core import checks
 from sparknorm.errors import ConfigError
+from sparknorm.optim.fitting.settings import Option
 
 
 def listed(text: str, kind: type = str) -> list[Any]:
@@ -52,6 +57,27 @@ class Flag(NamedTuple):
     @property
     def keyword(self) -> str:
         return self.name.partition("/")[0].removeprefix("--").replace("-", "_")
+
+
+def _of_option(key: str, option: Option) -> Flag:
+    """The flag of a key in [train], with the explanation that the estimators give."""
+    name, text = key.replace("_", "-"), f"{option.doc[0].upper()}{option.doc[1:]}."
+    if isinstance(option.default, bool):
+        return Flag(f"--{name}/--no-{name}", f"train.{key}", text, bool)
+    return Flag(f"--{name}", f"train.{key}", text, parse=partial(_value, option.check))
+
+
+def _value(check: checks.Check, text: str) -> object:
+    """The text itself, a TOML value or a list of them, whichever passes the check."""
+    values: list[object] = [text]
+    for source in (text, f"[{text}]"):
+        with suppress(ValueError, RecursionError):
+            values.append(tomllib.loads(f"value = {source}")["value"])
+    for value in values:
+        with suppress(ConfigError):
+            checks.checked("flag", "value", check, value)
+            return value
+    return values[:2][-1]  # The job's own check will say what is wrong with it.
 
 
 WEIGHTS = Flag("--weights", "model.weights", "A caffemodel, or BigDL's weights file.")
@@ -152,8 +178,11 @@ LABELS = (
 EVALUATING = (
     Flag("--plot", "output.plot", "Where the plots go; by default beside the model."),
     Flag("--json", "output.json", "Print JSON instead of text.", bool),
+    Flag("--html", "output.html", "Write a report in one HTML file there."),
+    Flag("--false-positive-cost", "output.false_positive_cost", "For the best threshold.", float),
+    Flag("--false-negative-cost", "output.false_negative_cost", "For the best threshold.", float),
 )
-TRAINING = (
+_TRAINING = (
     *LABELS,
     Flag(
         "--treat",
@@ -175,6 +204,11 @@ TRAINING = (
         "Freeze the model and train a new last layer; the default for a pretrained one.",
         bool,
     ),
+)
+TRAINING = _TRAINING + tuple(
+    _of_option(key, config.TRAINING_OPTIONS[name])
+    for key, name in config.TRAINING_KEYS.items()
+    if all(flag.key != f"train.{key}" for flag in _TRAINING)
 )
 STREAMING = (
     Flag("--stream", "stream.checkpoint_dir", "Watch the input, with this checkpoint folder."),

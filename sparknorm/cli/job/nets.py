@@ -19,7 +19,14 @@ _LAYERS: dict[str, type[nn.Module]] = {
 }
 
 
-def build_net(layers: Sequence[Mapping[str, Any]], row_shape: Shape) -> nn.Module:
+def build_net(section: config.Model, row_shape: Shape | None) -> nn.Module:
+    """The net of the job's layers. Without a `row_shape`, it takes a raw table."""
+    if row_shape is not None:
+        return _tensor_net(section.layers or (), row_shape)
+    return _table_net(section.layers or [{"type": "TableEncoder"}], section.treatments)
+
+
+def _tensor_net(layers: Sequence[Mapping[str, Any]], row_shape: Shape) -> nn.Module:
     """Each table has a `type` and that layer's arguments. Input sizes may be left out.
 
     A layer reads the one before it, or the values named in `inputs`; "input" is the row itself.
@@ -41,7 +48,7 @@ def begins_with_encoder(layers: Sequence[Mapping[str, Any]]) -> bool:
     return str(layers[0].get("type")).lower() == "tableencoder"
 
 
-def build_table_net(
+def _table_net(
     layers: Sequence[Mapping[str, Any]], treatments: Mapping[str, str] | None
 ) -> nn.Module:
     """A TableEncoder and the layers after it, whose input sizes the fit will tell."""

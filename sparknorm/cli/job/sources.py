@@ -15,6 +15,7 @@ from sparknorm.errors import ConfigError, DataError
 from sparknorm.spark.columns.images import IMAGE_ENDINGS
 from sparknorm.spark.platform.internals import UNCHECKED_LOCAL_FILES, escape_glob
 from sparknorm.spark.storage.folders import Folder
+from sparknorm.spark.storage.outputs import OutputFolder
 from sparknorm.spark.storage.paths import InputFiles, can_show_hidden, files_of, showing_hidden
 
 _SUFFIXES = {
@@ -62,6 +63,7 @@ class FileSource:
     def of(
         cls, spark: SparkSession, source: config.Input, path: str, *, stream: bool = False
     ) -> "FileSource":
+        OutputFolder(spark, path).check_whole()
         found = InputFiles.at(spark, path, tuple(chain(*_SUFFIXES.values())))
         urls = found.files + found.hidden
         if not urls:

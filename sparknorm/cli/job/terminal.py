@@ -46,13 +46,11 @@ def working(text: str) -> Iterator[None]:
 
 @contextmanager
 def training_progress() -> Iterator[ProgressCallback]:
-    """A live bar on a terminal. A log file gets a line for each epoch instead."""
+    """A live bar on a terminal. In the end, a line for the last epoch."""
     last: dict[str, float] = {}
     with progress_bar(console) as draw:
 
         def show(record: Mapping[str, float]) -> None:
-            if last and record["epoch"] != last["epoch"] and not console.is_terminal:
-                say(epoch_line(last))
             last.clear()
             last.update(record)
             draw(record)

@@ -6,12 +6,13 @@ import numpy as np
 
 from sparknorm import nn
 from sparknorm.arrays import Shape
+from sparknorm.cli.io import catalog
 from sparknorm.cli.job import terminal
 from sparknorm.core.context import Value, arrays_in
 from sparknorm.core.layer import Layer
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import in_form_for, output_types
-from sparknorm.formats.catalog import Model
+from sparknorm.models.model import Model
 from sparknorm.nn.tables.codings import Coding
 from sparknorm.nn.tables.encoder import encoder_of
 
@@ -47,7 +48,7 @@ def _health(layer: nn.BatchNorm) -> dict[str, list[int]]:
 
 
 def summary(model: Model) -> dict[str, Any]:
-    module, shape = model.module, model.input_shape
+    module, shape = model.module, model.inputs.shape
     if shape is None and not module.takes_several:
         (declared,) = module.signature().inputs.values()
         shape = None if declared.shape is None or declared.varies else declared.batch_shape[1:]
@@ -68,7 +69,9 @@ def summary(model: Model) -> dict[str, Any]:
     ]
     return {
         "input_shape": shape,
-        "columns": encoder.columns if (encoder := encoder_of(module)) else model.job.get("columns"),
+        "columns": encoder.columns
+        if (encoder := encoder_of(module))
+        else catalog.columns_of(model),
         "parameters": _count(module),
         "fingerprint": module.fingerprint(),
         "layers": layers,

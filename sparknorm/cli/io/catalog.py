@@ -1,43 +1,34 @@
 """Opening and writing a model in whichever format its file name says."""
 
 import importlib
-import json
 import os
 import re
 import tempfile
 import uuid
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sparknorm.arrays import Shape
-from sparknorm.core import checks
 from sparknorm.core.model_file import opened
 from sparknorm.core.module import Module
-from sparknorm.core.tensor_file import model_bytes
+from sparknorm.core.tensor_file import parsed
+from sparknorm.core.type_inference import table_columns
 from sparknorm.errors import ConfigError, FormatError, SparknormWarning
-from sparknorm.files import AnyPath, check_writable, locked, write_atomically
+from sparknorm.files import AnyPath, check_writable, located, locked, write_atomically
 from sparknorm.formats.hub import pretrained
-from sparknorm.loading import module_of_stage, only_stage_of_ours
+from sparknorm.frames.inputs import Inputs, column_names
+from sparknorm.models.model import Model
+from sparknorm.models.stored import parts_in
+from sparknorm.models.tasks import FeatureExtraction, SupervisedTask
+from sparknorm.nn import ColumnScaler
 
 _PROTOTXT = (".prototxt", ".pt", ".pbtxt")
 _OTHER_ENDINGS = (".caffemodel", ".bigdl", ".onnx", ".safetensors")
-_WRITTEN_ENDINGS = (*_PROTOTXT, ".caffemodel", ".onnx", ".safetensors", ".json", ".png")
-
-
-@dataclass
-class Model:
-    """A module, and what its file says about using it."""
-
-    module: Module
-    input_shape: Shape | None = None
-    # What `sparknorm fit` or `train` noted, or a stage's params say: the input's columns and image
-    # options, the task, its criterion and its threshold.
-    job: dict[str, Any] = field(default_factory=dict)
-    is_pretrained: bool = False
+_WRITTEN_ENDINGS = (*_PROTOTXT, ".caffemodel", ".onnx", ".safetensors", ".json", ".png", ".html")
 
 
 def _format(name: str) -> Any:
@@ -64,10 +55,10 @@ def open_model(
     be none, and the fillers then give the weights, as they always do for `training`.
     """
     suffix = path.suffix.lower()
-    if (path / "config.json").exists() if path.is_dir() else _is_hub_name(path):
+    if is_pretrained(path):
         if weights or outputs:
             raise ConfigError(f"{path}: a pretrained model takes neither weights nor outputs")
-        return Model(pretrained(path), shape, is_pretrained=True)
+        return Model(pretrained(path), inputs=Inputs(shape=shape))
     if not path.exists():
         raise FormatError(f"there is no model at {path}")
     if suffix == ".caffemodel":
@@ -86,37 +77,48 @@ def open_model(
                 )
         caffe, phase = _format("caffe"), "TRAIN" if training else "TEST"
         module = caffe.load(path, weights, phase=phase, outputs=outputs, input_shape=shape)
-        return Model(module, shape or caffe.input_shape(path))
+        return Model(module, inputs=Inputs(shape=shape or caffe.input_shape(path)))
     if outputs or (weights is not None and suffix != ".bigdl"):
         raise ConfigError(f"{path}: outputs go with a Caffe net, and weights with Caffe or BigDL")
     if suffix == ".bigdl":
-        return Model(_format("bigdl").load(path, weights), shape)
+        return Model(_format("bigdl").load(path, weights), inputs=Inputs(shape=shape))
     if suffix == ".onnx":
-        return Model(_onnx_module(path), shape or _format("onnx").input_shape(path))
-    if path.is_dir():
-        stage = only_stage_of_ours(path)
-        return Model(module_of_stage(stage), shape, _job_of_stage(stage))
+        module = _onnx_module(path)
+        return Model(module, inputs=Inputs(shape=shape or _format("onnx").input_shape(path)))
+    model = Model.load(path) if path.is_dir() else _in_file(path)
+    return replace(model, inputs=replace(model.inputs, shape=shape or model.inputs.shape))
+
+
+def _in_file(path: AnyPath) -> Model:
+    """A net that was saved alone gives its plain output, unless it takes a raw table."""
     with opened(path.read_bytes(), path) as (module, header):
-        stored = checks.checked(
-            "the model", "input_shape", checks.row_shape, header.get("input_shape")
-        )
-        return Model(module, shape or stored, dict(header.get("job", {})))
+        model = Model(*parts_in(module, header))
+    is_implied = isinstance(model.task, SupervisedTask) and "task" not in header.get("job", header)
+    if is_implied and table_columns(module) is None:
+        return replace(model, task=FeatureExtraction())
+    return model
 
 
-def _job_of_stage(stage: AnyPath) -> dict[str, Any]:
-    """The params of a saved stage without which its net would give other predictions."""
-    parts = (file for file in (stage / "metadata").iterdir() if file.name.startswith("part-"))
-    try:
-        params = json.loads(b"".join(file.read_bytes() for file in parts))["paramMap"]
-    except (KeyError, ValueError):
-        raise FormatError(f"{stage}: the stage's metadata is damaged") from None
-    names = ("image", "criterion", "threshold")
-    job = {name: params[name] for name in names if params.get(name) is not None}
-    return job | {"task": "classification"} if "threshold" in job else job
+def columns_of(model: Model) -> tuple[str, ...] | None:
+    """The columns that a model names for its inputs, in order."""
+    columns = model.inputs.columns
+    parts = columns.values() if isinstance(columns, Mapping) else [columns]
+    return tuple(name for part in parts if part for name in column_names(part)) or None
 
 
-def _is_hub_name(path: AnyPath) -> bool:
-    """Such as "owner/name". A mistyped path must not be sent to the hub, as far as we can tell."""
+def last_batch(model: Model, path: AnyPath) -> dict[str, Any]:
+    """What the file of a scaler notes about the last batch that it counted."""
+    if path.is_dir() or not isinstance(model.module, ColumnScaler):
+        return {}
+    with parsed("model", path.read_bytes(), path) as (header, _):
+        return {key: header.get("job", header).get(key) for key in ("last_batch", "last_digest")}
+
+
+def is_pretrained(path: AnyPath) -> bool:
+    """Whether this is a folder of Hugging Face's, or a name such as "owner/name"."""
+    if path.is_dir():
+        return (path / "config.json").exists()
+    # A mistyped path must not be sent to the hub, as far as we can tell.
     is_file_name = path.suffix.lower() in (*_PROTOTXT, *_OTHER_ENDINGS)
     looks_right = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(path)) is not None
     return looks_right and not is_file_name and not path.parent.exists()
@@ -169,15 +171,26 @@ def check_free(paths: Iterable[AnyPath], overwrite: bool) -> None:
             raise ConfigError(f"cannot write {path}, as {folder} is not a writable folder")
 
 
+def content_before_update(source: str | None, path: AnyPath) -> bytes | None:
+    """`based_on` for `save_model`, if a job saves over its `source`. Ask before opening that."""
+    is_in_place = source and path.exists() and located(source).resolve() == path.resolve()
+    return path.read_bytes() if is_in_place else None
+
+
 def save_model(
-    model: Model, path: AnyPath, *, overwrite: bool = True, based_on: bytes | None = None
+    model: Model,
+    path: AnyPath,
+    *,
+    overwrite: bool = True,
+    based_on: bytes | None = None,
+    **notes: Any,
 ) -> None:
     """Write the files of `model`. Without `overwrite`, one that appeared since `check_free` stays.
 
     The model may have taken hours, so it then goes under another name, which the error gives.
     `based_on` is what `path` held when an update of it began. If that has changed, it stays too.
     """
-    files, contents = files_of(path), _contents(model, path)
+    files, contents = files_of(path), _contents(model, path, notes)
     path.resolve().parent.mkdir(parents=True, exist_ok=True)
     # A remote lock outlives a killed holder, so it is taken only where one move is not enough.
     needs_lock = isinstance(path, Path) or based_on is not None or len(files) > 1
@@ -198,18 +211,18 @@ def save_model(
         ) from None
 
 
-def _contents(model: Model, path: AnyPath) -> list[bytes]:
+def _contents(model: Model, path: AnyPath, notes: dict[str, Any]) -> list[bytes]:
     """The bytes of each of `files_of(path)`."""
     if len(files := files_of(path)) == 2:
         with tempfile.TemporaryDirectory() as folder:
             drafts = [Path(folder, file.name) for file in files]
-            _format("caffe").save(model.module, *drafts, input_shape=model.input_shape)
+            _format("caffe").save(model.module, *drafts, input_shape=model.inputs.shape)
             return [draft.read_bytes() for draft in drafts]
     if path.suffix.lower() == ".onnx":
-        if model.input_shape is None:
+        if model.inputs.shape is None:
             raise ConfigError("ONNX needs the shape of one row; give it with --shape")
-        return [_format("onnx").serialize(model.module, model.input_shape)]
-    return [model_bytes(model.module, input_shape=model.input_shape, job=model.job)]
+        return [_format("onnx").serialize(model.module, model.inputs.shape)]
+    return [model.to_bytes(**notes)]
 
 
 def _write_all(files: Sequence[AnyPath], contents: Sequence[bytes], overwrite: bool) -> None:
