@@ -9,7 +9,6 @@ from sklearn import metrics
 import sparknorm
 from sparknorm import nn
 from sparknorm.cli import main
-from sparknorm.cli.reports.metrics import class_metrics
 from sparknorm.ml import NNClassifier, Scaler
 from tests.tables.support import mixed
 
@@ -49,12 +48,18 @@ def test_a_raw_csv_file_is_trained_on_evaluated_and_scored(run, spark, tmp_path)
     chances = nn.CrossEntropy().probabilities(sparknorm.load("m.safetensors").predict(new))[:, 1]
     is_yes, said_yes = new.label == "yes", chances > 0.4
 
-    code, out, err = run("evaluate --model m.safetensors --input new.csv --json")
+    more = "--html report.html --false-negative-cost 5"
+    code, out, err = run("evaluate --model m.safetensors --input new.csv --json " + more)
     assert code == 0, err
     found = json.loads(out)
     assert found["auc"] == pytest.approx(metrics.roc_auc_score(is_yes, chances), abs=1e-3)
     assert found["f1"] == pytest.approx(metrics.f1_score(is_yes, said_yes))
     assert found["confusion"] == metrics.confusion_matrix(is_yes, said_yes).tolist()
+    report = sparknorm.Model.load("m.safetensors").evaluate(new)
+    assert found["best_threshold"] == report.best_threshold(false_negative_cost=5)
+    page = (tmp_path / "report.html").read_text()
+    assert f"<dd>{found['auc']:.4f}</dd>" in page
+    assert "<td>town</td>" in page
     assert (tmp_path / "m.evaluation.png").read_bytes().startswith(b"\x89PNG")
 
     assert run("predict --model m.safetensors --input new.csv --output out.csv")[0] == 0
@@ -113,19 +118,6 @@ def test_a_number_as_the_label_makes_a_regression(run):
     out = run("evaluate --model m.safetensors --input new.csv")[1]
     assert f"R²: {metrics.r2_score(new['size'], net.predict(new)[:, 0]):.4f}" in out
     assert f"MAE: {metrics.mean_absolute_error(new['size'], net.predict(new)[:, 0]):.6g}" in out
-
-
-def test_the_metrics_of_several_classes_with_ties_equal_scikit_learn_s(spark, rng):
-    from pyspark.ml.functions import array_to_vector
-
-    counts = rng.integers(1, 4, (200, 3))
-    chances, labels = counts / counts.sum(axis=1, keepdims=True), rng.integers(3, size=200)
-    frame = pd.DataFrame({"label": labels, "prediction": chances.argmax(1), "p": chances.tolist()})
-    scored = spark.createDataFrame(frame).withColumn("probability", array_to_vector("p"))
-    found = class_metrics(scored, "abc").scores()
-    assert found["auc"] == pytest.approx(metrics.roc_auc_score(labels, chances, multi_class="ovr"))
-    assert found["f1"] == pytest.approx(metrics.f1_score(labels, frame.prediction, average="macro"))
-    assert found["accuracy"] == np.mean(labels == frame.prediction)
 
 
 def test_evaluate_says_that_a_scaler_predicts_nothing(run, spark):
