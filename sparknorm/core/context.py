@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -25,13 +25,14 @@ T = TypeVar("T")
 class Runnable(Protocol):
     """What a context needs of a module."""
 
-    row_parameters: ClassVar[tuple[str, ...]]
     is_training: bool
     frozen: bool
     grad_input: Value
 
     @property
     def label(self) -> str: ...
+    @property
+    def row_parameters(self) -> tuple[str, ...]: ...
     def apply(self, x: Value, ctx: Context) -> tuple[Value, Pullback]: ...
     def gradient(self, name: str) -> Array: ...
 

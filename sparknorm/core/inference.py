@@ -119,8 +119,8 @@ def in_accepted_form(net: Layer, x: Value) -> Value:
         return x
     if net.takes_several:
         if is_frame(x) and net.input_names:
-            names = list(getattr(x, "column_names", x))
-            missing = [name for name in net.input_names if name not in names]
+            columns = x.column_names if type(x).__module__.startswith("pyarrow") else list(x)
+            missing = [name for name in net.input_names if name not in columns]
             if missing:
                 raise ShapeError(
                     f"{net.label} takes the input {missing[0]!r}, but no column has that name"

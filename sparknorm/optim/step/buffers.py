@@ -84,7 +84,7 @@ class FlatBuffers:
                 multipliers = owner.multipliers.get(name, (1.0, 1.0))
                 self.tables[id(owner), name] = RowTable(rows, list(state), multipliers)
 
-    def gradients_by_use(self, owner: Module, name: str) -> list[Array]:
+    def gradients_by_use(self, owner: object, name: str) -> list[Array]:
         """The views of `message` for the gradient of one parameter, one for each use."""
         return self._by_use[id(owner), name]
 
