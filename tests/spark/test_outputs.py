@@ -99,3 +99,19 @@ def test_where_nothing_moves_files_a_stage_replaces_only_a_stage(spark, store, m
     with pytest.raises(ConfigError, match="is not a saved stage"):
         writer.save(f"{store}/models")
     assert ModuleTransformer.load(f"{store}/models/stage").module == nn.Tanh()
+
+
+def test_only_the_partitions_that_are_written_are_replaced(spark, tmp_path):
+    stage, path = ModuleTransformer(module=nn.ReLU(), inputCol="x"), tmp_path / "table"
+
+    def write(x, days, by="dt", **how):
+        df = spark.createDataFrame([(x, day, 0) for day in days], "x double, dt string, n int")
+        stage.transformToParquet(df, path, partitionBy=[by], **how)
+        return {(row.dt, *row.output) for row in spark.read.parquet(str(path)).collect()}
+
+    write(1.0, ["a", "b/c", None], replacePartitions=True)
+    replaced = write(2.0, ["b/c", None, "d"], replacePartitions=True)
+    assert replaced == {("a", 1), ("b/c", 2), (None, 2), ("d", 2)}
+    with pytest.raises(ConfigError, match="not partitioned by n"):
+        write(3.0, ["a"], "n", replacePartitions=True)
+    assert write(3.0, ["a"], overwrite=True) == {("a", 3)}

@@ -11,6 +11,7 @@ from sparknorm import Model, nn
 from sparknorm.cli.io import catalog
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.files import LocalFileSystem, lock_file
+from sparknorm.spark.storage.partitions import Partitioning
 from sparknorm.spark.storage.replacement import Replacement, Rules
 
 OLD = {"_SUCCESS": "", "part-00000-a": "old 0", "day=1/part-00001-a": "old 1"}
@@ -114,6 +115,37 @@ def test_after_a_failed_move_the_error_says_where_a_whole_table_is(tmp_path, fai
         assert content_of(place) == expected
         places.add(place.suffix)
     assert places == ({""} if failures == 1 else {"", ".old", ".tmp"})
+
+
+@pytest.mark.parametrize("can_exchange", [False, True])
+def test_after_a_kill_each_partition_is_old_or_new(tmp_path, monkeypatch, can_exchange):
+    if not can_exchange:
+        monkeypatch.setattr("sparknorm.spark.storage.replacement._exchanged", lambda *paths: False)
+
+    def partition(age):
+        return {f"part-00000-{age}": age, f"part-00001-{age}": age, "_made_from": age}
+
+    old = dict.fromkeys(["y=1/d=1", "y=1/d=2", "y=1/d=a%20b"], partition("old"))
+    new = old | dict.fromkeys(["y=1/d=a%20b", "y=1/d=3", "y=2/d=1"], partition("new"))
+    new["y=1/d=2"] = {"_made_from": "new"}
+    written = ["y=1/d=a b", "y=1/d=3", "y=2/d=1"]
+    stamps = {f"/{name}": "new" for name in [*written, "y=1/d=2"]}
+    table = tmp_path / "lake/table"
+    some = rules(table, partitioning=Partitioning(("y", "d"), True, stamps))
+    for change in count(1):
+        shutil.rmtree(table.parent, ignore_errors=True)
+        replacement = Replacement(killed_at(change), str(table))
+        for name, files in old.items():
+            put(table / name, files)
+        for name in written:
+            put(f"{replacement.draft(TOKEN)}/{name}", partition("new"))
+        with contextlib.suppress(Killed):
+            replacement.commit(TOKEN, some)
+            break
+        Replacement(LocalFileSystem(), str(table)).recover()
+        assert all(content_of(table / name) in (old.get(name, {}), new[name]) for name in new)
+    assert {str(path.relative_to(table)): content_of(path) for path in table.glob("*/*")} == new
+    assert list(table.parent.iterdir()) == [table]
 
 
 def test_a_table_that_was_put_there_after_a_kill_stays(tmp_path):

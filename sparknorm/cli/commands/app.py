@@ -60,7 +60,13 @@ def train(job: config.Job) -> None:
 
 @app.command()
 @flags.of_a_job(
-    *flags.READING, *flags.IMAGES, flags.INVERSE, flags.TOP_K, *flags.STREAMING, *flags.WRITING
+    *flags.READING,
+    *flags.IMAGES,
+    flags.INVERSE,
+    flags.TOP_K,
+    *flags.STREAMING,
+    *flags.PARTITIONS,
+    *flags.WRITING,
 )
 def predict(job: config.Job) -> None:
     """Run a model over a table, a folder of images or a stream of files."""

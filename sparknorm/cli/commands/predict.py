@@ -7,6 +7,7 @@ from typing import Any
 from pyspark.sql import DataFrame
 
 from sparknorm.cli.commands import scalers
+from sparknorm.cli.io import incremental
 from sparknorm.cli.io.inputs import Features, open_given
 from sparknorm.cli.io.spreading import spread, spread_tensors
 from sparknorm.cli.io.streaming import write_stream
@@ -29,32 +30,41 @@ from sparknorm.models.model import Model
 from sparknorm.models.tasks import Arrival, Classification, FeatureExtraction, Regression, Task
 from sparknorm.nn import ColumnScaler
 from sparknorm.optim.fitting.settings import options_of
+from sparknorm.spark.storage.partitions import UNPARTITIONED
 
 
 def run(job: config.Job) -> None:
     source_path = config.required(job.input.path, "[input] path", "--input")
     target_path = config.required(job.output.path, "[output] path", "--output")
     job, path = with_saved_model(job)
+    output, streaming = job.output, job.stream.checkpoint_dir is not None
+    if output.incremental and (streaming or not output.partition_by):
+        raise ConfigError("--incremental needs --partition-by, and does not go with --stream")
     model = open_given(job, path)
     is_scaler = isinstance(model.module, ColumnScaler)
     if job.model.inverse and not is_scaler:
         raise ConfigError("--inverse needs a scaler; fit one with --method standard")
-    if located(path).is_dir() and not (located(path) / "MLmodel").exists():
+    if located(path).is_dir() and not (is_scaler or (located(path) / "MLmodel").exists()):
         model = replace(model, task=_task_of_stage(model))
     spark = open_session(job.spark, input_path=source_path)
-    target = TableTarget(spark, target_path, job.output.overwrite)
-    streaming = job.stream.checkpoint_dir is not None
+    target, plan = TableTarget(spark, target_path, output.overwrite), UNPARTITIONED
     if not streaming:
-        target.check([source_path, path])
+        target.check([source_path, path], replaces_some=output.incremental)
+        if output.partition_by:
+            plan = incremental.planned(spark, job, model, source_path, target.folder)
+    if output.incremental and not plan.stamps:
+        return
+    how: dict[str, Any] = {"stream": streaming, "partitioning": plan}
     if is_scaler:
-        df = scalers.scored(spark, job, path, source_path, stream=streaming)
+        df = scalers.scored(spark, job, path, source_path, **how)
     else:
-        features = read_features(spark, job.model, job.input, source_path, model, stream=streaming)
-        df = scored(job, model, features)
+        df = scored(
+            job, model, read_features(spark, job.model, job.input, source_path, model, **how)
+        )
     if streaming:
         write_stream(df, job, target.folder)
     else:
-        write_output(job, df, target)
+        write_output(job, df, target, plan)
 
 
 def with_saved_model(job: config.Job) -> tuple[config.Job, str]:

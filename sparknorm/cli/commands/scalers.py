@@ -200,16 +200,16 @@ def _in_fitted_types(table: Table, module: ColumnScaler, names: Sequence[str]) -
 
 
 def scored(
-    spark: SparkSession, job: config.Job, path: str, source_path: str, *, stream: bool
+    spark: SparkSession, job: config.Job, path: str, source_path: str, **how: Any
 ) -> DataFrame:
     """The table that `predict` writes: scaled, or with --inverse in its original units."""
     model = opened(job, path)
     if not job.model.inverse:
-        rows = rows_for(spark, job.input, source_path, model.module, stream=stream)
+        rows = rows_for(spark, job.input, source_path, model.module, **how)
         return _scaled(job, model, rows)
     scaled = model.getOrDefault("outputCols" if model.isSet("outputCols") else "outputCol")
     source = dataclasses.replace(job.input, columns=scaled)
-    table = read_table(spark, source, source_path, stream=stream)
+    table = read_table(spark, source, source_path, **how)
     df = model.inverse(_in_fitted_types(table, model.module, model.module.group_columns))
     return ready_for(output_format(job.output), df)
 

@@ -1,7 +1,7 @@
 """Reading a job's input through Spark, with its feature columns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, SparkSession
@@ -15,6 +15,7 @@ from sparknorm.cli.job.sources import FileSource
 from sparknorm.errors import DataError
 from sparknorm.spark.columns.images import empty_images, folder_label, image_rows
 from sparknorm.spark.columns.sources import element_of, is_number
+from sparknorm.spark.storage.partitions import UNPARTITIONED, Partitioning
 
 _ALL_NUMBERS = Roles()
 
@@ -39,9 +40,10 @@ def read_table(
     flags: Sequence[str] = (),
     stream: bool = False,
     to_learn_from: bool = False,
+    partitioning: Partitioning = UNPARTITIONED,
 ) -> Table:
     """In a CSV file the features, `numbers` and `flags` are parsed, and the rest stays text."""
-    files = FileSource.of(spark, source, path, stream=stream)
+    files = replace(FileSource.of(spark, source, path, stream=stream), partitioning=partitioning)
     if files.format == "csv":
         df, features, most_rows = read_csv(
             files,

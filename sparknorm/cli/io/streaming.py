@@ -27,6 +27,8 @@ def write_stream(df: DataFrame, job: config.Job, target: Folder) -> None:
     writer = df.writeStream.format(kind).options(
         checkpointLocation=checkpoint.path, **CSV_OPTIONS if kind == "csv" else {}
     )
+    if job.output.partition_by:
+        writer = writer.partitionBy(*job.output.partition_by)
     if job.stream.once:
         writer = writer.trigger(availableNow=True)
     else:

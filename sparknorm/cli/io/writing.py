@@ -12,8 +12,9 @@ from sparknorm.cli.job import config, terminal
 from sparknorm.cli.job.sources import format_by_name
 from sparknorm.errors import ConfigError, SchemaError
 from sparknorm.files import AnyPath, located
-from sparknorm.spark.scoring.parquet_table import write_parquet
+from sparknorm.spark.scoring.parquet_table import table_writer, write_parquet
 from sparknorm.spark.storage.outputs import OutputFolder
+from sparknorm.spark.storage.partitions import UNPARTITIONED, Partitioning
 
 CSV_OPTIONS: dict[str, Any] = {
     "header": True,
@@ -70,19 +71,23 @@ class TableTarget:
         self.folder = OutputFolder(spark, path, overwrite_hint="give --overwrite")
         self._overwrite = overwrite
 
-    def check(self, needed: Iterable[str | None]) -> None:
+    def check(self, needed: Iterable[str | None], *, replaces_some: bool = False) -> None:
         """Refuse to replace anything unasked, anything `needed`, or a folder that is no table."""
-        self.folder.check(overwrite=self._overwrite, needed=filter(None, needed))
+        self.folder.check(overwrite=self._overwrite or replaces_some, needed=filter(None, needed))
 
-    def write(self, df: DataFrame, kind: str) -> None:
+    def write(self, df: DataFrame, kind: str, partitioning: Partitioning = UNPARTITIONED) -> None:
         if kind == "parquet":
-            write_parquet(df, self.folder.path, overwrite=self._overwrite)
+            write_parquet(
+                df, self.folder.path, overwrite=self._overwrite, partitioning=partitioning
+            )
         else:
-            writer = df.write.options(**CSV_OPTIONS, partitionOverwriteMode="static")
-            self.folder.write(writer.csv, overwrite=self._overwrite, rows=df)
+            save = table_writer(df, partitioning).options(**CSV_OPTIONS).csv
+            self.folder.write(save, overwrite=self._overwrite, rows=df, partitioning=partitioning)
 
 
-def write_output(job: config.Job, df: DataFrame, target: TableTarget) -> None:
+def write_output(
+    job: config.Job, df: DataFrame, target: TableTarget, partitioning: Partitioning = UNPARTITIONED
+) -> None:
     with terminal.working("writing the output"):
-        target.write(df, output_format(job.output))
+        target.write(df, output_format(job.output), partitioning)
     terminal.say(f"Output: {job.output.path}")

@@ -93,6 +93,8 @@ class Output(Record):
     type: str | None = setting(_choice("vector", "array", "array<float>", "array<double>"), None)
     overwrite: bool = setting(checks.flag, False)
     top_k: int | None = setting(_COUNT, None)
+    partition_by: tuple[str, ...] | None = setting(one_or_more_names, None)
+    incremental: bool = setting(checks.flag, False)
 
 
 @dataclass(frozen=True)

@@ -215,6 +215,12 @@ STREAMING = (
     Flag("--interval", "stream.interval", "Seconds between a stream's batches.", float),
     Flag("--once", "stream.once", "End a stream when it has caught up.", bool),
 )
+PARTITIONS = (
+    Flag(
+        "--partition-by", "output.partition_by", "A folder for each value of these.", parse=listed
+    ),
+    Flag("--incremental", "output.incremental", "Score only the partitions that changed.", bool),
+)
 WRITING = (
     Flag("--output", "output.path", "Where the table goes: Parquet, or CSV if it ends in .csv."),
     OVERWRITE,

@@ -7,16 +7,25 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame, DataFrameReader, SparkSession
+from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
 from sparknorm.cli.job import config
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.spark.columns.images import IMAGE_ENDINGS
+from sparknorm.spark.columns.sources import quoted
 from sparknorm.spark.platform.internals import UNCHECKED_LOCAL_FILES, escape_glob
 from sparknorm.spark.storage.folders import Folder
 from sparknorm.spark.storage.outputs import OutputFolder
-from sparknorm.spark.storage.paths import InputFiles, can_show_hidden, files_of, showing_hidden
+from sparknorm.spark.storage.partitions import NULL, UNPARTITIONED, Partitioning, key_of
+from sparknorm.spark.storage.paths import (
+    InputFiles,
+    can_show_hidden,
+    files_of,
+    hadoop_spelling,
+    showing_hidden,
+)
 
 _SUFFIXES = {
     "csv": (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz"),
@@ -50,7 +59,10 @@ def check_columns(
 
 @dataclass(frozen=True)
 class FileSource:
-    """`recursive` is None where the job does not say what to do with folders below `path`."""
+    """`recursive` is None where the job does not say what to do with folders below `path`.
+
+    If `partitioning` has stamps, only the rows of those partitions are read.
+    """
 
     spark: SparkSession
     source: config.Input
@@ -58,6 +70,7 @@ class FileSource:
     found: InputFiles
     format: str
     recursive: bool | None
+    partitioning: Partitioning = UNPARTITIONED
 
     @classmethod
     def of(
@@ -90,13 +103,12 @@ class FileSource:
         reader = self._configured(self.spark.read, bool(self.recursive), options)
         literally = "__globPaths__" in self.found.options
         paths = list(urls) if literally else list(map(escape_glob, urls))
-        df: DataFrame = (reader.schema(schema) if schema else reader).load(paths)
-        return df
+        return self._loaded(reader, schema, paths)
 
     def batch(self, schema: st.StructType | None = None, **options: Any) -> DataFrame:
         """Refuses to leave out files unasked, as Spark does with those in plain subfolders."""
         reader = self._configured(self.spark.read, bool(self.recursive), options)
-        df: DataFrame = (reader.schema(schema) if schema else reader).load(self.found.path)
+        df = self._loaded(reader, schema, self.found.path)
         if self.recursive is None:
             left_out = set(self.found.files) - set(files_of(df))
             if left_out:
@@ -105,6 +117,36 @@ class FileSource:
                     f"{self.path}, or --no-recursive to pass over it"
                 )
         return df
+
+    def _loaded(
+        self, reader: DataFrameReader, schema: st.StructType | None, path: str | list[str]
+    ) -> DataFrame:
+        columns, stamps = self.partitioning.columns, self.partitioning.stamps
+        if not stamps:
+            return (reader.schema(schema) if schema else reader).load(path)
+        # As text, day=01 and day=1 stay apart, and no later folder changes the column's type.
+        fields = [
+            field for field in schema or reader.load(path).schema if field.name not in columns
+        ]
+        fields += [st.StructField(name, st.StringType()) for name in columns]
+        values = sf.concat_ws("\0", *(sf.coalesce(quoted(name), sf.lit(NULL)) for name in columns))
+        wanted = ["\0".join(value for _, value in key_of(partition)) for partition in stamps]
+        return reader.schema(st.StructType(fields)).load(path).where(values.isin(wanted))
+
+    def partition_columns(self) -> list[str]:
+        """The columns that folders such as day=1 make. Given a schema, Spark opens no file."""
+        schema = st.StructType([st.StructField("\x01", st.StringType())])
+        return [] if self.format == "images" else self.batch(schema).columns[1:]
+
+    def versions(self) -> dict[str, tuple[int, ...]]:
+        """The size and the time of the last change of each file, or nothing for an empty one."""
+        reader = self.spark.read.format("binaryFile").options(**self.found.options)
+        listing = reader.load(self.found.path, recursiveFileLookup="true")
+        rows = listing.select("path", "length", sf.unix_millis("modificationTime")).collect()
+        versions: dict[str, tuple[int, ...]] = {
+            hadoop_spelling(url): () for url in self.found.files
+        }
+        return versions | {hadoop_spelling(url): (size, time) for url, size, time in rows}
 
     def stream(self, schema: st.StructType, **options: Any) -> DataFrame:
         """The rows of `batch`, and those of the files that come later."""

@@ -7,15 +7,15 @@ them, with pyarrow.
 
 import shutil
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from pyspark.ml.linalg import VectorUDT
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, DataFrameWriter
 from pyspark.sql import types as st
 
+from sparknorm.core import checks
 from sparknorm.core.signature import BYTES, FLOAT, INTEGER, TEXT
-from sparknorm.errors import DataError
+from sparknorm.errors import DataError, SchemaError
 from sparknorm.spark.columns.sources import matching, quoted, vector_parts
 from sparknorm.spark.parquet.checksums import checksum_path
 from sparknorm.spark.parquet.files import StoredColumn
@@ -28,29 +28,40 @@ from sparknorm.spark.scoring.origins import ORIGINS, Origin
 from sparknorm.spark.scoring.parquet_parts import LOCATOR, PartWriter, write_part
 from sparknorm.spark.scoring.routes import Request
 from sparknorm.spark.storage.outputs import OutputFolder
+from sparknorm.spark.storage.partitions import UNPARTITIONED, Partitioning
 
 # A worker holds one row group in memory.
 ROW_GROUP_BYTES = 32 << 20
 
 
-def write_parquet(df: DataFrame, path: str, *, overwrite: bool = False) -> None:
+def write_parquet(
+    df: DataFrame, path: str, *, overwrite: bool = False, partitioning: Partitioning = UNPARTITIONED
+) -> None:
     """Save the table that `df.write.parquet(path)` would save. A failed job changes nothing."""
     if df.isStreaming:
         raise DataError("a stream has no end, so it cannot be saved as one table; use writeStream")
     spark = df.sparkSession
-    folder = OutputFolder(spark, path)
+    folder, writer = OutputFolder(spark, path), table_writer(df, partitioning)
     place = internals.HadoopPath.of(spark, folder.path)
-    by_workers = None if place is None or place.local_path() is None else _by_workers(df)
+    is_plain = place is not None and place.local_path() is not None and not partitioning.columns
+    save = (_by_workers(df) if is_plain else None) or writer.parquet
 
     def copy(draft: str, target: str) -> None:
-        _by_spark(spark.read.parquet(internals.escape_glob(draft)), target, "overwrite")
+        rows = spark.read.schema(df.schema).parquet(internals.escape_glob(draft))
+        table_writer(rows, partitioning).parquet(target, "overwrite")
 
     with plain_errors():
-        folder.write(by_workers or partial(_by_spark, df), overwrite=overwrite, rows=df, copy=copy)
+        folder.write(save, overwrite=overwrite, rows=df, copy=copy, partitioning=partitioning)
 
 
-def _by_spark(df: DataFrame, path: str, mode: str) -> None:
-    df.write.option("partitionOverwriteMode", "static").parquet(path, mode=mode)
+def table_writer(df: DataFrame, partitioning: Partitioning) -> DataFrameWriter:
+    """Spark's writer, for a whole folder."""
+    writer = df.write.option("partitionOverwriteMode", "static")
+    for name in partitioning.columns:
+        if not matching(df, name):
+            hint = checks.suggestion(name, df.columns)
+            raise SchemaError(f"there is no column {name!r} to partition by; {hint}")
+    return writer.partitionBy(*partitioning.columns) if partitioning.columns else writer
 
 
 def _by_workers(df: DataFrame) -> Callable[[str, str], None] | None:

@@ -24,6 +24,7 @@ from sparknorm.spark.platform.remote_errors import error_named
 from sparknorm.spark.platform.shipping import ship
 from sparknorm.spark.storage.folders import Folder
 from sparknorm.spark.storage.hadoop import HadoopFileSystem, ReaderFileSystem
+from sparknorm.spark.storage.partitions import UNPARTITIONED, Partitioning
 from sparknorm.spark.storage.paths import anchored
 from sparknorm.spark.storage.replacement import Kind, Replacement, Rules
 
@@ -63,6 +64,19 @@ class OutputFolder(Folder):
         else:
             self._check_by_reading(rules)
 
+    def stamps(self, partitioning: Partitioning) -> dict[str, str]:
+        """The stamp of each partition that is here, or "" for one that has none."""
+        self._require_moves()
+        rules = Rules(self._kind, True, self._hint, self._uri, partitioning=partitioning)
+        return dict(json.loads(*self._run(partial(Replacement.stamps, rules=rules))))
+
+    def _require_moves(self) -> None:
+        if not self._can_move:
+            raise ConfigError(
+                f"cannot replace single partitions of {self.path}: this session cannot move files "
+                "there, as under Spark Connect. Give a mounted path, or replace the whole table"
+            )
+
     def recover(self) -> bool:
         """Settle a write that is under way or was interrupted. The result is whether one was."""
         return self._can_move and bool(self._run(Replacement.recover))
@@ -80,14 +94,18 @@ class OutputFolder(Folder):
         rows: DataFrame | None = None,
         based_on: str | None = None,
         copy: Callable[[str, str], None] | None = None,
+        partitioning: Partitioning = UNPARTITIONED,
     ) -> None:
         """Have `save(path, mode)` write a draft, and put that here.
 
         The files that `rows` come from are never replaced. For `based_on`, see `Rules`. Where
         nothing can move files, `copy(draft, path)` saves running `save` a second time.
         """
-        needed = self._inputs(rows) if overwrite and rows is not None and self.exists() else ()
-        rules = Rules(self._kind, overwrite, self._hint, self._uri, needed, based_on)
+        if partitioning.replaces_some:
+            self._require_moves()
+        replaces = overwrite or partitioning.replaces_some
+        needed = self._inputs(rows) if replaces and rows is not None and self.exists() else ()
+        rules = Rules(self._kind, overwrite, self._hint, self._uri, needed, based_on, partitioning)
         if not self._can_move:
             self._write_by_copying(save, copy, rules)
             return

@@ -9,12 +9,17 @@ takes a lock, and then:
 4. moves the draft in,
 5. removes the old folder, the journal and the marker.
 
-Whoever finds a journal finishes step 5, or else puts the old folder back.
+Whoever finds a journal finishes step 5, or else puts the old folder back. Where only some
+partitions of a table are replaced, each goes through these steps on its own, unless the file system
+can exchange two folders at once.
 """
 
+import ctypes
 import json
+import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +29,7 @@ from sparknorm.errors import ConfigError, DataError
 from sparknorm.files import LocalFileSystem, lock_file, locked
 from sparknorm.remote_paths import FileSystem, RemotePath, hidden_prefix
 from sparknorm.spark.storage.folders import real_path
+from sparknorm.spark.storage.partitions import STAMP, UNPARTITIONED, Partitioning, finish_draft
 
 Kind: TypeAlias = Literal["table", "stage"]
 
@@ -31,6 +37,7 @@ Kind: TypeAlias = Literal["table", "stage"]
 _PART = r"part-(?:[mr]-)?\d{5}[^/]*"
 _BOOKKEEPING = (
     r"_SUCCESS|\.[^/]+\.crc|\.DS_Store|_(?:common_)?metadata|_(?:started|committed)_[^/]+"
+    f"|{STAMP}"
 )
 _UNFINISHED = r"(?:_temporary|_attempts|\.spark-staging-[^/]+)/.*"
 _SPARKS = f"(?:{_PART}|{_BOOKKEEPING}|{_UNFINISHED})"
@@ -39,6 +46,7 @@ _MEMBER = {
     "stage": re.compile(f"/(?:{_BOOKKEEPING}|{_UNFINISHED}|.+/{_SPARKS})"),
 }
 _TABLE_FILES = (".parquet", ".pq", ".csv")
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,7 @@ class Rules:
     needed: tuple[str, ...] = ()
     # The metadata of the stage that the new one is an update of.
     based_on: str | None = None
+    partitioning: Partitioning = UNPARTITIONED
 
 
 class Replacement:
@@ -94,12 +103,12 @@ class Replacement:
         status = self._system.status(self.path)
         if status is None:
             return []
-        if not rules.overwrite:
+        if not (rules.overwrite or rules.partitioning.replaces_some):
             raise ConfigError(f"{self.path} already exists; {rules.overwrite_hint} to replace it")
         refusal = f"{self.path} is not a saved {rules.kind}, so it stays as it is"
         if not status.is_folder:
             is_table = rules.kind == "table" and self.path.lower().endswith(_TABLE_FILES)
-            if status.st_size and not is_table:
+            if rules.partitioning.replaces_some or (status.st_size and not is_table):
                 raise ConfigError(refusal)
             return [""]
         files = []
@@ -112,7 +121,24 @@ class Replacement:
             if folders and not folders & {"metadata", "module"}:
                 raise ConfigError(f"{refusal}: it holds {min(folders)}")
             self._check_unchanged(files, rules.based_on)
+        if rules.partitioning.replaces_some and not all(
+            map(rules.partitioning.fits, _partitions(files))
+        ):
+            raise ConfigError(
+                f"{self.path} is not partitioned by {', '.join(rules.partitioning.columns)}, so it "
+                "can be replaced only as a whole"
+            )
         return files
+
+    def stamps(self, rules: Rules) -> list[str]:
+        """As its only item, JSON of each partition's stamp, which is "" where there is none."""
+        self.recover()
+        files = set(self.check(rules))
+        stamps = dict.fromkeys(_partitions(files), "")
+        for part in stamps:
+            if f"{part}/{STAMP}" in files:
+                stamps[part] = self._system.read(f"{self.path}{part}/{STAMP}").decode()
+        return [json.dumps(stamps)]
 
     def _check_unchanged(self, files: list[str], based_on: str | None) -> None:
         if based_on is None:
@@ -127,44 +153,67 @@ class Replacement:
 
     def commit(self, token: str, rules: Rules) -> list[str]:
         """Move the draft into place. If that fails, the error says where a whole folder is."""
-        system, draft = self._system, self.draft(token)
+        draft, partitioning = self.draft(token), rules.partitioning
         with self._locked():
             self._recover()
             if self._exists(self._old):
                 raise OSError(f"an earlier write left {self._old}; move it away or delete it")
-            old, new = self.check(rules), list(self._files(draft))
-            if not new:
+            old = self.check(rules)
+            if next(self._files(draft), None) is None:
                 raise OSError(f"cannot write {self.path}, as its draft {draft} has vanished")
-            status = system.status(self.path)
-            if status is not None and status.is_folder:
-                system.copy_permissions(self.path, draft)
-            whole = f"the new {rules.kind} is whole in {draft}"
-            try:
-                journal = {"draft": token, "old": old, "new": new}
-                system.write(self._journal, json.dumps(journal).encode())
-                if status is not None:
-                    system.move(self.path, self._old)
-                system.write(self._marker, b"")
-                whole = (
-                    f"the old {rules.kind} is whole in {self._old}" if old else "it is not whole"
-                )
-                system.move(draft, self.path)
-            except BaseException as error:
-                with suppress(OSError):
-                    if self._recover():  # The move had finished after all.
-                        if isinstance(error, OSError):
-                            return []
-                        raise
-                    whole = f"the old {rules.kind} is whole there" if old else "nothing is there"
-                message = f"cannot move the result to {self.path} ({error}); {whole}"
-                if isinstance(error, OSError):
-                    raise OSError(message) from error
-                error.add_note(message)
-                raise
-            try:
-                self._forget()
-            except OSError as error:
-                return [f"{self.path} is written, but {self._old} could not be removed: {error}"]
+            staying = _partitions(old) if partitioning.replaces_some else []
+            finish_draft(self._system, draft, partitioning.stamps, staying)
+            if not staying:
+                return self._move_in(token, "", rules.kind, old)
+            for part in list(self._parts(draft, "", len(partitioning.columns))):
+                old = list(self._files(self.path + part))
+                problems = self._move_in(token, part, "partition", old)
+                if problems:  # The next partition needs the place of the old one.
+                    raise OSError(problems[0])
+        return self.discard(token)
+
+    def _parts(self, draft: str, part: str, depth: int) -> Iterator[str]:
+        """The draft's partitions, or the highest folders above them that the table lacks."""
+        if not depth or not self._exists(self.path + part):
+            yield part
+            return
+        for name in sorted(self._system.names(draft + part)):
+            if "=" in name:
+                yield from self._parts(draft, f"{part}/{name}", depth - 1)
+
+    def _move_in(self, token: str, part: str, kind: str, old: list[str]) -> list[str]:
+        """Replace the folder, or with a `part` one below it, under the lock."""
+        system, draft, path = self._system, self.draft(token) + part, self.path + part
+        status = system.status(path)
+        if status is not None and status.is_folder:
+            system.copy_permissions(path, draft)
+        if part and self._is_local and _exchanged(draft, path):
+            return []
+        journal = {"draft": token, "part": part, "old": old, "new": list(self._files(draft))}
+        whole = f"the new {kind} is whole in {draft}"
+        try:
+            system.write(self._journal, json.dumps(journal).encode())
+            if status is not None:
+                system.move(path, self._old)
+            system.write(self._marker, b"")
+            whole = f"the old {kind} is whole in {self._old}" if old else "it is not whole"
+            system.move(draft, path)
+        except BaseException as error:
+            with suppress(OSError):
+                if self._recover():  # The move had finished after all.
+                    if isinstance(error, OSError):
+                        return []
+                    raise
+                whole = f"the old {kind} is whole there" if old else "nothing is there"
+            message = f"cannot move the result to {path} ({error}); {whole}"
+            if isinstance(error, OSError):
+                raise OSError(message) from error
+            error.add_note(message)
+            raise
+        try:
+            self._forget()
+        except OSError as error:
+            return [f"{path} is written, but {self._old} could not be removed: {error}"]
         return []
 
     def discard(self, token: str) -> list[str]:
@@ -204,8 +253,10 @@ class Replacement:
             system.delete(self._marker)
             system.delete(self._journal)
             return False
-        here, old, new = set(self._files(self.path)), set(journal["old"]), set(journal["new"])
-        draft, is_aside = self.draft(journal["draft"]), self._exists(self._marker)
+        part = journal["part"]
+        path = self.path + part
+        here, old, new = set(self._files(path)), set(journal["old"]), set(journal["new"])
+        draft, is_aside = self.draft(journal["draft"]) + part, self._exists(self._marker)
         if is_aside and new <= here and not self._exists(draft):
             self._forget()
             return True
@@ -213,19 +264,19 @@ class Replacement:
         is_as_left = here <= new and old <= aside if is_aside else here <= old
         if aside and not is_as_left:
             raise OSError(
-                f"a write to {self.path} was interrupted, and something else has changed it "
+                f"a write to {path} was interrupted, and something else has changed it "
                 f"since. What it held before is in {self._old}; move that away or delete it"
             )
         if is_aside and here <= new:
-            system.delete(self.path)
+            system.delete(path)
         system.delete(self._marker)
         # By copies, so that the old folder stays whole if this fails too.
         for file in sorted(aside):
-            source, target = system.status(self._old + file), system.status(self.path + file)
+            source, target = system.status(self._old + file), system.status(path + file)
             if source is not None and (target is None or target.st_size < source.st_size):
-                system.copy(self._old + file, self.path + file)
+                system.copy(self._old + file, path + file)
         if is_aside and aside:
-            system.copy_permissions(self._old, self.path)
+            system.copy_permissions(self._old, path)
         with suppress(OSError):  # The old folder is whole again in any case.
             self._forget()
             system.delete(draft)
@@ -275,3 +326,16 @@ class Replacement:
                 yield f"/{name}"
             else:
                 yield from (f"/{name}{rest}" for rest in self._files(f"{path}/{name}"))
+
+
+def _partitions(files: Iterable[str]) -> list[str]:
+    """The folders that hold rows or a stamp."""
+    places = (file.rpartition("/") for file in files)
+    return sorted({folder for folder, _, name in places if re.fullmatch(f"{_PART}|{STAMP}", name)})
+
+
+def _exchanged(first: str, second: str) -> bool:
+    """Swap two local folders in one step. Only Linux can, and not on every file system."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    paths = _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second)
+    return rename is not None and rename(*paths, _RENAME_EXCHANGE) == 0
