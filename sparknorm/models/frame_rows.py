@@ -166,7 +166,9 @@ class FrameRows:
             target.weights(labels.reshape(len(labels), -1)[:, 0], weights[valid[has_weight]]),
         )
         files = [
-            Files(features.table[part.names[0]].filter(valid).to_pylist()) if part.image else None
+            Files(features.table[part.names[0]].filter(pa.array(valid)).to_pylist())
+            if part.image
+            else None
             for part in features.spec.parts or [features.spec]
         ]
         try:
@@ -181,7 +183,7 @@ class FrameRows:
         if plan.target.classes is None:
             return self._doubles(self.label)
         present = ~self._labels.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
-        return Tile(np.array(self._labels.filter(present).to_pylist(), object), present)
+        return Tile(np.array(self._labels.filter(pa.array(present)).to_pylist(), object), present)
 
     def _weights(self) -> Tile:
         name = self.roles.weight
