@@ -81,3 +81,18 @@ def test_other_settings_and_unknown_partitions(nightly, tmp_path, ending):
     (out / "dt=1/_made_from").unlink()
     assert "give --overwrite" in nightly(code=1)
     assert "2 to score" in nightly("--overwrite")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["csv", "parquet"])
+def test_a_model_may_read_the_partition_column(nightly, run, tmp_path, ending):
+    source, out = tmp_path / "in", tmp_path / "out"
+    put(source / "dt=01", [1.0, 3.0], ending)
+    put(source / "dt=02", [10.0, 30.0], ending)
+    nightly("--columns", "dt,x")
+    assert scores(out) == {"dt=01": [2, 2], "dt=02": [4, 4]}
+    scaler = "--groups", "dt", "--method", "minmax", "--save", "m.safetensors", "--overwrite"
+    run("fit", "--input", source, "--columns", "x", *scaler)
+    nightly()
+    assert sorted(path.name for path in out.glob("dt=*")) == ["dt=01", "dt=02"]
+    assert pd.read_parquet(out).x_scaled.tolist() == [0, 1, 0, 1]

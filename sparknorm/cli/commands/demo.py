@@ -91,6 +91,7 @@ def _fit_every_way(df: DataFrame, pixels: Array) -> nn.Module:
 
 def _train_every_way(spark: SparkSession, table: pd.DataFrame) -> Model:
     training, held_out = table[table.id % 5 != 0].drop(columns="id"), table[table.id % 5 == 0]
+    training = training.loc[:, training.any()]  # Some pixels at the edge are always blank.
     df = spark.createDataFrame(training)
     fits: dict[str, Callable[[], Model]] = {
         "pandas, without Spark": lambda: sparknorm.fit(training, label="label"),

@@ -9,6 +9,7 @@ from pyspark.sql import DataFrame
 from sparknorm.cli.commands import scalers
 from sparknorm.cli.io import incremental
 from sparknorm.cli.io.inputs import Features, open_given
+from sparknorm.cli.io.reading import folder_text
 from sparknorm.cli.io.spreading import spread, spread_tensors
 from sparknorm.cli.io.streaming import write_stream
 from sparknorm.cli.io.tables import read_features
@@ -61,6 +62,8 @@ def run(job: config.Job) -> None:
         df = scored(
             job, model, read_features(spark, job.model, job.input, source_path, model, **how)
         )
+    for name in plan.columns if plan.stamps else ():
+        df = df.drop(name).withColumnRenamed(folder_text(name), name)
     if streaming:
         write_stream(df, job, target.folder)
     else:

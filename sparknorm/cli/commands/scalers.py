@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sf
 
 from sparknorm.cli.io import catalog
-from sparknorm.cli.io.reading import Table, read_table
+from sparknorm.cli.io.reading import Table, folder_text, read_table
 from sparknorm.cli.io.writing import (
     free_model_path,
     optional_table,
@@ -27,7 +27,7 @@ from sparknorm.ml import Scaler, ScalerModel, as_stage
 from sparknorm.models.model import Model
 from sparknorm.models.tasks import FeatureExtraction
 from sparknorm.nn import ColumnScaler
-from sparknorm.spark.columns.sources import find, is_number, type_of
+from sparknorm.spark.columns.sources import find, is_number, matching, type_of
 from sparknorm.spark.platform.remote_errors import sql_error
 from sparknorm.spark.storage.outputs import OutputFolder
 from sparknorm.spark.storage.paths import anchored
@@ -183,9 +183,9 @@ def rows_for(
 
 
 def _in_fitted_types(table: Table, module: ColumnScaler, names: Sequence[str]) -> DataFrame:
-    """A CSV file has no types, so its columns take those of the fit."""
+    """A CSV file and a partition's name have no types, so their columns take those of the fit."""
     casts = {}
-    for name in names if table.format == "csv" else ():
+    for name in (n for n in names if table.format == "csv" or matching(table.df, folder_text(n))):
         (column, found), kind = find(table.df, name), module.types[name]
         if kind != found.simpleString():
             cast = column.cast(kind)

@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from typing import Any
 
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as sf
 
 import sparknorm
 from sparknorm.arrays import Shape
@@ -31,8 +30,6 @@ from sparknorm.models.params import params_of
 from sparknorm.models.tasks import Regression
 from sparknorm.models.training import TASKS, likely_task
 from sparknorm.optim.fitting.settings import History, param_name
-from sparknorm.spark.columns.labels import label_index
-from sparknorm.spark.columns.sources import find
 from sparknorm.spark.training.rows import SparkRows
 
 _HISTORY, _CURVES = ".history.json", ".curves.png"
@@ -79,7 +76,7 @@ def run(job: config.Job) -> None:
         features = read(
             source, train.test_path, model, train.label, has_text_labels, to_learn_from=True
         )
-        _evaluate(model, features.table.df, train.label)
+        _evaluate(model, features.table.df)
     if train.mlflow_experiment:
         _log_to_mlflow(estimator, model, train.mlflow_experiment)
     if target:
@@ -175,18 +172,12 @@ def _with_caffe_defaults(job: config.Job) -> config.Job:
     return replace(job, model=model, train=replace(train, **silent))
 
 
-def _evaluate(model: Model, df: DataFrame, name: str) -> None:
-    label, scored = find(df, name)[0], as_stage(model).transform(df)
-    if not isinstance(model.task, Regression):
-        if model.labels:
-            label = label_index(df, name, model.labels)
-        right = sf.avg((sf.col("prediction") == label.cast("double")).cast("double"))
-        rows, accuracy = scored.select(sf.count("prediction"), right).collect()[0]
-        terminal.say(f"Test accuracy: {accuracy or 0:.2%} of {rows:,} rows")
-    elif model.task.prediction_type == "double":
-        error = sf.sqrt(sf.avg((sf.col("prediction") - label) ** 2))
-        rows, rmse = scored.select(sf.count("prediction"), error).collect()[0]
-        terminal.say(f"Test RMSE: {rmse or 0:.6g} over {rows:,} rows")
+def _evaluate(model: Model, df: DataFrame) -> None:
+    report = as_stage(model).evaluate(df)
+    if isinstance(model.task, Regression):
+        terminal.say(f"Test RMSE: {report.metrics['rmse']:.6g} over {report.rows:,} rows")
+    else:
+        terminal.say(f"Test accuracy: {report.metrics['accuracy']:.2%} of {report.rows:,} rows")
 
 
 def _log_to_mlflow(estimator: NNClassifier | NNRegressor, model: Model, experiment: str) -> None:

@@ -14,7 +14,7 @@ from sparknorm.cli.job.choosing import chosen
 from sparknorm.cli.job.sources import FileSource
 from sparknorm.errors import DataError
 from sparknorm.spark.columns.images import empty_images, folder_label, image_rows
-from sparknorm.spark.columns.sources import element_of, is_number
+from sparknorm.spark.columns.sources import element_of, is_number, quoted
 from sparknorm.spark.storage.partitions import UNPARTITIONED, Partitioning
 
 _ALL_NUMBERS = Roles()
@@ -44,6 +44,30 @@ def read_table(
 ) -> Table:
     """In a CSV file the features, `numbers` and `flags` are parsed, and the rest stays text."""
     files = replace(FileSource.of(spark, source, path, stream=stream), partitioning=partitioning)
+    folders = partitioning.columns if partitioning.stamps else ()
+    as_text = roles._replace(texts=[*roles.texts, *folders])
+    table = _table(files, as_text, numbers, flags, stream, to_learn_from)
+    df = table.df
+    for name in folders:
+        df = df.withColumn(folder_text(name), quoted(name))
+        if name in table.features and roles.features == "number" and name not in roles.texts:
+            df = df.withColumn(name, quoted(name).cast("double"))
+    return replace(table, df=df)
+
+
+def folder_text(name: str) -> str:
+    """The column that keeps the text of a stamped partition, which a model may read as a number."""
+    return f"\x01{name}"
+
+
+def _table(
+    files: FileSource,
+    roles: Roles,
+    numbers: Sequence[str],
+    flags: Sequence[str],
+    stream: bool,
+    to_learn_from: bool,
+) -> Table:
     if files.format == "csv":
         df, features, most_rows = read_csv(
             files,
@@ -62,7 +86,7 @@ def read_table(
     df = read_parquet(files, stream=stream)
     reserved = [*filter(None, [roles.label]), *numbers, *flags]
     by_default = ["*"] if roles.features is None else _only_tensor(df)
-    features = chosen(source.columns or by_default, df.columns, reserved)
+    features = chosen(files.source.columns or by_default, df.columns, reserved)
     return Table(df, features, files.format)
 
 
