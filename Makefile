@@ -8,7 +8,7 @@ OLDEST_PYTEST := PATH=$(CURDIR)/.venv-oldest/bin:$$PATH .venv-oldest/bin/pytest
 marked = -m $(1) $$(grep -rlE --include='test_*.py' 'mark\.$(1)\b' tests | sort)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint test-slow test-clusters test-oldest bench bench-growth clean
+.PHONY: demo test lint test-slow test-clusters test-oldest bench bench-accuracy bench-growth clean
 .PHONY: check-api short-oldest short-connect short-killed-executor
 
 demo: .venv/has-product
@@ -55,6 +55,10 @@ test-oldest: .venv-oldest/has-test
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ROWS)
+
+# TABLES is a folder of Parquet files and their list, as benchmarks/accuracy.py describes.
+bench-accuracy: .venv/has-peers
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.accuracy $(TABLES)
 
 bench-growth: .venv/has-bench
 	$(BIN)/python -m benchmarks.growth

@@ -31,6 +31,14 @@ def checked_out(out: Array | None, shape: Shape, dtype: np.dtype[Any]) -> Array:
     return out
 
 
+def check_stacks(left: Array, right: Array, out: Array) -> None:
+    """The factors and the result of a product for each place on the first of three axes."""
+    (count, rows, depth), columns = left.shape, out.shape[-1]
+    fits = right.shape == (count, depth, columns) and out.shape == (count, rows, columns)
+    if not (fits and left.dtype == right.dtype == out.dtype and out.flags.writeable):
+        raise ShapeError(f"cannot multiply {left.shape} by {right.shape} into {out.shape}")
+
+
 def checked_bags(ids: Array, offsets: Array | None, table_rows: int) -> tuple[Array, Array]:
     """`ids` and `offsets` as new int64 vectors. Without offsets, each id is a bag."""
     if ids.ndim != 1 or ids.dtype.kind not in "iu":

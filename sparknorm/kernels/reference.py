@@ -18,7 +18,13 @@ from numpy.typing import DTypeLike
 from sparknorm.arrays import Array, Shape
 from sparknorm.hashing import GOLDEN_GAMMA, derive_keys, mix
 from sparknorm.kernels.affine import Affine
-from sparknorm.kernels.operands import PackedWeights, checked, checked_bags, checked_out
+from sparknorm.kernels.operands import (
+    PackedWeights,
+    check_stacks,
+    checked,
+    checked_bags,
+    checked_out,
+)
 from sparknorm.kernels.shards import checked_edges
 from sparknorm.kernels.window import Window
 from sparknorm.moments import Moments
@@ -136,6 +142,15 @@ class NumpyKernels:
     def linear_input_gradient(self, g: Array, weight: Array) -> Array:
         """g @ weight, for (rows, out) and the weights as they are, not packed."""
         return np.asarray(checked("g", g, (len(g), len(weight)), weight.dtype) @ weight)
+
+    def matmul(self, left: Array, right: Array, out: Array, edges: Array | None = None) -> None:
+        """out[n] = left[n] @ right[n], for views. The rows of `right` and `out` are contiguous.
+
+        `edges` cut the inner axis, where that runs across the rows of a batch.
+        """
+        check_stacks(left, right, out)
+        checked_edges(edges, left.shape[2])
+        out[...] = left @ right
 
     # Sums across rows.
 

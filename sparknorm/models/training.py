@@ -8,6 +8,7 @@ from sparknorm import nn
 from sparknorm.core import checks
 from sparknorm.core.records import Record
 from sparknorm.core.type_inference import table_columns
+from sparknorm.errors import ConfigError
 from sparknorm.models.features import Roles
 from sparknorm.models.model import Model
 from sparknorm.models.params import inputs_of_params, task_of_params
@@ -22,6 +23,7 @@ from sparknorm.optim.fitting.planner import (
     plan_fit,
     run_fit,
 )
+from sparknorm.optim.fitting.recipe import ACCURATE, PRESETS
 from sparknorm.optim.fitting.settings import FitSettings, option, options_of, param_name
 
 TASKS: dict[str, type[SupervisedTask]] = {
@@ -36,6 +38,11 @@ _MOST_NUMBERED_CLASSES = 20
 class FitOptions(Record):
     """The options of a fit on a table, besides those of `FitSettings`, its task and its inputs."""
 
+    preset: str = option(
+        checks.one_of(*PRESETS),
+        'which net is made for a table: "accurate" is an ensemble, and "quick" a single net',
+        ACCURATE,
+    )
     learning_rate: float | None = option(
         checks.number(0), "replaces the optimizer's lr, for grids", None
     )
@@ -80,6 +87,11 @@ class Training(NamedTuple):
     ) -> "Training":
         """From the params of an estimator, or those of them that are set."""
         net = nn.TableEncoder() if module is None else module
+        if "preset" in params and not isinstance(net, nn.TableEncoder):
+            raise ConfigError(
+                f"preset chooses the net that is made for a table, but module is {net.label}; "
+                "leave out one of them"
+            )
         task = task_of_params(kind, params)
         inputs = inputs_of_params(net if table_columns(net) is None else None, task, params)
         stated = [name for name in options_of(FitSettings) if param_name(name) in params]
@@ -94,6 +106,7 @@ class Training(NamedTuple):
             params.get("learningRate"),
             params.get("classWeights"),
             "threshold" in params,
+            params.get("preset", ACCURATE),
         )
         weight, validation = params.get("weightCol"), params.get("validationIndicatorCol")
         return cls(request, Roles(task, inputs, weight or None, validation or None))

@@ -46,6 +46,7 @@ from sparknorm.nn.layers.activations import (
 from sparknorm.nn.layers.convolution import Convolution, Deconvolution
 from sparknorm.nn.layers.cuts import Crop, Slice
 from sparknorm.nn.layers.embedding import Embedding
+from sparknorm.nn.layers.ensemble import EnsembleLinear, EnsembleMean
 from sparknorm.nn.layers.joins import Add, Concat, Maximum, Multiply
 from sparknorm.nn.layers.linear import Linear
 from sparknorm.nn.layers.pooling import AvgPool, GlobalAvgPool, GlobalMaxPool, MaxPool
@@ -80,6 +81,8 @@ __all__ = [
     "DetectionOutput",
     "Dropout",
     "Embedding",
+    "EnsembleLinear",
+    "EnsembleMean",
     "Flatten",
     "GlobalAvgPool",
     "GlobalMaxPool",

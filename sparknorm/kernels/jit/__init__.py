@@ -23,10 +23,17 @@ from sparknorm.kernels.jit import (
 from sparknorm.kernels.jit.compiler import read_only
 from sparknorm.kernels.jit.direct import Direct
 from sparknorm.kernels.jit.product import IN_PANELS, multiply_in_threads, packed_transposes
+from sparknorm.kernels.jit.stacks import multiply_stacks
 from sparknorm.kernels.jit.tree import stack_height
 from sparknorm.kernels.jit.winograd import Winograd
 from sparknorm.kernels.layout import aligned
-from sparknorm.kernels.operands import PackedWeights, checked, checked_bags, checked_out
+from sparknorm.kernels.operands import (
+    PackedWeights,
+    check_stacks,
+    checked,
+    checked_bags,
+    checked_out,
+)
 from sparknorm.kernels.reference import NumpyKernels
 from sparknorm.kernels.shards import checked_edges, reduce_in_threads
 from sparknorm.kernels.threads import BYTES_PER_THREAD, over_rows
@@ -133,6 +140,10 @@ class NumbaKernels(NumpyKernels):
         g = checked("g", g, (len(g), outputs), weight.dtype)
         dx, whole = np.empty((len(g), inputs), g.dtype), checked_edges(None, outputs)
         return multiply_in_threads(g, (outputs, 1), np.ascontiguousarray(weight), inputs, whole, dx)
+
+    def matmul(self, left: Array, right: Array, out: Array, edges: Array | None = None) -> None:
+        check_stacks(left, right, out)
+        multiply_stacks(left, right, out, edges)
 
     def linear_weight_gradient(
         self, g: Array, x: Array, edges: Array | None = None, out: Array | None = None

@@ -38,16 +38,23 @@ _FEWEST_BINS, _MOST_BINS, _BINS_OF_A_TABLE = 2, 48, 1536
 _SPARSE_SHARE = 0.1
 # In an id, values repeat at most this often.
 _ID_REPEATS = 1.1
+# Whole numbers or times may be ids if there are more different ones, with so many rows each.
+_FEWEST_IDS, _ROWS_OF_AN_ID = 128, 3
+_FEWEST_FOR_CHARACTERS = 100
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|index|row)$)|[a-z]I[dD]$|^Unnamed: 0$|^_c0$")
 
 
 @dataclass(frozen=True)
 class Options:
-    """The encoder's arguments. Those that are None follow from the size of the table."""
+    """The encoder's arguments. Those that are None follow from the size of the table.
+
+    `for_ensemble` adds the codes that only an ensemble reads: z-scores beside bins, and keys.
+    """
 
     treatments: Mapping[str, str]
     bins: int | None
     min_count: int | None
+    for_ensemble: bool = False
 
 
 def choose(
@@ -77,7 +84,7 @@ def choose(
     bins = options.bins or max(affordable, _FEWEST_BINS)
     codings, left_out = [], {}
     for name, (profile, written) in typed.items():
-        column = _Column(name, profile, written, bins, min_count)
+        column = _Column(name, profile, written, bins, min_count, options.for_ensemble)
         found = column.coding(options.treatments.get(name))
         if isinstance(found, str):
             left_out[name] = found
@@ -106,6 +113,7 @@ class _Column:
     written: Mapping[str, Any]
     bins: int
     min_count: int
+    for_ensemble: bool
 
     def _count(self, part: str) -> int:
         return count_of(self.profile, part)
@@ -135,7 +143,7 @@ class _Column:
             is_list = is_array or raw.LISTS in self.profile
             return self._bag("items") if is_list else self._categories()
         if treatment == "text":
-            return self._bag("words")
+            return self._bag("characters" if self._is_mostly("unspaced") else "words")
         if treatment == "time":
             return self._binned("time", len(TIME_PARTS))
         if is_array:
@@ -164,11 +172,34 @@ class _Column:
     def _text(self) -> Coding | str:
         tally = self.profile["categories"]
         seldom_repeat = not are_categories(tally, self.min_count) or tally.shift
-        if 2 * self._count("phrases") >= self._present and seldom_repeat:
-            words = self._bag("words")
-            if len(words.keys):
-                return words
-        return ID_LIKE if tally.repeats < _ID_REPEATS and self._present > 1 else self._categories()
+        is_id = tally.repeats < _ID_REPEATS and self._present > 1
+        reading = self._reading(is_id) if seldom_repeat else None
+        if reading is not None:
+            bag = self._bag(reading)
+            if len(bag.keys):
+                bag.distinct = 0 if is_id else self._category_count()
+                return bag
+        return ID_LIKE if is_id else self._categories()
+
+    def _reading(self, is_id: bool) -> str | None:
+        """The pieces in which to read texts that seldom repeat, if they have any."""
+        if self._is_mostly("phrases"):
+            return "characters" if self._is_mostly("unspaced") else "words"
+        if not self._is_mostly("unspaced") or (is_id and _ID_NAME.search(self.name)):
+            return None
+        tally, forms = self.profile["categories"], self.profile["forms"]
+        are_rare = 2 * tally.counts[tally.counts < self.min_count].sum() >= tally.total
+        # Texts that differ only in their numbering are ids.
+        differ = len(forms.keys) > 1 or forms.shift
+        enough = self._present >= _FEWEST_FOR_CHARACTERS
+        return "characters" if differ and enough and (are_rare or is_id) else None
+
+    def _is_mostly(self, part: str) -> bool:
+        return 2 * self._count(part) >= self._present
+
+    def _category_count(self) -> int:
+        count = len(self.profile["categories"].keys) + bool(self._count("nulls"))
+        return count if self.for_ensemble else 0
 
     def _array(self, treatment: str | None) -> Coding | str:
         lengths = self.profile["lengths"]
@@ -208,9 +239,20 @@ class _Column:
             edges=np.concatenate(edges),
             counts=np.concatenate(counts),
             medians=np.array(list(map(_median, tallies))),
+            scales=np.array(list(map(_scale, tallies))) if self.for_ensemble else None,
+            distinct=self._id_count(reading) if self.for_ensemble else 0,
             **self.written,
             **self._common,
         )
+
+    def _id_count(self, reading: str) -> int:
+        """How many different values there are, if they may be ids or days; and otherwise 0."""
+        if reading == "array" or self._count("fractions"):
+            return 0
+        tally = self.profile["distinct"]
+        # The commonest value may stand for "none", as 0 does among amounts.
+        count, rows = tally.distinct, tally.total - int(tally.counts.max(initial=0))
+        return count if _FEWEST_IDS < count < rows / _ROWS_OF_AN_ID else 0
 
     def _scaled(self, part: str) -> Scaled:
         moments = self.profile[part]
@@ -251,7 +293,7 @@ class _Column:
         are_known = len(tally.keys) <= MOST_NAMES and not tally.shift
         by_hash = self.profile["names"].by_hash
         names = tuple(by_hash[key] for key in tally.keys[kept].tolist()) if are_known else ()
-        return Categories(category_names=names, **fields)
+        return Categories(category_names=names, distinct=self._category_count(), **fields)
 
     def _bag(self, reading: str, width: int | None = None) -> Bag:
         tally = self.profile["categories" if reading == "items" else reading]
@@ -274,6 +316,19 @@ def _bins(tally: Tally, bins: int) -> tuple[Array, Array]:
         ranks = np.arange(bins + 1) * (ends[-1] - 1) // bins
         places = np.unique(np.searchsorted(ends, ranks, side="right"))
     return tally.highest[places], np.diff(np.cumsum(tally.counts)[places], prepend=0)
+
+
+def _scale(tally: Tally) -> float:
+    """The root mean square distance from the median, with the farthest hundredth drawn in."""
+    distances = np.abs(tally.highest / 2 - _median(tally) / 2)
+    order = np.argsort(distances, kind="stable")
+    order = order[distances[order] > 0]
+    if not len(order):
+        return 1.0
+    ends = np.cumsum(tally.counts[order])
+    limit = distances[order[np.searchsorted(ends, ends[-1] * 99 // 100)]]
+    squares = np.square(np.minimum(distances, limit) / limit) * tally.counts
+    return float(limit * math.sqrt(math.fsum(squares) / tally.total) * 2)
 
 
 def _median(tally: Tally) -> float:

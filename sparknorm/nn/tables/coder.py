@@ -13,7 +13,7 @@ from sparknorm.core.context import Context, Pullback, no_pullback
 from sparknorm.core.fields import children, config
 from sparknorm.core.module import Module
 from sparknorm.core.signature import FLOAT, TABLE, TensorType, object_array
-from sparknorm.nn.tables.codings import Coding, Use
+from sparknorm.nn.tables.codings import Categories, Coding, Use
 from sparknorm.nn.tables.module_coding import ModuleCoding
 
 
@@ -25,9 +25,12 @@ class Codes(NamedTuple):
 
 
 class Layout:
-    """Which code each value of the encoder's output comes from."""
+    """Which code each value of the encoder's output comes from.
 
-    def __init__(self, codings: Sequence[Coding]) -> None:
+    With `views`, the ramps come once for each, with at most so many for a number.
+    """
+
+    def __init__(self, codings: Sequence[Coding], views: Sequence[int] = ()) -> None:
         uses = [use for coding in codings for use in coding.uses()]
         self.code_count = len(uses)
         sizes = np.array([size for _, size in uses], np.int64)
@@ -35,13 +38,22 @@ class Layout:
         self.plain, self.embedded, self.bags = (
             places[use] for use in (Use.PLAIN, Use.EMBEDDED, Use.BAG)
         )
-        self.ramps, self.ramp_starts = _widened(places[Use.RAMPS], sizes)
+        self.key_sizes = {int(place): int(sizes[place]) for place in places[Use.KEY]}
+        # A number with one bin has nothing to add to its z-score.
+        by_view = [np.minimum(sizes, bins) * (sizes > 1) for bins in views] or [sizes]
+        ramps, starts = zip(*(_widened(places[Use.RAMPS], bins) for bins in by_view), strict=True)
+        self.ramps, self.ramp_starts = np.concatenate(ramps), np.concatenate(starts)
+        self.ramp_scales = np.concatenate(
+            [bins[own] / sizes[own] for bins, own in zip(by_view, ramps, strict=True)]
+        ).astype(np.float32)
+        self.view_widths = tuple(map(len, ramps))
         self.one_hot, below = _widened(places[Use.ONE_HOT], sizes - 1)
         self.one_hot_slots = below + 1
         # Each embedded column has its own run of rows in one table, and the bags come last.
         ends = np.cumsum([0, *sizes[self.embedded], *sizes[self.bags]])
         self.first_rows, self.first_bag_rows = np.split(ends[:-1], [len(self.embedded)])
         self.table_rows = int(ends[-1])
+        self.slot_counts = np.concatenate([np.empty(0), *map(_slot_counts, codings)])
         self.fixed_width = len(self.ramps) + len(self.one_hot) + len(self.plain)
         # Where the outputs of columns' modules lie among the plain codes, and their scales.
         scales = np.array([scale for coding in codings for scale in _output_scales(coding)])
@@ -80,6 +92,13 @@ def _output_scales(coding: Coding) -> list[float]:
     if isinstance(coding, ModuleCoding):
         return [coding.scale] * coding.width + [0.0]
     return [0.0 for _ in coding.uses()]
+
+
+def _slot_counts(coding: Coding) -> Array:
+    """For an embedded column: how many rows of the fit had each slot."""
+    if isinstance(coding, Categories) and next(coding.uses())[0] is Use.EMBEDDED:
+        return np.append(coding.counts, [coding.nulls] * bool(coding.nulls))
+    return np.empty(0)
 
 
 def _widened(places: Array, sizes: Array) -> tuple[Array, Array]:

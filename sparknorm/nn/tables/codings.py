@@ -17,6 +17,7 @@ from sparknorm.core import checks
 from sparknorm.core.fields import buffer, config
 from sparknorm.core.module import Module
 from sparknorm.errors import DataError, InvalidRowsError
+from sparknorm.hashing import mix
 
 if TYPE_CHECKING:
     from sparknorm.nn.tables.raw import Entries, Keys, Known, RawColumn
@@ -35,6 +36,9 @@ KEY_RULES = 2
 
 _SECONDS_A_DAY = 86_400
 _MOST_DEVIATIONS = 8.0
+_SOFT_DEVIATIONS = 3.0
+# A key travels as a float32, which holds whole numbers of so many bits.
+_KEY_BITS = 24
 _COUNT = checks.integer(0)
 _COUNTS = checks.sequence(_COUNT)
 
@@ -47,6 +51,7 @@ class Use(Enum):
     PLAIN = "the code itself"
     EMBEDDED = "the slot's row of the embedding"
     BAG = "the code counts (slot, weight) pairs, whose weighted rows of the embedding are added"
+    KEY = "a hash of the value, by which statistics of the label are looked up"
 
 
 class Coded(NamedTuple):
@@ -146,6 +151,9 @@ class Binned(_Numeric):
     before and up to each. A null stands at the median, and raises a flag if the fit saw any.
     `mean` and `variance` (with ddof 0) are those of a number or of an instant. `date_order` is
     how the fit found dates such as 03/04/2024 to be written.
+
+    With `scales`, each part also gives its distance from the median in that unit, which levels
+    off at 3. With `distinct`, the number of different values, the first part also gives a key.
     """
 
     reading: str = config(checks.one_of("number", "time", "array"))
@@ -159,10 +167,16 @@ class Binned(_Numeric):
     date_order: str | None = config(
         checks.optional(checks.one_of(*DATE_ORDERS)), default=None, kw_only=True
     )
+    scales: Array | None = buffer(default=None)
+    distinct: int = config(_COUNT, default=0, kw_only=True, omit_default=True)
 
     def uses(self) -> Iterator[tuple[Use, int]]:
         yield from ((Use.RAMPS, count - 1) for count in self.edge_counts if count > 1)
         yield from ((Use.PLAIN, 1) for _ in self.flagged)
+        if self.scales is not None:
+            yield from ((Use.PLAIN, 1) for count in self.edge_counts if count > 1)
+        if self.distinct:
+            yield Use.KEY, self.distinct
 
     def values(self, column: RawColumn) -> Array:
         """(rows, parts), with NaN for null."""
@@ -179,8 +193,18 @@ class Binned(_Numeric):
         is_null = np.isnan(values)
         filled = np.where(is_null, self.medians, values)
         by_part = np.split(self.edges, np.cumsum(self.edge_counts)[:-1])
-        positions = [_positions(x, e) for x, e in zip(filled.T, by_part, strict=True) if len(e) > 1]
-        return Coded(np.column_stack([*positions, is_null[:, list(self.flagged)]]))
+        varied = [part for part, edges in enumerate(by_part) if len(edges) > 1]
+        codes = [_positions(filled[:, part], by_part[part]) for part in varied]
+        codes.append(is_null[:, list(self.flagged)])
+        if self.scales is not None:
+            for part in varied:
+                within = np.clip(filled[:, part], by_part[part][0], by_part[part][-1])
+                scores = np.clip((within - self.medians[part]) / self.scales[part], -1e9, 1e9)
+                codes.append(scores / np.sqrt(1 + np.square(scores / _SOFT_DEVIATIONS)))
+        if self.distinct:
+            whole = np.clip(np.nan_to_num(values[:, 0], nan=np.inf), -(2.0**62), 2.0**62)
+            codes.append(mix(whole.astype(np.int64).view(np.uint64)) >> np.uint64(64 - _KEY_BITS))
+        return Coded(np.column_stack(codes))
 
     def account(self) -> str:
         bins = sum(max(count - 1, 0) for count in self.edge_counts)
@@ -232,7 +256,8 @@ class _Keyed(Coding):
 
     All others share slot 0. `counts` has the rows of each slot in the fit. `rules` is the version
     of the rules that made the keys. `source` is what the fit saw: "integers" in any type, typed
-    "fractions", typed "times", or else "text".
+    "fractions", typed "times", or else "text". With `distinct`, the number of different values,
+    each value also gives a key code, however rare it is.
     """
 
     shift: int = config(_COUNT)
@@ -245,6 +270,7 @@ class _Keyed(Coding):
         kw_only=True,
         omit_default=True,
     )
+    distinct: int = config(_COUNT, default=0, kw_only=True, omit_default=True)
 
     def _as_fitted(self, column: RawColumn) -> RawColumn:
         """The column as the fit would have seen it."""
@@ -288,6 +314,8 @@ class Categories(_Keyed):
     def uses(self) -> Iterator[tuple[Use, int]]:
         slots = 1 + len(self.keys) + bool(self.nulls)
         yield Use.ONE_HOT if len(self.keys) <= MOST_ONE_HOT else Use.EMBEDDED, slots
+        if self.distinct:
+            yield Use.KEY, self.distinct
 
     def keys_in(self, column: RawColumn) -> Keys:
         return self._as_fitted(column).single_categories(self._known())
@@ -296,31 +324,36 @@ class Categories(_Keyed):
         found = self.keys_in(column)
         slots = np.full(len(column), len(self.keys) + 1 if self.nulls else 0)
         slots[found.counts > 0] = self.slots(found.hashes)
-        return Coded(slots[:, None])
+        keys = [_key_codes(found)] if self.distinct else []
+        return Coded(np.column_stack([slots, *keys]))
 
     def account(self) -> str:
         return self._counted("categories")
 
 
 class Bag(_Keyed):
-    """Any number of words, of a list's items, or of a sparse Vector's entries.
+    """Any number of words, runs of characters, items of a list, or entries of a sparse Vector.
 
     Each weighs 1 / sqrt(their number), and an entry also its value over the `largest` that the fit
     saw there. `width` is the size of the Vectors. Keys without a slot are passed over.
     """
 
-    reading: str = config(checks.one_of("words", "items", "entries"))
+    reading: str = config(checks.one_of("words", "characters", "items", "entries"))
     width: int | None = config(checks.optional(_COUNT))
     largest: Array | None = buffer(lambda m: None if m.width is None else m.keys.shape)
 
     def uses(self) -> Iterator[tuple[Use, int]]:
         yield Use.BAG, len(self.keys)
         yield from [(Use.PLAIN, 1)] * bool(self.nulls)
+        if self.distinct:
+            yield Use.KEY, self.distinct
 
     def keys_in(self, column: RawColumn) -> Keys:
         if self.width is not None:
             return _checked(self, column.entries(), self.width).nonzero()
         column = self._as_fitted(column)
+        if self.reading == "characters":
+            return column.characters()
         return column.words() if self.reading == "words" else column.categories(self._known())
 
     def _code(self, column: RawColumn) -> Coded:
@@ -339,11 +372,19 @@ class Bag(_Keyed):
             weights = times / np.sqrt(counts[rows])
             counts = np.bincount(rows, minlength=len(column))
         flags = [self.is_null(column)] if self.nulls else []
-        return Coded(np.column_stack([counts, *flags]), np.column_stack([slots, weights]))
+        keys = [_key_codes(column.single_categories())] if self.distinct else []
+        return Coded(np.column_stack([counts, *flags, *keys]), np.column_stack([slots, weights]))
 
     def account(self) -> str:
-        what = {"words": "words", "items": "list items"}.get(self.reading)
+        names = {"words": "words", "characters": "runs of characters", "items": "list items"}
+        what = names.get(self.reading)
         return self._counted(what or f"entries of {self.width:,}, sparse")
+
+
+def _key_codes(categories: Keys) -> Array:
+    codes = np.zeros(len(categories.counts))
+    codes[categories.counts > 0] = mix(categories.hashes) >> np.uint64(64 - _KEY_BITS)
+    return codes
 
 
 def _checked(coding: Coding, entries: Entries, width: int, shorter: bool = False) -> Entries:

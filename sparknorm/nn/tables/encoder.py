@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import pairwise, starmap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -29,11 +29,13 @@ from sparknorm.core.signature import FLOAT, TABLE, TensorType
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import table_columns
 from sparknorm.errors import ConfigError, ShapeError, SparknormWarning
+from sparknorm.hashing import GOLDEN_GAMMA, mix
 from sparknorm.internal import internal
 from sparknorm.nn.layers.embedding import row_gradients
 from sparknorm.nn.norms.batch_norm import BatchNorm
 from sparknorm.nn.tables.coder import Codes, Layout, TableCoder, codes_of
 from sparknorm.nn.tables.codings import Coding
+from sparknorm.nn.tables.label_statistics import MOST_SUMS, LabelStatistics, crosses_of
 from sparknorm.nn.tables.module_coding import MODULE, ModuleCoding
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ TREATMENTS = ("number", "scaled", "category", "text", "time", "drop")
 # A slot travels as a float32, which holds whole numbers up to 2 ** 24.
 _MOST_SLOTS = 1 << 23
 _INITIAL_DEVIATION = 0.01
+_ROWS_TO_SHOW_HALF = 10
 _MOST_NOTED = 20
 _ENTRIES_AT_ONCE = 1 << 16
 
@@ -61,6 +64,14 @@ def _known_after_the_fit() -> Any:
     """A size that no shape tells. Until it is set, the layers after this one wait for theirs."""
     check = checks.optional(checks.integer(1))
     return Field(Kind.CONFIG, None, check, init=False, measure=lambda module, x: None)
+
+
+class EnsembleNeeds(NamedTuple):
+    """What the encoder of an ensemble must know: its `views`, and how to average the label."""
+
+    views: tuple[int, ...]
+    label_width: int
+    of_classes: bool
 
 
 class CodeEncoder(Module):
@@ -85,6 +96,11 @@ class CodeEncoder(Module):
     weight: Array = parameter(lambda m: (m.table_rows, m.dim), initial=0)
     # Brings the outputs of columns' modules to unit scale, whatever their own.
     norm: BatchNorm | None = child(default=None, init=False)
+    # For an ensemble: how many bins of a number each member sees.
+    views: tuple[int, ...] = config(
+        checks.sequence(checks.integer(0)), default=(), init=False, omit_default=True
+    )
+    statistics: LabelStatistics | None = child(default=None, init=False)
     _layout: tuple[object, Layout] | None = transient()
 
     def validate(self) -> None:
@@ -111,6 +127,8 @@ class CodeEncoder(Module):
         codes = self._codes(x)
         fixed, rows = codes.fixed.astype(dtype, copy=False), len(codes.fixed)
         ramps = fixed.take(layout.ramps, axis=1)
+        if self.views:
+            ramps *= layout.ramp_scales
         ramps -= layout.ramp_starts
         ids = fixed[:, layout.embedded].astype(np.int64) + layout.first_rows
         bags = _Bags(layout, codes, dtype)
@@ -118,18 +136,27 @@ class CodeEncoder(Module):
         if self.norm is not None:
             normalized = ctx.call(self.norm, plain.take(layout.module_outputs, axis=1))[0]
             plain[:, layout.module_outputs] = normalized * layout.module_scales
+        embedded = self.weight[ids]
+        shown = self._shown(ids, ctx) if self.views and ctx.is_training(self) else None
+        if shown is not None:
+            embedded *= shown
         blocks = [
             np.clip(ramps, 0, 1, out=ramps),
             fixed.take(layout.one_hot, axis=1) == layout.one_hot_slots,
             plain,
-            self.weight[ids].reshape(rows, ids.shape[1] * self.dim),
+            fixed[:, :0] if self.statistics is None else ctx.call(self.statistics, fixed)[0],
+            embedded.reshape(rows, ids.shape[1] * self.dim),
             bags.sums(self.weight).reshape(rows, len(layout.bags) * self.dim),
         ]
 
         def pullback(g: Array) -> Value:
             if layout.table_rows and not self.frozen:
-                vectors = g[:, layout.fixed_width :].astype(dtype, copy=False)
+                vectors = g[:, g.shape[1] - layout.vector_count * self.dim :].astype(
+                    dtype, copy=False
+                )
                 single, pooled = np.split(vectors, [ids.shape[1] * self.dim], axis=1)
+                if shown is not None:
+                    single = single.reshape(embedded.shape) * shown
                 single, edges = single.reshape(-1, self.dim), ctx.shard_edges(rows)
                 by_id = None if edges is None else edges * ids.shape[1]
                 found = [
@@ -142,9 +169,28 @@ class CodeEncoder(Module):
 
         return np.concatenate(blocks, axis=1, dtype=dtype), pullback
 
+    def _shown(self, ids: Array, ctx: Context) -> Array | None:
+        """Dropout of whole embeddings. A rare category's, which would learn noise, drops most."""
+        if not ids.shape[1]:
+            return None
+        columns = np.arange(ids.shape[1], dtype=np.uint64) * GOLDEN_GAMMA
+        draws = (mix(ctx.row_keys(len(ids))[:, None] + columns) >> np.uint64(32)) / 2.0**32
+        counts = self._laid_out().slot_counts[ids]
+        return np.asarray(draws * (counts + _ROWS_TO_SHOW_HALF) < counts)[:, :, None]
+
+    @internal
+    def fixed_codes(self, x: Value) -> Array:
+        """The input of `statistics` for these rows."""
+        return self._codes(x).fixed
+
+    @property
+    def view_widths(self) -> tuple[int, ...]:
+        """The output begins with so many values for each of the `views`."""
+        return self._laid_out().view_widths if self.views else ()
+
     def _laid_out(self) -> Layout:
         if self._layout is None or self._layout[0] is not self.codings:
-            self._layout = self.codings, Layout(self.codings)
+            self._layout = self.codings, Layout(self.codings, self.views)
         return self._layout[1]
 
 
@@ -157,9 +203,10 @@ class TableEncoder(CodeEncoder):
 
     Args:
         treatments: Overrules the choice for some columns, by name: "number" (piecewise linear in
-            quantile bins), "scaled" (a z-score), "category", "text" (a bag of words), "time" or
-            "drop". A module, such as a pretrained embedder, reads its column itself. It is saved
-            with the encoder, and is not trained.
+            quantile bins), "scaled" (a z-score), "category", "text" (a bag of words, or of runs
+            of characters where no spaces mark them), "time" or "drop". A module, such as a
+            pretrained embedder, reads its column itself. It is saved with the encoder, and is not
+            trained.
         bins: How many each number gets. By default up to 48, and fewer in a short or wide table.
         dim: The width of the embedding of a text, a list, a sparse Vector, or a column of more
             than 64 categories.
@@ -251,14 +298,25 @@ class TableEncoder(CodeEncoder):
 
     @internal
     def choose_codings(
-        self, treatments: Mapping[str, str | None], profiles: Mapping[str, Profile], seed: int
+        self,
+        treatments: Mapping[str, str | None],
+        profiles: Mapping[str, Profile],
+        seed: int,
+        ensemble: EnsembleNeeds | None = None,
     ) -> None:
         """Fit the encoder to the profiles of the columns that `treatments_of` gave."""
         from sparknorm.nn.tables.choice import Options, choose
 
         modules = {c.column.lower(): c for c in self.codings if isinstance(c, ModuleCoding)}
         asked = {name: treatment for name, treatment in treatments.items() if treatment}
-        codings, left_out = choose(profiles, Options(asked, self.bins, self.min_count), modules)
+        options = Options(asked, self.bins, self.min_count, for_ensemble=ensemble is not None)
+        codings, left_out = choose(profiles, options, modules)
+        if ensemble is not None:
+            # The finest view has all bins, however many the user asked for.
+            self.views = (*ensemble.views[:-1], max(ensemble.views[-1], self.bins or 0))
+            sums = min(ensemble.label_width, MOST_SUMS)
+            crosses = crosses_of(Layout(codings).key_sizes, sums)
+            self.statistics = LabelStatistics(crosses, sums, ensemble.of_classes)
         self.set_codings(codings, left_out, seed)
 
     @internal
@@ -269,7 +327,8 @@ class TableEncoder(CodeEncoder):
         self.codings, self.left_out = tuple(codings), left_out
         layout = self._laid_out()
         self.table_rows = layout.table_rows
-        self.width = layout.fixed_width + layout.vector_count * self.dim
+        counted = 0 if self.statistics is None else self.statistics.width
+        self.width = layout.fixed_width + counted + layout.vector_count * self.dim
         rng = np.random.default_rng([seed % 2**64, 1])
         self.weight = Gaussian(0, _INITIAL_DEVIATION).draw((self.table_rows, self.dim), rng)
         if len(layout.module_outputs):

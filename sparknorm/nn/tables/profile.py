@@ -24,7 +24,14 @@ from sparknorm.nn.tables.codings import NOTATIONS, time_parts
 from sparknorm.nn.tables.module_coding import MODULE
 from sparknorm.nn.tables.raw import Entries, RawColumn
 from sparknorm.nn.tables.tally import Tally
-from sparknorm.nn.tables.texts import NULL_SPELLINGS, are_among, integer_hashes, matches
+from sparknorm.nn.tables.texts import (
+    NULL_SPELLINGS,
+    are_among,
+    character_runs,
+    integer_hashes,
+    matches,
+    text_hashes,
+)
 from sparknorm.summaries.exact import ExactMoments
 
 # Arrays up to this length are binned element by element, and up to the next they may be scaled.
@@ -37,6 +44,10 @@ MOST_OFFSET_RANGE = 2.0**40
 _BUCKETS = 4096
 _DENSE_VALUES_AT_ONCE = 1 << 21
 _ORIGIN_STEP = 1 << 52
+_UNSPACED = r"^\S*\pL\S*$|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+# Hexadecimal ids and timestamps, whose letters mean nothing.
+_SERIAL = r"^(?:[0-9a-f-]{8,}|[0-9A-F-]{16,}|\d[\d:.+TZ-]{8,})$"
+_NUMBERING = r"[0-9a-f][0-9a-f-]{7,}|\d+"
 # What people and programs write where they have no value.
 _PLACEHOLDER = (
     r"(?i)^(?:[-?*._/\x{2013}\x{2014} ]+|n\.?[ad]\.?|n/[ad]|nil|null|none|nan|\\N|#[a-z/0]+[!?]?"
@@ -131,6 +142,7 @@ def _parts_of_values(column: RawColumn, treatment: str | None, most_keys: int) -
         yield from _categories(column, most_keys)
     elif treatment == "text":
         yield "words", Tally.of(column.words().hashes, most_keys)
+        yield from _unspaced(column, most_keys)
     elif holds == raw.TEXTS:
         yield from _texts(column, treatment, most_keys)
     elif treatment == "time" or (treatment is None and holds == raw.TIMES):
@@ -167,6 +179,7 @@ def _texts(column: RawColumn, treatment: str | None, most_keys: int) -> Parts:
         words = column.words(only_of_phrases=True)
         yield "words", Tally.of(words.hashes, most_keys)
         yield "phrases", Count(int(np.count_nonzero(words.counts)))
+        yield from _unspaced(column, most_keys)
         yield "padded", _rows_with(column, matches(texts, r"^0\d+$"))
     is_placeholder = matches(texts, _PLACEHOLDER) | are_among(texts, NULL_SPELLINGS)
     yield "placeholders", _rows_with(column, is_placeholder)
@@ -174,6 +187,21 @@ def _texts(column: RawColumn, treatment: str | None, most_keys: int) -> Parts:
         yield from _within("numbers", _written_numbers(column))
     if treatment in (None, "time"):
         yield from _within("times", _written_times(column))
+
+
+def _unspaced(column: RawColumn, most_keys: int) -> Parts:
+    """For texts in which no spaces mark the words, such as Thai, URLs and codes."""
+    places, texts = column.distinct
+    is_unspaced = matches(texts, _UNSPACED) & ~matches(texts, _SERIAL)
+    if not is_unspaced.any():
+        return
+    rows = np.bincount(places[places >= 0], minlength=len(texts))[is_unspaced]
+    texts = texts.filter(pa.array(is_unspaced))
+    owners, hashes = character_runs(texts)
+    yield "unspaced", Count(int(rows.sum()))
+    yield "characters", Tally.of_counts(hashes, rows[owners], most_keys)
+    forms = text_hashes(pc.replace_substring_regex(texts, _NUMBERING, "0"))
+    yield "forms", Tally.of_counts(forms, rows, 2)
 
 
 def _written_numbers(column: RawColumn) -> Parts:
@@ -268,6 +296,7 @@ def _numbers(values: Array) -> Parts:
 def _instants(seconds: Array) -> Parts:
     seconds = seconds[~np.isnan(seconds)]
     yield "time", ExactMoments.of(seconds[:, None])
+    yield "distinct", Tally.of(integer_hashes((seconds + 0.0).view(np.uint64)), _BUCKETS)
     for index, values in enumerate(time_parts(seconds).T):
         yield f"time/{index}", Tally.of_numbers(values, _BUCKETS)
 

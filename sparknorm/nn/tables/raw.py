@@ -21,6 +21,7 @@ from sparknorm.nn.tables.codings import MOST_NAME_LENGTH
 from sparknorm.nn.tables.texts import (
     NULL_SPELLINGS,
     are_among,
+    character_runs,
     integer_hashes,
     matches,
     places_within,
@@ -329,8 +330,7 @@ class RawColumn:
 
     def words(self, *, only_of_phrases: bool = False) -> Keys:
         """The keys of the words in lower case. A Chinese or Japanese character is a word."""
-        places, texts = self.distinct
-        spaced = texts
+        spaced = texts = self.distinct[1]
         if not pc.all(pc.string_is_ascii(texts)).as_py():
             ideograph = r"([\p{Han}\p{Hiragana}\p{Katakana}])"
             spaced = pc.replace_substring_regex(texts, ideograph, r" \1 ")
@@ -338,6 +338,16 @@ class RawColumn:
             spaced = pc.if_else(matches(spaced, r"\s"), spaced, pa.scalar(None, TEXT))
         letters = pc.replace_substring_regex(pc.utf8_lower(spaced), r"[^\p{L}\p{M}\p{N}]+", " ")
         by_text = self._with(pc.split_pattern(letters, " ")).categories()
+        return self._keys_by_row(by_text)
+
+    def characters(self) -> Keys:
+        """The keys of the short runs of characters in each row's text."""
+        texts = self.distinct[1]
+        owners, hashes = character_runs(texts)
+        return self._keys_by_row(Keys(np.bincount(owners, minlength=len(texts)), hashes))
+
+    def _keys_by_row(self, by_text: Keys) -> Keys:
+        places = self.distinct[0]
         counts = np.append(by_text.counts, 0)[places]
         starts = np.append(np.cumsum(by_text.counts) - by_text.counts, 0)[places]
         return Keys(counts, by_text.hashes[np.repeat(starts, counts) + places_within(counts)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,9 @@ from sparknorm.arrays import Array
 
 # A hash has this many bits, so that a float64 buffer holds it exactly.
 HASH_BITS = 52
+_FEWEST_EMPTY = 8
+# For a normal curve, in variances.
+_QUARTILES_APART_SQUARED = 1.82
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +35,10 @@ class Tally:
     def of(cls, keys: Array, capacity: int, values: Array | None = None) -> Tally:
         values = np.zeros(len(keys)) if values is None else values
         return _gathered(keys.astype(np.uint64), np.ones(len(keys), np.int64), values, capacity, 0)
+
+    @classmethod
+    def of_counts(cls, keys: Array, counts: Array, capacity: int) -> Tally:
+        return _gathered(keys.astype(np.uint64), counts, np.zeros(len(keys)), capacity, 0)
 
     @classmethod
     def of_numbers(cls, values: Array, capacity: int) -> Tally:
@@ -58,6 +66,19 @@ class Tally:
         """
         squares = sum(count * count for count in self.counts.tolist())
         return float(squares / max(self.total, 1) - self.total / 2 ** (HASH_BITS - self.shift))
+
+    @property
+    def distinct(self) -> int:
+        """For hashes: how many different ones there are, which is an estimate if they were cut."""
+        buckets = 1 << HASH_BITS - self.shift
+        if not self.shift:
+            return len(self.keys)
+        if buckets - len(self.keys) >= _FEWEST_EMPTY:
+            # The fuller the buckets, the more values it takes to reach one that is empty.
+            return round(math.fsum(buckets / (buckets - np.arange(len(self.keys)))))
+        # The rows of one value come in a lump, and larger lumps make the buckets more uneven.
+        low, middle, high = np.sort(self.counts)[np.array([1, 2, 3]) * len(self.counts) // 4]
+        return int(self.total / max((high - low) ** 2 / _QUARTILES_APART_SQUARED / middle, 1))
 
     def pack(self) -> bytes:
         header = np.array([self.capacity, self.shift], "<i8")

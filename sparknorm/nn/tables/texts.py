@@ -13,6 +13,7 @@ NULL_SPELLINGS = (
     *("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"),
     *("NAN", "Nan", "-NaN", "-nan", "NaT"),
 )
+_LONGEST_RUN, _CHARACTER_BITS = 3, 21
 
 
 def matches(texts: pa.Array, pattern: str) -> Array:
@@ -33,6 +34,29 @@ def text_hashes(texts: pa.Array) -> Array:
     letters = np.frombuffer(content, np.uint8)[ends[0] : ends[-1]]
     terms = mix((places_within(np.diff(ends)) << 8 | letters).astype(np.uint64) + GOLDEN_GAMMA)
     return integer_hashes(np.add.reduceat(terms, ends[:-1] - ends[0]))
+
+
+def character_runs(texts: pa.Array) -> tuple[Array, Array]:
+    """For each run of 1 to 3 characters of the texts in lower case: its text's place, and its hash.
+
+    They come text by text, and a text gives each hash once. Saved models depend on it.
+    """
+    padded = [f" {text} " for text in pc.utf8_lower(texts).to_pylist()]
+    letters = np.frombuffer("".join(padded).encode("utf-32-le"), "<u4").astype(np.uint64) + 1
+    owners = np.repeat(np.arange(len(padded), dtype=np.int64), [len(text) for text in padded])
+    places, keys, run = [], [], np.zeros(len(letters), np.uint64)
+    for last in range(_LONGEST_RUN):
+        ends = letters[last:]
+        run = run[: len(ends)] << np.uint64(_CHARACTER_BITS) | ends
+        is_within = owners[: len(ends)] == owners[last:]
+        places.append(owners[last:][is_within])
+        keys.append(integer_hashes(run[is_within]))
+    owners, hashes = np.concatenate(places), np.concatenate(keys)
+    order = np.lexsort((hashes, owners))
+    owners, hashes = owners[order], hashes[order]
+    is_new = np.ones(len(order), bool)
+    is_new[1:] = (owners[1:] != owners[:-1]) | (hashes[1:] != hashes[:-1])
+    return owners[is_new], hashes[is_new]
 
 
 def integer_hashes(values: Array) -> Array:

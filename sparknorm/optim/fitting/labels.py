@@ -32,12 +32,14 @@ class Target:
         label_weights: A factor on the weight of the rows that have each label.
         scale: The target is the label at unit scale, and the net gets a layer that undoes that.
         binary_classes: The numbers of the only two labels, where there is room for more classes.
+        class_sizes: The rows of each of the `classes`, times their label's weight.
     """
 
     classes: tuple[Label, ...] | None = None
     label_weights: Mapping[Label, float] | None = None
     scale: TargetScale | None = None
     binary_classes: tuple[int, int] | None = None
+    class_sizes: tuple[float, ...] | None = None
 
     def finished(self, net: nn.Module) -> nn.Module:
         """`net`, or a copy that names its classes or gives the label's units."""
@@ -57,6 +59,8 @@ class Target:
         if self.scale is None:
             return values
         rows = values.reshape(len(values), len(self.scale.mean))
+        if self.scale.tamed is not None:
+            rows = self.scale.tamed.of(rows)
         return np.asarray((rows - self.scale.mean) / self.scale.divisor)
 
     def weights(self, labels: Array, row_weights: Array) -> Array:

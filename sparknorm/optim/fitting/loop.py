@@ -1,7 +1,8 @@
 """The training loop of one worker. It knows nothing of Spark."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +14,13 @@ from sparknorm.core import tree, type_inference
 from sparknorm.core.module import Module
 from sparknorm.errors import DataError, TrainingError
 from sparknorm.nn.norms import statistics
+from sparknorm.nn.tables.encoder import CodeEncoder
 from sparknorm.optim.data.inputs import empty_output, with_id_counts
 from sparknorm.optim.data.order import RowOrder, batch_count
 from sparknorm.optim.data.shard import Shard
 from sparknorm.optim.fitting.checkpoint import Checkpoint, CheckpointFiles
 from sparknorm.optim.fitting.gathering import gathered
+from sparknorm.optim.fitting.member_weights import weigh_members
 from sparknorm.optim.fitting.settings import FitSettings, History, Position
 from sparknorm.optim.step.trainer import Trainer
 from sparknorm.summaries.exact import ExactMoments
@@ -27,6 +30,8 @@ ProgressCallback = Callable[[Mapping[str, float]], None]
 # A report has this key while its epoch goes on.
 MID_EPOCH = "mid_epoch"
 _SECONDS_BETWEEN_REPORTS = 0.25
+# Label statistics are counted in pieces of at most this size.
+_COUNTED_ROWS, _COUNTED_BYTES = 1 << 16, 16 << 20
 
 
 class TargetError(DataError):
@@ -71,6 +76,7 @@ class Fit:
         module = self._sized(module)
         self._check_targets(module)
         self._trainer = Trainer(module, settings.optimizer, settings.criterion, collective)
+        self._count_labels()
         buffers = self._trainer.prepare(training.types.inputs)
         self._current = tree.flatten(self._trainer.module).arrays
         self._best = {k: v.copy() for k, v in self._current.items()} if settings.patience else {}
@@ -103,6 +109,20 @@ class Fit:
         )
         type_inference.sized(copy := module.clone(), types, self._settings.seed)
         return copy
+
+    def _count_labels(self) -> None:
+        """Give a table's encoder the label statistics of the training rows."""
+        for layer in self._trainer.module.modules().values():
+            if isinstance(layer, CodeEncoder) and layer.statistics and not layer.statistics.frozen:
+                layer.statistics.count(partial(self._labelled_codes, layer), self._collective)
+
+    def _labelled_codes(self, encoder: CodeEncoder) -> Iterator[tuple[Array, Array]]:
+        shard = self._training
+        step = min(_COUNTED_BYTES // shard.mean_row_bytes + 1, _COUNTED_ROWS)
+        for start in range(0, len(shard), step):
+            rows = shard.take(np.arange(start, min(start + step, len(shard))))
+            counts = rows.weights > 0
+            yield encoder.fixed_codes(rows.x)[counts], rows.target[counts]
 
     def _check_targets(self, module: Module) -> None:
         output = empty_output(module, self._training.types.inputs)
@@ -185,7 +205,9 @@ class Fit:
     def _validate(self) -> dict[str, float]:
         if not self._validates:
             return {}
-        criterion, predict = self._settings.criterion, self._trainer.module.compile()
+        net, criterion = self._trainer.module, self._settings.criterion
+        weigh_members(net, criterion, self._validation, self._settings.batch_size, self._collective)
+        predict = net.compile()
         shard_count = len(self._validation.virtual_sizes)
         # For each virtual shard: the loss, and the weights of all, classified and right rows.
         totals = np.zeros((shard_count, 4))

@@ -11,20 +11,30 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
+import numpy as np
+
 from sparknorm import nn
 from sparknorm.core.context import Value
 from sparknorm.core.type_inference import probe
 from sparknorm.errors import ConfigError, DataError, invalid_message
 from sparknorm.nn.criteria import classification
 from sparknorm.nn.criteria.predictions import are_named
-from sparknorm.nn.tables.encoder import encoder_of
+from sparknorm.nn.tables.encoder import CodeEncoder, EnsembleNeeds, encoder_of
 from sparknorm.optim.data.inputs import training_dtype, trial_net
 from sparknorm.optim.fitting import labels
 from sparknorm.optim.fitting.checkpoint import encoder_in_format_2, or_as_stored
 from sparknorm.optim.fitting.labels import ClassWeights, Label, Target
-from sparknorm.optim.fitting.recipe import TargetScale, default_net
+from sparknorm.optim.fitting.recipe import (
+    ACCURATE,
+    QUICK,
+    VIEWS,
+    TargetScale,
+    ensemble_net,
+    single_net,
+)
 from sparknorm.optim.fitting.settings import FitSettings, History
 from sparknorm.optim.fitting.trunk import Split, may_have_trunk, split_trunk
+from sparknorm.optim.fitting.wild_labels import tamed_labels
 from sparknorm.optim.rules.optimizers import Adam, Optimizer
 
 if TYPE_CHECKING:
@@ -49,6 +59,7 @@ class FitRequest:
     learning_rate: float | None = None
     class_weights: ClassWeights | None = None
     has_threshold: bool = False
+    preset: str = ACCURATE
 
 
 @dataclass(frozen=True)
@@ -115,12 +126,21 @@ def plan_fit(request: FitRequest, rows: RowSource) -> FitPlan:
     treatments = None
     if encoder is not None and not encoder.is_fitted:
         treatments = encoder.treatments_of(rows.feature_names(encoder))
+    stored = None
+    if encoder is not None and treatments is not None:
+        folder = request.settings.get("checkpoint_dir")
+        stored = encoder_in_format_2(folder, encoder, set(treatments))
+    if stored is not None:  # That fit began before there were presets.
+        request = dataclasses.replace(request, preset=QUICK)
     target = _target(request, rows)
     if treatments is not None:
-        net = _with_fitted_encoder(request, rows, treatments)
+        net = _with_fitted_encoder(request, rows, treatments, target, stored)
     if request.adds_default_net:
         assert isinstance(net, nn.TableEncoder)
-        net, defaults = default_net(net, _width(request, target), classifies=request.classifies)
+        if request.preset == ACCURATE:
+            net, defaults = ensemble_net(net, _width(request, target), target.class_sizes)
+        else:
+            net, defaults = single_net(net, _width(request, target), classifies=request.classifies)
     types = rows.input_types(net)
     trial = trial_net(net, types)
     output = None if trial is None else probe(trial, types)
@@ -152,7 +172,7 @@ def run_fit(plan: FitPlan, rows: RowSource) -> Trained:
 def _target(request: FitRequest, rows: RowSource) -> Target:
     if request.classifies:
         return _class_target(request, rows)
-    return Target(scale=_label_scale(rows)) if request.adds_default_net else Target()
+    return Target(scale=_label_scale(request, rows)) if request.adds_default_net else Target()
 
 
 def _class_target(request: FitRequest, rows: RowSource) -> Target:
@@ -175,11 +195,12 @@ def _class_target(request: FitRequest, rows: RowSource) -> Target:
     # A net that knew more classes keeps them, though these rows have only two.
     if len(counts) == 2 < len(classes) and not (known or are_named(classes)):
         pair = int(min(counts)), int(max(counts))
-    return Target(classes if names_classes else None, weights, binary_classes=pair)
+    sizes = tuple(counts.get(name, 0) * (weights or {}).get(name, 1.0) for name in classes)
+    return Target(classes if names_classes else None, weights, None, pair, sizes)
 
 
-def _label_scale(rows: RowSource) -> TargetScale:
-    """The label's mean and deviation, which are exact."""
+def _label_scale(request: FitRequest, rows: RowSource) -> TargetScale:
+    """The label's mean and deviation, which are exact unless some labels are wild."""
     profile = rows.label_profile()
     found = [part for name, part in profile.items() if name == "number" or "scaled/" in name]
     if "lengths" in profile and len(profile["lengths"].keys) > 1:
@@ -188,21 +209,39 @@ def _label_scale(rows: RowSource) -> TargetScale:
         raise DataError(f"column {rows.label!r} has no valid rows to train on")
     if rows.is_strict and profile["nulls"].value:
         raise DataError(invalid_message(rows.label, "holds NaN or a null"))
+    if request.preset == ACCURATE and "number/0" in profile:
+        tamed = tamed_labels(rows.label, profile["number/0"])
+        if tamed is not None:
+            return TargetScale(np.array([tamed.mean]), np.array([tamed.deviation]), tamed)
     return TargetScale(found[0].mean, found[0].deviation())
 
 
 def _with_fitted_encoder(
-    request: FitRequest, rows: RowSource, treatments: Mapping[str, str | None]
+    request: FitRequest,
+    rows: RowSource,
+    treatments: Mapping[str, str | None],
+    target: Target,
+    stored: CodeEncoder | None,
 ) -> nn.Module:
     net, seed = request.net.clone(), request.settings.get("seed", 0)
     encoder = encoder_of(net)
     assert encoder is not None
-    stored = encoder_in_format_2(request.settings.get("checkpoint_dir"), encoder, set(treatments))
     if stored is None:
-        encoder.choose_codings(treatments, rows.profiles(treatments, encoder.max_categories), seed)
+        profiles = rows.profiles(treatments, encoder.max_categories)
+        encoder.choose_codings(treatments, profiles, seed, _ensemble_needs(request, target))
     else:
         encoder.set_codings(stored.codings, stored.left_out, seed)
     return net
+
+
+def _ensemble_needs(request: FitRequest, target: Target) -> EnsembleNeeds | None:
+    if not request.adds_default_net or request.preset != ACCURATE:
+        return None
+    if target.scale is not None:
+        return EnsembleNeeds(VIEWS, len(target.scale.mean), of_classes=False)
+    # Of two classes, the mean of the class number says everything.
+    classes = len(target.classes or ())
+    return EnsembleNeeds(VIEWS, classes if classes > 2 else 1, of_classes=classes > 2)
 
 
 def _width(request: FitRequest, target: Target) -> int:

@@ -1,22 +1,29 @@
 """The net and the training options for a table, where the user gives neither."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparknorm import nn
 from sparknorm.arrays import Array
+from sparknorm.optim.fitting.wild_labels import Tamed
 from sparknorm.optim.rules.optimizers import AdamW
 from sparknorm.optim.rules.schedules import Cosine
 
+PRESETS = ACCURATE, QUICK = "accurate", "quick"
+# How many bins of a number each member of the ensemble sees, besides its z-score. No one number
+# suits every table, and members that differ so make different errors.
+VIEWS = (0, 3, 6, 12, 24, 48)
 # The name of a default regressor's last layer.
 LABEL_UNITS = "label_units"
 # Below this, a tenth of the rows is too few to tell a better epoch from a luckier one.
 _FEWEST_ROWS_TO_VALIDATE = 1000
 _MOST_VALIDATION_ROWS = 50_000
 _FEWEST_STEPS = 200
-_RATE, _DECAY_OF_A_FIT = 3e-3, 5.0
+_DECAY_OF_A_FIT = 5.0
 
 
 class DefaultNet(NamedTuple):
@@ -26,7 +33,42 @@ class DefaultNet(NamedTuple):
     options: dict[str, Any]
 
 
-def default_net(encoder: nn.TableEncoder, outputs: int, *, classifies: bool) -> DefaultNet:
+def ensemble_net(
+    encoder: nn.TableEncoder, outputs: int, class_sizes: Sequence[float] | None
+) -> DefaultNet:
+    """A net like `single_net` for each of the fitted encoder's views, side by side.
+
+    Without `class_sizes` it is a regressor.
+    """
+    classifies = class_sizes is not None
+    rows, is_binary = encoder.codings[0].rows, classifies and outputs <= 2
+    own = encoder.view_widths or (0,) * len(VIEWS)
+    width = 64 if outputs <= 2 else 128
+    # An embedding that learns as fast as the layers above it soon knows its few rows by heart.
+    layers: list[nn.Module] = [encoder.clone().set_multipliers("weight", lr_mult=0.3)]
+    for rate in (0.15, 0.15) if classifies else (min(400 / rows, 0.15), 0):
+        layers += [nn.EnsembleLinear(None, own, width, bias=False), nn.BatchNorm(None), nn.ReLU()]
+        layers += [nn.Dropout(rate)] if rate else []
+        own = (width,) * len(own)
+    layers += [nn.EnsembleLinear(None, own, outputs), nn.EnsembleMean(len(own))]
+    net = nn.Sequential(*layers, *([_class_priors(class_sizes, outputs)] if class_sizes else []))
+    optimizer = AdamW(0.5 / width, betas=(0.9, 0.99), schedule=Cosine(warmup=20))
+    return DefaultNet(net, _options(rows, 700 if is_binary else 2200, 5, optimizer))
+
+
+def _class_priors(sizes: Sequence[float], outputs: int) -> nn.Scale:
+    """A frozen layer that adds the logarithm of each class's share to its score.
+
+    The members then spend neither steps nor weights on learning that a class is rare.
+    """
+    # Rounded, since the last bits of a logarithm vary with the system.
+    scores = np.array([round(math.log(max(size / (sum(sizes) or 1), 1e-9)), 2) for size in sizes])
+    priors = nn.Scale(outputs).freeze()
+    priors.bias = scores if outputs == len(scores) else scores[-1:] - scores[0]
+    return priors
+
+
+def single_net(encoder: nn.TableEncoder, outputs: int, *, classifies: bool) -> DefaultNet:
     """Two batch-norm layers after a fitted `encoder`. A fit draws their weights from its seed.
 
     Labels are noisier than quantities, so a classifier gets more dropout and fewer steps.
@@ -39,19 +81,20 @@ def default_net(encoder: nn.TableEncoder, outputs: int, *, classifies: bool) -> 
         layers += [nn.Linear(None, width, bias=False), nn.BatchNorm(None), nn.ReLU()]
         layers += [nn.Dropout(rate)] if rate else []
     net = nn.Sequential(*layers, nn.Linear(None, outputs))
-    return DefaultNet(net, _options(rows, 1500 if classifies and outputs <= 2 else 3600))
+    steps = 1500 if classifies and outputs <= 2 else 3600
+    return DefaultNet(net, _options(rows, steps, 8, AdamW(3e-3, schedule=Cosine())))
 
 
-def _options(rows: int, wanted_steps: int) -> dict[str, Any]:
+def _options(rows: int, wanted_steps: int, fewest_epochs: int, optimizer: AdamW) -> dict[str, Any]:
     batch_size = min(max(1 << (2 * math.isqrt(rows)).bit_length() - 1, 32), 4096)
     batches = math.ceil(rows / batch_size)
-    fewest = max(math.ceil(_FEWEST_STEPS / batches), 8 if rows < 5_000_000 else 4)
+    fewest = max(math.ceil(_FEWEST_STEPS / batches), fewest_epochs if rows < 5_000_000 else 4)
     epochs = max(min(wanted_steps // batches, 30), fewest)
     # Over a fit of any length, decay takes about the same share of the initial weights.
-    decay = min(_DECAY_OF_A_FIT / (_RATE * epochs * batches), 2.0)
+    decay = min(_DECAY_OF_A_FIT / (optimizer.lr * epochs * batches), 2.0)
     validates = rows >= _FEWEST_ROWS_TO_VALIDATE
     return {
-        "optimizer": AdamW(_RATE, weight_decay=decay, schedule=Cosine()),
+        "optimizer": replace(optimizer, weight_decay=decay),
         "batch_size": batch_size,
         "max_epochs": epochs,
         # At a high rate the validation loss is noisy, so a fit stops only once the rate is low.
@@ -61,9 +104,13 @@ def _options(rows: int, wanted_steps: int) -> dict[str, Any]:
 
 
 class TargetScale:
-    """A regressor trains on (label - mean) / divisor, and `restoring` undoes that in the model."""
+    """A regressor trains on (label - mean) / divisor, and `restoring` undoes that in the model.
 
-    def __init__(self, mean: Array, deviation: Array) -> None:
+    With `tamed`, a wild label first takes the place of the nearest that is not.
+    """
+
+    def __init__(self, mean: Array, deviation: Array, tamed: Tamed | None = None) -> None:
+        self.tamed = tamed
         # Float32 would round away a deviation that is small beside its mean, or overflow.
         is_varied = deviation > 0
         fits = (np.abs(mean) < 1e3 * deviation) & (deviation > 1e-30) & (deviation < 1e30)

@@ -23,9 +23,11 @@ from sparknorm.core.context import (
 )
 from sparknorm.core.graph import OperationGraph
 from sparknorm.nn import Criterion
+from sparknorm.nn.tables.label_statistics import LabelledContext
 from sparknorm.optim.step.buffers import FlatBuffers
 from sparknorm.optim.step.compiled.chain import only_chain, with_chains
 from sparknorm.optim.step.compiled.criterion import CompiledCriterion, compiles
+from sparknorm.optim.step.training_graph import ending_ensemble
 
 if TYPE_CHECKING:
     from sparknorm.optim.step.compiled.whole_step import WholeStep
@@ -40,6 +42,16 @@ class StepInput(NamedTuple):
     row_keys: Array | None = None
     shard_edges: Array | None = None
 
+    def repeated(self, times: int) -> "StepInput":
+        """For the loss of an output that has so many rows for each of this batch."""
+        if times == 1:
+            return self
+        return self._replace(
+            target=np.repeat(self.target, times, axis=0),
+            weights=None if self.weights is None else np.repeat(self.weights, times),
+            shard_edges=None if self.shard_edges is None else self.shard_edges * times,
+        )
+
 
 class GradientPass:
     """Fills `buffers.message` with this worker's gradients, loss and weight."""
@@ -51,6 +63,8 @@ class GradientPass:
         buffers: FlatBuffers,
         collective: Collective,
     ) -> None:
+        ensemble = ending_ensemble(graph)
+        self._members = 1 if ensemble is None else ensemble.members
         self._graph = graph = with_chains(graph, buffers)
         self._only_chain = only_chain(graph) if compiles(criterion) else None
         self._whole: WholeStep | None = None
@@ -75,7 +89,7 @@ class GradientPass:
         for table in self._buffers.tables.values():
             table.clear()
         output, pullback = self._graph.apply(batch.x, ctx)
-        totals, gradient = self._loss(output, batch)
+        totals, gradient = self._loss(output, batch.repeated(self._members))
         pullback(gradient)
         self._buffers.loss_and_weight[:] = totals
         return ctx.commit
@@ -105,13 +119,14 @@ class GradientPass:
         return kernels.active().sum_rows(by_row, batch.shard_edges), gradient
 
 
-class _StepContext(Context):
+class _StepContext(LabelledContext):
     """Skips the backward pass wherever nothing further down learns, as in a frozen trunk."""
 
     def __init__(
         self, collective: Collective, batch: StepInput, buffers: FlatBuffers, learners: set[int]
     ) -> None:
         super().__init__(collective, batch.row_keys, batch.shard_edges)
+        self.target = batch.target
         self._buffers = buffers
         self._learners = learners
         self._uses: dict[tuple[int, str], int] = {}

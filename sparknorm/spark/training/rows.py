@@ -1,5 +1,6 @@
 """The rows of a DataFrame, for a fit."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -230,6 +231,13 @@ class SparkRows:
 
 def _at_unit_scale(values: Source, scale: TargetScale) -> Source:
     column, mean, divisor = values.converted()[0], scale.mean.tolist(), scale.divisor.tolist()
+    if (tamed := scale.tamed) is not None:
+        is_finite = sf.abs(column) < math.inf  # To Spark, NaN is above infinity.
+        column = (
+            sf.when(is_finite & (column < tamed.wild_below), tamed.lowest)
+            .when(is_finite & (column > tamed.wild_above), tamed.highest)
+            .otherwise(column)
+        )
     if values.is_scalar:
         return replace(values, columns=((column - mean[0]) / divisor[0],), types=(st.DoubleType(),))
     if values.is_vector:

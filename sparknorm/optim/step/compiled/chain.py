@@ -86,4 +86,6 @@ def _has_usual_form(layer: Layer) -> bool:
     if type(layer) is nn.BatchNorm:
         uses_batch = not (layer.frozen or layer.use_global_stats)
         return uses_batch and layer.channel_axis in (1, -1) and not layer.bias_corrected
+    if type(layer) is nn.EnsembleLinear:
+        return not layer.shared and len(set(layer.own)) == 1
     return type(layer) is nn.Linear

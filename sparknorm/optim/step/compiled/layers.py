@@ -23,7 +23,7 @@ from sparknorm.kernels.jit.program import Program
 from sparknorm.kernels.layout import aligned
 from sparknorm.kernels.threads import thread_share
 from sparknorm.optim.step.buffers import FlatBuffers
-from sparknorm.optim.step.compiled.products import Products
+from sparknorm.optim.step.compiled.products import MemberProducts, Products
 from sparknorm.optim.step.compiled.workspace import Workspace
 from sparknorm.optim.step.training_graph import BatchNormReLU
 
@@ -79,10 +79,27 @@ def append_layer(layer: Module, x: RowBuffer, build: ChainBuilder) -> Appended:
 @append_layer.register
 def _linear(layer: nn.Linear, x: RowBuffer, build: ChainBuilder) -> Appended:
     y = build.space.by_row(layer.out_features)
-    work = product_bytes(y.array[: build.rows], x.width)
+    return _fully_connected(layer, build.products, x, y, x.width, build)
+
+
+@append_layer.register
+def _ensemble_linear(layer: nn.EnsembleLinear, x: RowBuffer, build: ChainBuilder) -> Appended:
+    y, products = build.space.by_row(layer.width), MemberProducts(build.products, len(layer.own))
+    return _fully_connected(layer, products, x, y, layer.own[0], build)
+
+
+def _fully_connected(
+    layer: nn.Linear | nn.EnsembleLinear,
+    products: Products | MemberProducts,
+    x: RowBuffer,
+    y: RowBuffer,
+    depth: int,
+    build: ChainBuilder,
+) -> Appended:
+    work = product_bytes(y.array[: build.rows], depth)
     if x.width != layer.in_features or thread_share(work // _HEAD_START) > 1:
         raise UnsuitedError
-    build.products.forward(build.forward, x, layer.weight, y)
+    products.forward(build.forward, x, layer.weight, y)
     if layer.bias is not None:
         build.forward.call(elementwise.add_bias, y, layer.bias)
 
@@ -93,9 +110,9 @@ def _linear(layer: nn.Linear, x: RowBuffer, build: ChainBuilder) -> Appended:
                 sums = build.space.column_sums(program, y)
                 program.call(elementwise.copy, sums, build.gradient(layer, "bias"))
             by_weight = build.gradient(layer, "weight")
-            build.products.weight_gradient(program, y, x, build.space.edges, by_weight)
+            products.weight_gradient(program, y, x, build.space.edges, by_weight)
         if is_read:
-            build.products.input_gradient(program, y, layer.weight, x)
+            products.input_gradient(program, y, layer.weight, x)
 
     return y, backward
 

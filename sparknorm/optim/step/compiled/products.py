@@ -17,6 +17,7 @@ from sparknorm.kernels.jit.product import (
     steps_of,
 )
 from sparknorm.kernels.jit.program import Program
+from sparknorm.kernels.jit.stacks import memory_of, operands
 from sparknorm.kernels.layout import aligned
 
 
@@ -24,18 +25,22 @@ class Products:
     """Appends products to a program. One buffer holds each packed panel, so it stays cached."""
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
-        self._scratch = new_scratch(dtype)
+        self.scratch = new_scratch(dtype)
         self._panel = aligned((0,), dtype)
         self._panel_width = PANEL_BYTES // dtype.itemsize
 
     def forward(self, program: Program, x: RowBuffer, weight: Array, y: RowBuffer) -> None:
         """y = x @ weight.T"""
-        panel, whole = self._panel_of(x.width), np.array([0, x.width])
-        steps = steps_of(x.width, 1, IN_PANELS, y.width)
-        for first in range(0, y.width, self._panel_width):
+        self.by_transpose(program, x.array, weight, y.array)
+
+    def by_transpose(self, program: Program, x: Array, weight: Array, y: Array) -> None:
+        """`forward` for some of the columns of two row buffers."""
+        panel, whole = self._panel_of(x.shape[1]), np.array([0, x.shape[1]])
+        steps = steps_of(x.strides[0] // x.itemsize, 1, IN_PANELS, y.strides[0] // y.itemsize)
+        for first in range(0, len(weight), self._panel_width):
             strip = read_only(weight[first : first + self._panel_width])
             program.call(pack_transposed, strip, panel)
-            factors = x.array, panel, y.flat.array[first:]
+            factors = memory_of(x), panel, memory_of(y)[first:]
             self._multiply(program, factors, steps, (ROWS, len(strip)), whole)
 
     def weight_gradient(
@@ -69,4 +74,36 @@ class Products:
     ) -> None:
         left, right, out = (matrix.reshape(-1) for matrix in matrices)
         operands = read_only(left), read_only(right), out, steps
-        program.call(multiply_arrays, *operands, (1, *shape), edges, self._scratch)
+        program.call(multiply_arrays, *operands, (1, *shape), edges, self.scratch)
+
+
+class MemberProducts:
+    """The same for an `EnsembleLinear` whose members have equally many inputs, and share none."""
+
+    def __init__(self, products: Products, members: int) -> None:
+        self._scratch, self._members = products.scratch, members
+        self._plain = products
+
+    def forward(self, program: Program, x: RowBuffer, weight: Array, y: RowBuffer) -> None:
+        weights = self._stacked(weight)
+        stacks = operands(self._by_member(x), weights, self._by_member(y))
+        sizes, whole = (self._members, ROWS, weights.shape[2]), np.array([0, weights.shape[1]])
+        program.call(multiply_arrays, *stacks, sizes, whole, self._scratch)
+
+    def weight_gradient(
+        self, program: Program, g: RowBuffer, x: RowBuffer, edges: Array, gradient: Array
+    ) -> None:
+        out = self._stacked(gradient)
+        stacks = operands(self._by_member(x).swapaxes(1, 2), self._by_member(g), out)
+        program.call(multiply_arrays, *stacks, out.shape, edges, self._scratch)
+
+    def input_gradient(self, program: Program, g: RowBuffer, weight: Array, dx: RowBuffer) -> None:
+        parts = self._by_member(g), self._stacked(weight), self._by_member(dx)
+        for left, right, out in zip(*parts, strict=True):
+            self._plain.by_transpose(program, left, right, out)
+
+    def _stacked(self, weight: Array) -> Array:
+        return weight.reshape(self._members, -1, weight.shape[1])
+
+    def _by_member(self, rows: RowBuffer) -> Array:
+        return rows.array.reshape(len(rows.array), self._members, -1).swapaxes(0, 1)
