@@ -44,14 +44,14 @@ def readers_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, recorded in FILES.items():
         shutil.copy(ROOT / "tests/data" / recorded, name)
-    for folder in ("arriving", "photos"):
-        Path(folder).mkdir()
+    for folder in ("arriving", "photos", "events/dt=2024-01-31"):
+        Path(folder).mkdir(parents=True)
     for name in TABLES:
         Path(name).write_text("age,spend_may,spend_june\n30,1.5,2\n40,4,1\n")
     for name, years in ("txhousing.csv", range(2008, 2016)), ("next_year.csv", [2016]):
         rows = [f"{c},{y},{y % 7 + m},{y * m}" for c in "AB" for y in years for m in range(1, 13)]
         Path(name).write_text("\n".join(["city,year,sales,median", *rows]))
-    for name in "loans.csv", "later.csv":
+    for name in "loans.csv", "later.csv", "events/dt=2024-01-31/loans.csv":
         rows = [f"{i % 7},{90210 + i % 2},{'yes' if i % 2 else 'no'}" for i in range(30)]
         Path(name).write_text("\n".join(["years,zip,repaid", *rows]))
     Image.new("RGB", (40, 30)).save("photos/a.png")

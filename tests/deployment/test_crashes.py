@@ -1,5 +1,6 @@
 """Killed drivers and full disks."""
 
+import json
 import subprocess
 import sys
 
@@ -28,7 +29,10 @@ def test_a_killed_driver_resumes_to_the_same_weights(tmp_path):
     with running(*resumable):
         wait_for((tmp_path / "state/checkpoint.safetensors").exists)
     assert not (tmp_path / "resumed.safetensors").exists()
-    assert "epoch 1  loss" not in call(*resumable)
+    checkpoint = (tmp_path / "state/checkpoint.safetensors").read_bytes()
+    call(*resumable)
+    first_epoch = json.loads((tmp_path / "resumed.history.json").read_text())[0]
+    assert repr(first_epoch["seconds"]).encode() in checkpoint  # It did not run again.
     assert sparknorm.load(tmp_path / "resumed.safetensors") == sparknorm.load(
         tmp_path / "unbroken.safetensors"
     )
