@@ -238,3 +238,9 @@ def test_each_option_of_a_fit_has_a_flag(run, monkeypatch):
     assert (train.optimizer.lr, train.weight, train.learning_rate) == (0.5, "2024", 0.001)
     assert train.precise_statistics
     assert "batch_size must be an integer" in run("train", "--batch-size", "1.5", code=1)
+
+
+@pytest.mark.parametrize("flag", ["--plot", "--html"])
+def test_a_report_never_replaces_the_model(run, flag):
+    nn.ReLU().save(name := "m.safetensors")
+    assert "stays as it is" in run("evaluate", "--model", name, flag, name, "--overwrite", code=1)

@@ -92,6 +92,8 @@ def evaluate(job: config.Job) -> None:
     """Measure a trained model on labelled rows: AUC, F1 and confusion, or RMSE, MAE and R²."""
     from sparknorm.cli.commands.evaluate import run
 
+    for path in filter(None, [job.output.plot, job.output.html]):
+        catalog.check_replaceable(reached(path, job.spark))
     run(job)
 
 

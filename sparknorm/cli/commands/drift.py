@@ -11,7 +11,7 @@ from pyspark.sql import functions as sf
 from sparknorm.cli.commands import scalers
 from sparknorm.cli.io import catalog
 from sparknorm.cli.io.tables import read_features
-from sparknorm.cli.io.writing import check_replaceable, optional_table, write_output
+from sparknorm.cli.io.writing import optional_table, write_output
 from sparknorm.cli.job import config, terminal
 from sparknorm.cli.job.failures import cause_of
 from sparknorm.cli.job.session import open_session
@@ -51,7 +51,7 @@ def run(job: config.Job) -> int:
         if not find_spec("matplotlib"):
             raise ConfigError("--plot needs the extra sparknorm[plot]")
         catalog.check_free([located(job.drift.plot)], overwrite=True)
-        check_replaceable(located(job.drift.plot))
+        catalog.check_replaceable(located(job.drift.plot))
     target = None if fitted and "output.path" not in job.flagged else optional_table(spark, job)
     with terminal.working("measuring the drift"):
         report = _report(spark, job, path, source_path)
@@ -124,7 +124,7 @@ def _cells(row: Row, labels: int) -> list[object]:
 def _draw(rows: list[Row], labels: int, given: str | None, model_path: str) -> None:
     path = located(given) if given else located(model_path).with_suffix(".drift.png")
     try:
-        check_replaceable(path)
+        catalog.check_replaceable(path)
         write_atomically(path, plot_drift(rows, labels))
     except (OSError, ConfigError) as error:
         if given:

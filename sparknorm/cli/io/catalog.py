@@ -28,7 +28,9 @@ from sparknorm.nn import ColumnScaler
 
 _PROTOTXT = (".prototxt", ".pt", ".pbtxt")
 _OTHER_ENDINGS = (".caffemodel", ".bigdl", ".onnx", ".safetensors")
-_WRITTEN_ENDINGS = (*_PROTOTXT, ".caffemodel", ".onnx", ".safetensors", ".json", ".png", ".html")
+_REPORT_ENDINGS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".html")
+_REPORT_STARTS = (b"\x89PNG", b"<?xml", b"%PDF", b"\xff\xd8\xff", b"<!doctype html")
+_WRITTEN_ENDINGS = (*_PROTOTXT, ".caffemodel", ".onnx", ".safetensors", *_REPORT_ENDINGS, ".json")
 
 
 def _format(name: str) -> Any:
@@ -169,6 +171,12 @@ def check_free(paths: Iterable[AnyPath], overwrite: bool) -> None:
         folder = next(parent for parent in path.resolve().parents if parent.exists())
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise ConfigError(f"cannot write {path}, as {folder} is not a writable folder")
+
+
+def check_replaceable(path: AnyPath) -> None:
+    """Refuse to put a plot or a page in the place of any other kind of file."""
+    if path.exists() and (path.is_dir() or not path.read_bytes().startswith(_REPORT_STARTS)):
+        raise ConfigError(f"{path} is not an earlier output; it stays as it is")
 
 
 def content_before_update(source: str | None, path: AnyPath) -> bytes | None:

@@ -10,7 +10,7 @@ from pyspark.sql import types as st
 from sparknorm.cli.io import catalog
 from sparknorm.cli.job import config, terminal
 from sparknorm.cli.job.sources import format_by_name
-from sparknorm.errors import ConfigError, SchemaError
+from sparknorm.errors import SchemaError
 from sparknorm.files import AnyPath, located
 from sparknorm.spark.scoring.parquet_table import table_writer, write_parquet
 from sparknorm.spark.storage.outputs import OutputFolder
@@ -38,12 +38,6 @@ def ready_for(kind: str, df: DataFrame) -> DataFrame:
                 f"of {field.dataType.simpleString()}; write Parquet"
             )
     return df
-
-
-def check_replaceable(path: AnyPath, start: bytes = b"\x89PNG") -> None:
-    """Refuse to put a plot or a report in the place of a file that does not `start` as one."""
-    if path.exists() and (path.is_dir() or not path.read_bytes().startswith(start)):
-        raise ConfigError(f"{path} is not an earlier output; it stays as it is")
 
 
 def free_model_path(output: config.Output, *beside: str) -> AnyPath:
