@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import pandas as pd
@@ -22,6 +23,7 @@ from sparknorm.internal import internal
 from sparknorm.models import prediction, stored
 from sparknorm.models.evaluation.passes import Evaluation
 from sparknorm.models.evaluation.report import Report
+from sparknorm.models.serving.server import predicted_one
 from sparknorm.models.summary import summary_of
 from sparknorm.models.tasks import Classification, FeatureExtraction, Task
 from sparknorm.nn.criteria.classification import class_names_of
@@ -79,6 +81,14 @@ class Model:
         """
         check_frame(frame, "Model.predict", "as_stage(model).transform")
         return prediction.predicted(self.module, self.task, self.inputs, frame)
+
+    def predict_one(self, row: Mapping[str, object]) -> dict[str, object]:
+        """What `predict` adds for one row, as plain Python values, with the same bits.
+
+        It is made for a service: quick for a model of a raw table, and safe in several threads.
+        Where `predict` would skip an invalid row, every value is None.
+        """
+        return predicted_one(self, row)
 
     def evaluate(self, rows: pd.DataFrame | pa.Table) -> Report:
         """A report of how well the model predicts the label of `rows`, with metrics and plots.
