@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -110,7 +112,27 @@ class Context:
         edges = self._shard_edges
         if edges is None or length == edges[-1]:
             return edges
-        return edges * (length // edges[-1]) if edges[-1] and length % edges[-1] == 0 else None
+        if not edges[-1] or length % edges[-1]:
+            raise ShapeError(
+                f"a sum over {length} terms does not run evenly through a batch of {edges[-1]} "
+                "rows, so its bits would depend on the workers; for rows of different lengths use "
+                "ctx.over_tokens, and for a sum that is not over the batch ctx.accumulate"
+            )
+        return np.asarray(edges * (length // edges[-1]))
+
+    def over_tokens(self, offsets: Array) -> Self:
+        """This context for packed tokens: row r has those from offsets[r] to offsets[r + 1].
+
+        Layers that are called through the result see each token as a row.
+        """
+        inner, lengths = copy.copy(self), np.diff(offsets)
+        if self._shard_edges is not None:
+            inner._shard_edges = offsets[self.shard_edges(len(lengths))]
+        if self._row_keys is not None:
+            places = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
+            keys = np.repeat(self.row_keys(len(lengths)), lengths)
+            inner._row_keys = keys + places.astype(np.uint64)
+        return inner
 
     def accumulate_sum(self, module: Runnable, name: str, by_row: Array) -> None:
         """`accumulate` the sum over the first axis, to the same bits on any number of workers.
@@ -145,18 +167,25 @@ class Context:
 
         Where the inner axis runs through the batch, the bits are the same on any number of workers.
         """
-        if left.ndim != 2 or right.ndim != 2:
-            self.accumulate(module, name, left @ right)
-            return
+        # As in `left @ right`, a vector is one row or one column, and further axes are stacks.
+        rows, columns = np.atleast_2d(left), right[:, None] if right.ndim == 1 else right
+        stack = np.broadcast_shapes(rows.shape[:-2], columns.shape[:-2])
+        rows, columns = (np.broadcast_to(x, stack + x.shape[-2:]) for x in (rows, columns))
+        shape, depth = (*rows.shape[:-1], columns.shape[-1]), columns.shape[-2]
 
         def multiply(out: Array) -> None:
-            if left.shape[1] != len(right) or (len(left), right.shape[1]) != out.shape:
+            fits = shape == out.shape or (
+                1 in (left.ndim, right.ndim) and math.prod(shape) == out.size
+            )
+            if rows.shape[-1] != depth or not fits:
                 raise ShapeError(
                     f"{module.label}: accumulate_product takes two matrices whose product has the "
                     f"shape of {name}, {out.shape}, but got {left.shape} and {right.shape}"
                 )
-            g, x = (np.ascontiguousarray(factor, out.dtype) for factor in (left.T, right))
-            kernels.active().linear_weight_gradient(g, x, self.shard_edges(len(right)), out)
+            edges, products = self.shard_edges(depth), out.reshape(shape)
+            for at in np.ndindex(stack):
+                g, x = (np.ascontiguousarray(part, out.dtype) for part in (rows[at].T, columns[at]))
+                kernels.active().linear_weight_gradient(g, x, edges, products[at])
 
         self.accumulate_in_place(module, name, multiply)
 

@@ -1,4 +1,4 @@
-"""Layers for models that were made elsewhere. They only infer, and import their libraries late."""
+"""Layers for models that were made elsewhere. They import their libraries late."""
 
 from sparknorm.foreign.images import DecodeImage
 from sparknorm.foreign.onnx_model import OnnxModel

@@ -16,7 +16,8 @@ def gives_features(net: nn.Module) -> bool:
     if net.name == FEATURES or isinstance(net, _RECTIFIERS):
         return True
     if isinstance(net, Tokenized):
-        return any(isinstance(layer, PoolTokens) for layer in net.modules().values())
+        inner = net.modules().values()
+        return any(isinstance(layer, PoolTokens) or layer.name == FEATURES for layer in inner)
     if isinstance(net, nn.Sequential):
         for layer in reversed(net.layers):
             if gives_features(layer):

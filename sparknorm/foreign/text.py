@@ -1,21 +1,33 @@
 """Running a net of tokens on texts."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import numpy as np
 
 from sparknorm.arrays import Array
 from sparknorm.core import checks
-from sparknorm.core.context import Context, Value, arrays_in
+from sparknorm.core.context import (
+    Context,
+    InferenceContext,
+    Pullback,
+    Value,
+    arrays_in,
+    unread_gradient,
+)
 from sparknorm.core.fields import Converted, child, config, content, transient
+from sparknorm.core.inference import Predictor
 from sparknorm.core.module import Module
-from sparknorm.core.signature import FLOAT, INTEGER, TEXT, Meaning, TensorType
+from sparknorm.core.signature import FLOAT, INTEGER, TEXT, Meaning, TensorType, object_array
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import in_form_for, meanings, output_types
 from sparknorm.errors import ConfigError, DataError, FormatError, InvalidRowsError, ShapeError
-from sparknorm.foreign.base import InferenceOnly, Wrapped, chunks, imported, joined
+from sparknorm.foreign.base import InferenceOnly, chunks, imported, joined
+from sparknorm.foreign.int8 import Int8Linear
+from sparknorm.nn import Sequential, TransformerEncoder
+from sparknorm.nn.transformers.pooling import POOLINGS
+from sparknorm.plan import Instructions
 
 # The field of a tokenizer's encoding that feeds each input of a net.
 TOKEN_INPUTS = {
@@ -23,17 +35,18 @@ TOKEN_INPUTS = {
     "token_type_ids": "type_ids",
     "attention_mask": "attention_mask",
 }
-POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 
 # Texts are tokenized and grouped this many at a time, and run this many tokens at a time.
 _WINDOW = 4096
 _TOKENS_PER_RUN = 512
 
 
-class Tokenized(Wrapped):
+class Tokenized(Module):
     """Takes a text in each row, or a pair of texts, and runs `net` on its tokens.
 
-    Texts with equally many tokens run together, so nothing is padded and no text affects another.
+    Nothing is padded, so no text affects another. A net that begins with a `TransformerEncoder`
+    takes texts of any lengths at once, and can learn. Any other only infers, on groups of texts
+    with equally many tokens.
 
     Args:
         net: It takes ids, or several inputs named input_ids, token_type_ids or attention_mask.
@@ -51,6 +64,25 @@ class Tokenized(Wrapped):
     def validate(self) -> None:
         if unknown := set(self.net.input_names or ()) - set(TOKEN_INPUTS):
             raise ConfigError(f"{self.label}: a tokenizer gives no input {min(unknown)!r}")
+        if not self._packs:
+            for _, layer, _ in self.parameter_slots():
+                layer.frozen = True
+
+    @property
+    def _packs(self) -> bool:
+        first = self.net
+        while isinstance(first, Sequential) and len(first):
+            first = first[0]
+        return isinstance(first, TransformerEncoder)
+
+    @property
+    def never_learns(self) -> bool:  # type: ignore[override]
+        return not self._packs or all(layer.frozen for _, layer, _ in self.parameter_slots())
+
+    def unfreeze(self) -> Self:
+        if any(isinstance(layer, Int8Linear) for layer in self.modules().values()):
+            raise ConfigError("an int8 model cannot be trained; load it with precision='float32'")
+        return super().unfreeze()
 
     @property
     def takes_several(self) -> bool:
@@ -79,35 +111,67 @@ class Tokenized(Wrapped):
     def _token_inputs(self) -> list[str]:
         return [TOKEN_INPUTS[name] for name in self.net.input_names or ["input_ids"]]
 
-    def infer(self, x: Value, ctx: Context) -> Array:
+    def apply(self, x: Value, ctx: Context) -> tuple[Array, Pullback]:
+        if self.never_learns or not ctx.has_backward_pass:
+            return self.inference_instructions()[0](x), lambda g: unread_gradient(x)
+        y, pullback = ctx.call(self.net, self._lists(self._tokenized(self._texts(x), 0)))
+
+        def to_the_texts(g: Array) -> Value:
+            pullback(g)
+            return unread_gradient(x)
+
+        return y, to_the_texts
+
+    def inference_instructions(self) -> Instructions:
+        kind = self.output_type(self.input_type)
+        if not self._packs:
+            return [lambda x: self._infer(x, kind, self._by_length)]
+        predict = Predictor(self.net)
+        return [lambda x: self._infer(x, kind, lambda tokens, _: predict(self._lists(tokens)))]
+
+    def _infer(
+        self, x: Value, kind: TensorType, run: Callable[[list[Array], TensorType], Array]
+    ) -> Array:
+        texts = self._texts(x)
+        windows = chunks(len(texts), _WINDOW)
+        return joined([run(self._tokenized(texts[w], w.start), kind) for w in windows], kind)
+
+    def _by_length(self, tokens: list[Array], kind: TensorType) -> Array:
+        places, results, lengths = [], [], np.array([row.shape[1] for row in tokens])
+        for length in np.unique(lengths):
+            group = np.flatnonzero(lengths == length)
+            for part in chunks(len(group), _TOKENS_PER_RUN // length):
+                inputs = in_form_for(self.net, np.stack([tokens[i] for i in group[part]], axis=1))
+                results.append(InferenceContext().call(self.net, inputs)[0])
+                places += group[part].tolist()
+        return joined(results, kind)[np.argsort(places)]
+
+    def _lists(self, tokens: list[Array]) -> Value:
+        inputs = range(len(self._token_inputs))
+        return in_form_for(self.net, (object_array([row[i] for row in tokens]) for i in inputs))
+
+    def _texts(self, x: Value) -> list[tuple[str, ...]]:
+        """The text or the pair of each row."""
         if isinstance(x, dict) and x.keys() == set(self.input_names):
             x = tuple(x[name] for name in self.input_names)
         texts = [TensorType(TEXT).batch(part) for part in arrays_in(x)]
-        kind = self.output_type(tuple(TensorType(TEXT) for _ in texts))
+        if len(texts) != len(self.input_names):
+            raise ShapeError(f"{self.label} takes {' and '.join(self.input_names)} as text")
         if len(texts[0]) != len(texts[-1]):
             raise DataError(f"the inputs have {len(texts[0])} and {len(texts[-1])} rows")
-        places, results = [], []
-        for window in chunks(len(texts[0]), _WINDOW):
-            tokens = [self._tokens(*row) for row in zip(*(t[window] for t in texts), strict=True)]
-            lengths = np.array([row.shape[1] for row in tokens])
-            if not lengths.all():
-                empty = window.start + np.flatnonzero(lengths == 0)
-                raise InvalidRowsError("holds a text without any token", empty.tolist())
-            for length in np.unique(lengths):
-                group = np.flatnonzero(lengths == length)
-                for part in chunks(len(group), _TOKENS_PER_RUN // length):
-                    inputs = np.stack([tokens[row] for row in group[part]], axis=1)
-                    results.append(ctx.call(self.net, in_form_for(self.net, inputs))[0])
-                    places += (window.start + group[part]).tolist()
-        return joined(results, kind)[np.argsort(np.array(places, np.int64))]
+        return list(zip(*texts, strict=True))
 
-    def _tokens(self, text: str, *second: str) -> Array:
-        """A row of integers for each input of the net."""
+    def _tokenized(self, texts: list[tuple[str, ...]], first_row: int) -> list[Array]:
+        """For each text, a row of integers for each input of the net."""
         if self._parsed is None or self._parsed[0] is not self.tokenizer:
             self._parsed = self.tokenizer, parsed_tokenizer(self.tokenizer.tobytes())
+        tokenizer, fields = self._parsed[1], self._token_inputs
         # One at a time, since `encode_batch` would start a thread for every core in each worker.
-        encoding = self._parsed[1].encode(self.prefix + text, *second)
-        return np.array([getattr(encoding, field) for field in self._token_inputs], np.int64)
+        encodings = (tokenizer.encode(self.prefix + text, *second) for text, *second in texts)
+        tokens = [np.array([getattr(e, field) for field in fields], np.int64) for e in encodings]
+        if empty := [row for row, ids in enumerate(tokens, first_row) if not ids.size]:
+            raise InvalidRowsError("holds a text without any token", empty)
+        return tokens
 
 
 def parsed_tokenizer(definition: bytes) -> Any:

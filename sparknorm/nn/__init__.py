@@ -59,12 +59,15 @@ from sparknorm.nn.norms.lrn import LRN
 from sparknorm.nn.norms.normalize import Normalize
 from sparknorm.nn.norms.row_norms import GroupNorm, LayerNorm, RMSNorm
 from sparknorm.nn.tables.encoder import TableEncoder
+from sparknorm.nn.transformers.blocks import Attention, EncoderBlock
+from sparknorm.nn.transformers.encoder import TransformerEncoder
 
 __all__ = [
     "GELU",
     "LRN",
     "MSE",
     "Add",
+    "Attention",
     "AvgPool",
     "BatchNorm",
     "BinaryCrossEntropy",
@@ -81,6 +84,7 @@ __all__ = [
     "DetectionOutput",
     "Dropout",
     "Embedding",
+    "EncoderBlock",
     "EnsembleLinear",
     "EnsembleMean",
     "Flatten",
@@ -123,6 +127,7 @@ __all__ = [
     "TableEncoder",
     "Tanh",
     "TensorType",
+    "TransformerEncoder",
     "buffer",
     "child",
     "children",

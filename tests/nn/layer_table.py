@@ -67,6 +67,11 @@ def ids(rng, shape=(5, 3)):
     return rng.integers(0, 9, shape)
 
 
+def encoder(**options):
+    blocks = [nn.EncoderBlock(4, 2, 5, dropout=0.2) for _ in range(2)]
+    return nn.TransformerEncoder(nn.Embedding(9, 4), nn.Embedding(12, 4), blocks, **options)
+
+
 TABLE = {
     "mul": Row(lambda: nn.MulConstant(-2.5)),
     "mul_inplace": Row(lambda: nn.MulConstant(1.5, inplace=True), IMAGES),
@@ -100,6 +105,19 @@ TABLE = {
     "embedding": Row(lambda: nn.Embedding(9, 4), inputs=ids),
     "embedding_one_id": Row(lambda: nn.Embedding(9, 4), inputs=lambda rng: ids(rng, 5)),
     "embedding_sum": Row(lambda: nn.Embedding(9, 4, "sum"), inputs=ids),
+    "attention": Row(lambda: nn.Attention(6, 2), (3, 5, 6)),
+    "encoder_block": Row(lambda: nn.EncoderBlock(4, 2, 7, "gelu_tanh", 0.2, 1e-5), (3, 2, 4)),
+    "encoder": Row(
+        lambda: encoder(
+            types=nn.Embedding(2, 4),
+            takes_types=True,
+            pooling=["max", "weightedmean", "cls"],
+            padding_id=1,
+            relative_bias=np.zeros((32, 2), "f4"),
+            dropout=0.1,
+        ).astype(np.float64),  # With ids for input, the weights decide the precision.
+        inputs=lambda rng: (ids(rng), ids(rng) % 2),
+    ),
     "ids_beside_floats": Row(
         ids_beside_floats, inputs=lambda rng: (ids(rng), rng.normal(size=ROWS).astype("f4"))
     ),

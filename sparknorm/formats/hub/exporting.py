@@ -12,7 +12,7 @@ from sparknorm.formats.hub.settings import Settings, refuse
 
 _PURPOSE = "exporting a model that has no ONNX file"
 # Code of the repository, which transformers would replace by its own, and other kinds of weights.
-_NOT_EXPORTED = ("auto_map", "quantization_config", "compression_config", "transformers_weights")
+NOT_EXPORTED = ("auto_map", "quantization_config", "compression_config", "transformers_weights")
 
 
 def task_of(config: Settings, supported: Sequence[str]) -> str | None:
@@ -54,7 +54,7 @@ def quiet_transformers() -> Iterator[Any]:
 
 def torch_model(repository: Repository, auto_class: str) -> tuple[Any, bool]:
     """The model in float32, and whether its weights include a pooler, which some leave out."""
-    refuse(repository.settings("config.json"), _NOT_EXPORTED, "config.json")
+    refuse(repository.settings("config.json"), NOT_EXPORTED, "config.json")
     torch = imported("torch", "transformers", _PURPOSE)
     with quiet_transformers() as transformers:
         model, report = getattr(transformers, auto_class).from_pretrained(

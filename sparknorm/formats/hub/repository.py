@@ -31,35 +31,49 @@ _EXPORT_VERSION = 2
 
 @dataclass(frozen=True)
 class Repository:
-    """`onnx_file` is None where the model has to be exported."""
+    """A model is built natively from its weights, or else from `onnx_file`, or else exported."""
 
     folder: Path
-    onnx_file: Path | None
+    onnx_file: Path | None = None
+    is_native: bool = False
 
     @classmethod
-    def of(cls, name: str, revision: str | None, file: str | None) -> "Repository":
-        choices = _ONNX_FILES if file is None else (file,)
+    def of(
+        cls, name: str, revision: str | None, file: str | None, can_build: Callable[[Any], bool]
+    ) -> "Repository":
+        """Fetch no more than is needed. `can_build` tells from config.json if it may be native."""
         folder = Path(name if is_remote(name) else str(located(name))).expanduser()
         is_local = not is_remote(name) and folder.is_dir()
         if not is_local:
-            folder = _fetched(name, revision, [*_SETTINGS, *(f"{choice}*" for choice in choices)])
+            folder = _fetched(name, revision, list(_SETTINGS))
+
+        def fetch(*patterns: str) -> None:
+            if not is_local:
+                # A snapshot's folder is named by its commit, whereas a branch may have moved on.
+                _fetched(name, folder.name, list(patterns))
+
+        def has_weights() -> bool:
+            fetch(*_WEIGHTS)
+            return any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
+
         if not (folder / "config.json").is_file():
             raise FormatError("it has no config.json, so it is no model of transformers or timm")
         if (folder / "adapter_config.json").is_file():
             raise FormatError("the adapter in adapter_config.json is not supported; merge it first")
+        if file is None and can_build(cls(folder).settings("config.json")) and has_weights():
+            return cls(folder, is_native=True)
+        choices = _ONNX_FILES if file is None else (file,)
+        fetch(*(f"{choice}*" for choice in choices))
         if found := [folder / choice for choice in choices if (folder / choice).is_file()]:
             return cls(folder, found[0])
         if file is not None:
             raise FormatError(f"it has no file {file}")
-        if not is_local:
-            # A snapshot's folder is named by its commit, whereas a branch may have moved on.
-            folder = _fetched(name, folder.name, list(_WEIGHTS))
-        if not any(any(folder.glob(pattern)) for pattern in _WEIGHTS):
+        if not has_weights():
             raise FormatError(
                 "it has neither model.safetensors nor model.onnx. Pickled weights, such as "
                 "pytorch_model.bin, are never opened"
             )
-        return cls(folder, None)
+        return cls(folder)
 
     def path(self, name: str) -> Path:
         """A file that the repository's own settings name."""

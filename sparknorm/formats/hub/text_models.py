@@ -8,10 +8,11 @@ import numpy as np
 from sparknorm import nn
 from sparknorm.arrays import Array
 from sparknorm.errors import ConfigError, FormatError
-from sparknorm.foreign import Tokenized
+from sparknorm.foreign import PoolTokens, Tokenized
+from sparknorm.foreign.features import FEATURES
 from sparknorm.foreign.text import TOKEN_INPUTS
 from sparknorm.formats import pytorch
-from sparknorm.formats.hub import exporting
+from sparknorm.formats.hub import encoders, exporting
 from sparknorm.formats.hub.repository import Repository
 from sparknorm.formats.hub.sentence_models import SentenceModel, activation
 from sparknorm.formats.hub.settings import Settings, class_names
@@ -24,7 +25,10 @@ _THRESHOLDS = ("window", "local_attention", "attention_chunk", "original_max_pos
 
 
 def text_model(
-    repository: Repository, pooling: Sequence[str] | None, pairs: bool | None
+    repository: Repository,
+    pooling: Sequence[str] | None,
+    pairs: bool | None,
+    precision: str = "float32",
 ) -> nn.Module:
     config, sentence = repository.settings("config.json"), SentenceModel.of(repository)
     classifies = not sentence.steps and exporting.task_of(config, _TASKS) == _CLASSIFIES
@@ -45,13 +49,21 @@ def text_model(
     is_bare = not repository.settings("modules.json")
     if is_bare and (pairs or not classifies) and has_chat_template(repository):
         raise FormatError("its tokenizer has a chat template, which is not supported")
-    tokens = tokenizing(repository, sentence, config)
-    if repository.onnx_file is None:
-        core = _exported(repository, classifies, tokens)
+    tokens = tokenizing(
+        repository, sentence, encoders.DEFAULTS | config if repository.is_native else config
+    )
+    if repository.is_native:
+        first = None if classifies else after.pop(0)
+        modes = first.modes if isinstance(first, PoolTokens) else None
+        core = encoders.encoder_layers(
+            repository, modes, "token_type_ids" in tokens.inputs, precision
+        )
+    elif repository.onnx_file is None:
+        core = [_exported(repository, classifies, tokens)]
     else:
-        core = _wrapped(repository, classifies, tokens, bool(pairs))
+        core = [_wrapped(repository, classifies, tokens, bool(pairs))]
     definition = tokens.tokenizer.to_str().encode()
-    net = Tokenized(nn.Sequential(core, *after), definition, bool(pairs), sentence.prompt)
+    net = Tokenized(nn.Sequential(*core, *after), definition, bool(pairs), sentence.prompt)
     (shape,) = (kind.shape for kind in net.signature().outputs.values())
     if names and shape != (len(names),):
         raise FormatError(f"it has {len(names)} labels, but gives rows of shape {shape}")
@@ -60,9 +72,11 @@ def text_model(
         first_values = nn.Linear(
             shape[0], kept, False, weight_init=np.eye(kept, shape[0], dtype="f4")
         )
-        net.net = nn.Sequential(core, *after, first_values)
+        net.net = nn.Sequential(*core, *after, first_values)
     net.class_names = names if len(names) > 1 else None
-    return net
+    if repository.is_native and not (classifies or sentence.is_cross_encoder):
+        net.net.name = FEATURES
+    return net.freeze()
 
 
 def _scoring(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from sparknorm.errors import ConfigError, FormatError
+from sparknorm.foreign.base import imported
 from sparknorm.foreign.text import TOKEN_INPUTS, parsed_tokenizer
 from sparknorm.formats.hub import exporting
 from sparknorm.formats.hub.repository import Repository
@@ -29,6 +30,12 @@ _KEYS = any_value(
 _TOKEN_LISTS = ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens")
 # transformers uses tokenizer.json as it is for these classes, and rebuilds it for the others.
 _GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+# The kind of vocabulary of each class of the BERT family, by its name or by the model's type.
+_MODELS = {
+    **dict.fromkeys(["bert", "distilbert", "mpnet"], "WordPiece"),
+    **dict.fromkeys(["xlmroberta", "xlm-roberta"], "Unigram"),
+    "roberta": "BPE",
+}
 # These number their positions from just after the id of the padding token.
 _SKIP_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text")
 _NO_LIMIT = 10**6
@@ -46,7 +53,9 @@ def tokenizing(repository: Repository, sentence: SentenceModel, config: Settings
     settings = repository.settings(_FILE)
     refuse(settings, ["auto_map", "split_special_tokens"], _FILE)
     definition = repository.settings("tokenizer.json")
-    if repository.onnx_file is None or not definition:
+    if repository.is_native:
+        definition, settings = _as_its_class_builds_it(repository, definition, config)
+    if not definition or not (repository.is_native or repository.onnx_file):
         definition, settings = _from_transformers(repository)
     elif keys := _beyond_definition(repository, definition):
         try:
@@ -71,6 +80,50 @@ def tokenizing(repository: Repository, sentence: SentenceModel, config: Settings
 def has_chat_template(repository: Repository) -> bool:
     in_settings = repository.settings(_FILE).get("chat_template")
     return bool(in_settings) or repository.path("chat_template.jinja").is_file()
+
+
+def _as_its_class_builds_it(
+    repository: Repository, definition: Settings, config: Settings
+) -> tuple[Settings, Settings]:
+    """What `_from_transformers` gives, for the classes of the BERT family. Else no definition."""
+    settings = repository.settings(_FILE)
+    named = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    if named in _GENERIC_CLASSES:
+        return definition, {"model_input_names": ["input_ids"]} | settings
+    kind = (named or config["model_type"]).lower().removesuffix("fast").removesuffix("tokenizer")
+    if kind in ("bert", "distilbert"):
+        definition = definition or _word_pieces(repository, settings)
+    model = (definition.get("model") or {}).get("type")
+    if not definition or kind not in _MODELS or model not in (None, _MODELS[kind]):
+        return {}, settings
+    if _MODELS[kind] == "Unigram":  # Of the file's steps, this class keeps the map of characters.
+        steps = _parts(definition["normalizer"], "normalizers")
+        definition["normalizer"] = next((s for s in steps if s["type"] == "Precompiled"), None)
+        scheme = "always" if settings.get("add_prefix_space", True) else "never"
+        spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme}
+        steps = [{"type": "WhitespaceSplit"}, spaces]
+        definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    inputs = [*TOKEN_INPUTS] if kind == "bert" else ["input_ids"]
+    return definition, {"model_input_names": inputs} | settings
+
+
+def _word_pieces(repository: Repository, settings: Settings) -> Settings:
+    """The definition of BERT's tokenizer for a vocab.txt with the usual special tokens, if any."""
+    if not (path := repository.path("vocab.txt")).is_file():
+        return {}
+    words = path.read_text(encoding="utf-8").removesuffix("\n").split("\n")
+    special = repository.settings("special_tokens_map.json") | settings
+    usual = {f"{name.lower()}_token": f"[{name}]" for name in ("UNK", "SEP", "CLS", "PAD", "MASK")}
+    given = [text for key, token in usual.items() for text in _contents(special.get(key, token))]
+    if given != [*usual.values()] or not set(given) <= set(words):
+        return {}
+    tokenizer = imported("tokenizers", "pretrained", "a model of text").BertWordPieceTokenizer(
+        {word: index for index, word in enumerate(words)},
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        strip_accents=settings.get("strip_accents"),
+        lowercase=settings.get("do_lower_case", True),
+    )
+    return dict(json.loads(tokenizer.to_str()))
 
 
 def _from_transformers(repository: Repository) -> tuple[Settings, Settings]:

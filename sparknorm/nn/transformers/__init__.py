@@ -1,0 +1,1 @@
+"""Attention, and the encoders of the BERT family that are built from it."""

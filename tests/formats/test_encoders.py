@@ -1,0 +1,168 @@
+"""The BERT family on our own kernels, against transformers, on tiny models with random weights."""
+
+import shutil
+import string
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+from tokenizers import pre_tokenizers
+
+import sparknorm
+from sparknorm import nn, optim
+from sparknorm.errors import ConfigError, FormatError
+from sparknorm.foreign.features import gives_features
+from tests.formats.tiny_models import rewrite
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+FAMILIES = ["Bert", "DistilBert", "Roberta", "XLMRoberta", "MPNet"]
+LONG = " ".join(np.random.default_rng(0).choice(list(string.ascii_lowercase), 300))
+TEXTS = ["a b c", "", LONG, " Grüße,  你好 мир 🙂 ", "a <pad> b [PAD] c"]
+SPECIAL = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+
+
+def tokenizer_of(family):
+    letters = list(string.ascii_lowercase + "你мир")
+    if family == "XLMRoberta":
+        vocab = [(word, -1.0) for word in [*SPECIAL, "▁", *letters]]
+        return transformers.XLMRobertaTokenizer(vocab=vocab)
+    words = {
+        "Roberta": [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())],
+        "MPNet": [*SPECIAL, "[UNK]", *letters],
+    }.get(family, ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters])
+    return getattr(transformers, f"{family}Tokenizer")(vocab={w: i for i, w in enumerate(words)})
+
+
+def saved(folder, family="Bert", task="Model", dtype=torch.float32, **options):
+    """Write a model, and return a function that runs it on a text or a pair."""
+    tokenizer = tokenizer_of(family)
+    sizes = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3}
+    sizes |= {"hidden_dim" if family == "DistilBert" else "intermediate_size": 40}
+    config = getattr(transformers, f"{family}Config")(
+        vocab_size=len(tokenizer), max_position_embeddings=140, **sizes, **options
+    )
+    model = getattr(transformers, family + task)(config).eval().requires_grad_(False)
+    torch.manual_seed(0)
+    for values in model.parameters():
+        values.add_(torch.randn_like(values), alpha=0.3)
+    model.to(dtype).save_pretrained(folder, max_shard_size="9KB" if family == "Roberta" else "1GB")
+    tokenizer.save_pretrained(folder)
+    model.float()
+    limit = {"truncation": True, "max_length": 140 if family.endswith("Bert") else 138}
+    return lambda *texts: model(**tokenizer(*([t] for t in texts), **limit, return_tensors="pt"))[
+        0
+    ][0]
+
+
+@pytest.fixture
+def pretrained(monkeypatch):
+    """`sparknorm.pretrained` where none of the other libraries is installed."""
+
+    def load(folder, **options):
+        with monkeypatch.context() as patch:
+            for name in ("torch", "transformers", "onnx", "onnxruntime"):
+                patch.setitem(sys.modules, name, None)
+            return sparknorm.pretrained(folder, **options)
+
+    return load
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    saved(folder := tmp_path_factory.mktemp("bert"))
+    return folder
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_embeddings_match_transformers(family, pretrained, tmp_path):
+    theirs = saved(tmp_path, family, dtype=torch.bfloat16 if family == "Bert" else torch.float32)
+    net = pretrained(tmp_path, pooling=["mean", "max", "lasttoken"])
+    wanted = [torch.cat([y.mean(0), y.amax(0), y[-1]]) for y in map(theirs, TEXTS)]
+    np.testing.assert_allclose(net.predict(TEXTS), wanted, atol=2e-5)
+    assert gives_features(net)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_classifiers_and_cross_encoders_match_transformers(family, pretrained, tmp_path):
+    act = {"activation": "relu"} if family == "DistilBert" else {"hidden_act": "gelu_new"}
+    theirs = saved(tmp_path, family, "ForSequenceClassification", num_labels=3, **act)
+    net = pretrained(tmp_path)
+    np.testing.assert_allclose(net.predict(TEXTS), [*map(theirs, TEXTS)], atol=2e-5)
+    pairs = TEXTS, TEXTS[::-1]
+    found = pretrained(tmp_path, pairs=True).predict(pairs)
+    np.testing.assert_allclose(found, [*map(theirs, *pairs)], atol=2e-5)
+    trunk = sparknorm.without_head(net)
+    assert trunk.predict(TEXTS).shape == (5, 24)
+    assert (gives_features(net), gives_features(trunk)) == (False, True)
+
+
+def test_old_names_of_weights_and_a_bare_vocabulary_are_read(bert, pretrained, tmp_path):
+    folder = shutil.copytree(bert, tmp_path / "old")
+    weights = safetensors.numpy.load_file(folder / "model.safetensors")
+    weights = {"bert." + k.replace("Norm.weight", "Norm.gamma"): v for k, v in weights.items()}
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    vocab = tokenizer_of("Bert").get_vocab()
+    (folder / "vocab.txt").write_text("\n".join(sorted(vocab, key=vocab.get)) + "\n", "utf-8")
+    (folder / "tokenizer.json").unlink()
+    pairs = TEXTS, TEXTS[::-1]
+    found, wanted = (pretrained(f, pairs=True).predict(pairs) for f in (folder, bert))
+    assert np.array_equal(found, wanted)
+    del weights["bert.encoder.layer.1.output.dense.bias"]
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    with pytest.raises(FormatError, match=r"lack encoder\.layer\.1\.output\.dense\.bias"):
+        pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"is_decoder": True}, {"hidden_act": "silu"}, {"model_type": "electra"}]
+)
+def test_another_architecture_is_not_taken_for_bert(setting, bert, pretrained, tmp_path):
+    rewrite(shutil.copytree(bert, tmp_path / "other") / "config.json", **setting)
+    with pytest.raises(ConfigError, match="exporting a model"):
+        pretrained(tmp_path / "other")
+    with pytest.raises(ConfigError, match=f"int8.* {next(iter(setting))} = "):
+        pretrained(tmp_path / "other", precision="int8")
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_a_text_has_the_same_bits_alone_and_after_saving(precision, bert, tmp_path):
+    net = sparknorm.pretrained(bert, precision=precision)
+    net.save(tmp_path / "net.safetensors")
+    y, loaded = net.predict(TEXTS * 3), sparknorm.load(tmp_path / "net.safetensors")
+    assert np.array_equal(y, [loaded.predict([text])[0] for text in TEXTS] * 3)
+    np.testing.assert_allclose(y[:5], sparknorm.pretrained(bert).predict(TEXTS), atol=0.1)
+    assert net.predict([]).shape == (0, 24)
+
+
+def fitted(embedder, texts=None, **options):
+    texts = [LONG[i : i + 2 + i % 9] for i in range(40)] if texts is None else texts
+    sparknorm.seed(0)
+    net, labels = nn.Sequential(embedder, nn.Linear(None, 2)), np.arange(40) % 2
+    options |= {"optimizer": optim.Adam(), "criterion": nn.CrossEntropy(), "max_epochs": 2}
+    return optim.fit(net, texts, labels, batch_size=16, **options).module
+
+
+def test_a_model_is_frozen_until_it_is_unfrozen_and_then_trains_alike_on_any_workers(bert):
+    embedder = sparknorm.pretrained(bert)
+    assert fitted(embedder)[0] == embedder
+    alone, shared = (fitted(embedder.unfreeze(), num_workers=count) for count in (1, 3))
+    assert alone == shared
+    before, after = embedder.parameters(), alone[0].parameters()
+    assert not [name for name in before if np.array_equal(before[name], after[name])]
+
+
+def test_an_int8_model_serves_a_head_or_a_table_but_cannot_be_trained(bert):
+    embedder = sparknorm.pretrained(bert, precision="int8")
+    assert fitted(embedder)[0] == embedder
+    table = pd.DataFrame({"ticket": list(LONG[:80:2]), "y": np.arange(40) % 2})
+    for each in (embedder, sparknorm.pretrained(bert)):
+        net = nn.Sequential(nn.TableEncoder({"ticket": each}), nn.Linear(None, 2))
+        assert len(sparknorm.fit(table, "y", module=net, max_epochs=1).predict(table)) == 40
+    with pytest.raises(ConfigError, match="int8 model cannot be trained"):
+        embedder.unfreeze()
+    with pytest.raises(ConfigError, match="Int8Linear was unfrozen"):
+        fitted(nn.Sequential(embedder).unfreeze())
