@@ -149,6 +149,7 @@ def test_a_tally_estimates_how_many_values_it_saw(count):
 
 
 def test_equal_members_weigh_the_same_and_a_bad_one_nothing():
-    assert best_weights(np.ones(4), 0.9).tolist() == [0.25] * 4
-    assert best_weights(np.ones(4), 1.0).tolist() == [0.25] * 4
-    assert best_weights(np.array([1.0, 1.0, 3.0]), 1.4).tolist() == [0.5, 0.5, 0]
+    assert best_weights(np.ones(4), 0.9, 0).tolist() == [0.25] * 4
+    assert best_weights(np.ones(4), 1.0, 0).tolist() == [0.25] * 4
+    assert best_weights(np.array([1.0, 1.0, 3.0]), 1.4, 0).tolist() == [0.5, 0.5, 0]
+    assert best_weights(np.array([1.0, 3.0]), 1.4, chance=2).tolist() == [0.5, 0.5]

@@ -1,5 +1,6 @@
 """Layers for several nets, the members, that lie side by side in one matrix and run as one."""
 
+import math
 from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from sparknorm.core.fields import Size, buffer, config, parameter, size
 from sparknorm.core.initializers import Initializer, fan_in_uniform
 from sparknorm.core.module import Module
 from sparknorm.core.signature import TensorType
-from sparknorm.errors import ShapeError
+from sparknorm.errors import ConfigError, ShapeError
+from sparknorm.internal import internal
 
 
 class Blocks(NamedTuple):
@@ -47,17 +49,27 @@ class EnsembleLinear(Module):
     Args:
         own: For each member, how many features it alone reads.
         out_features: How many outputs each member has.
+        sparsity: For each member, the strength of a group lasso. After each step of a fit, the
+            root mean square of its weights for each feature falls by this times the learning
+            rate. So a feature whose gradients are mostly noise keeps no weight.
     """
 
     in_features: Size = size(-1)
     own: tuple[int, ...] = config(checks.sequence(checks.integer(0)))
     out_features: int = config(checks.integer(1))
     use_bias: bool = config(checks.flag, default=True, alias="bias")
+    sparsity: tuple[float, ...] = config(
+        checks.sequence(checks.number(0)), default=(), kw_only=True, omit_default=True
+    )
     weight: Array = parameter(lambda m: (sum(m.own), m.out_features), initial=_by_fan_in)
     shared_weight: Array | None = parameter(
         lambda m: (m.shared, m.width) if m.shared else None, initial=_by_fan_in
     )
     bias: Array | None = parameter(lambda m: (m.width,) if m.use_bias else None, initial=0)
+
+    def validate(self) -> None:
+        if not self.own or len(self.sparsity) not in (0, len(self.own)):
+            raise ConfigError(f"{self.label}: own and sparsity need a number for each member")
 
     @property
     def shared(self) -> int:
@@ -84,6 +96,21 @@ class EnsembleLinear(Module):
             if reads:
                 yield Blocks(members, slice(read, read + reads), slice(written, written + writes))
             read, written = read + reads, written + writes
+
+    @internal
+    def shrink(self, rate: float) -> None:
+        """What `sparsity` does after a step at this learning rate."""
+        cuts = np.array(self.sparsity) * (rate * math.sqrt(self.out_features))
+        by_group = {
+            "weight": np.repeat(cuts, self.own),
+            "shared_weight": np.tile(cuts, self.shared),
+        }
+        for name, cut in by_group.items():
+            if cut.any():
+                groups = getattr(self, name).reshape(-1, self.out_features)
+                norms = np.sqrt(kernels.active().sum_along(np.square(groups)[:, :, None])[:, 0])
+                kept = np.maximum(norms - cut * self.multipliers.get(name, (1, 1))[0], 0)
+                groups *= (kept / np.where(norms > 0, norms, 1)).astype(groups.dtype)[:, None]
 
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
         self._check(x.shape)

@@ -13,6 +13,7 @@ from sparknorm.errors import DataError
 from sparknorm.nn.tables import raw
 from sparknorm.nn.tables.codings import (
     KEY_RULES,
+    MOST_ONE_HOT,
     TIME_PARTS,
     Bag,
     Binned,
@@ -40,6 +41,8 @@ _SPARSE_SHARE = 0.1
 _ID_REPEATS = 1.1
 # Whole numbers or times may be ids if there are more different ones, with so many rows each.
 _FEWEST_IDS, _ROWS_OF_AN_ID = 128, 3
+# Fewer will do where they lie so far apart, unlike ages or counts.
+_SCATTERED = 10
 _FEWEST_FOR_CHARACTERS = 100
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|index|row)$)|[a-z]I[dD]$|^Unnamed: 0$|^_c0$")
 
@@ -252,7 +255,10 @@ class _Column:
         tally = self.profile["distinct"]
         # The commonest value may stand for "none", as 0 does among amounts.
         count, rows = tally.distinct, tally.total - int(tally.counts.max(initial=0))
-        return count if _FEWEST_IDS < count < rows / _ROWS_OF_AN_ID else 0
+        if not MOST_ONE_HOT < count < rows / _ROWS_OF_AN_ID:
+            return 0
+        values = self.profile[f"{reading}/0"].highest
+        return count if count > _FEWEST_IDS or values[-1] - values[0] > _SCATTERED * count else 0
 
     def _scaled(self, part: str) -> Scaled:
         moments = self.profile[part]

@@ -17,13 +17,15 @@ PRESETS = ACCURATE, QUICK = "accurate", "quick"
 # How many bins of a number each member of the ensemble sees, besides its z-score. No one number
 # suits every table, and members that differ so make different errors.
 VIEWS = (0, 3, 6, 12, 24, 48)
+# How hard each member drops features. That helps where many are noise, and harms where none is.
+_SPARSITY = (1.0, 0.0, 0.0, 1.0, 0.0, 0.7)
 # The name of a default regressor's last layer.
 LABEL_UNITS = "label_units"
 # Below this, a tenth of the rows is too few to tell a better epoch from a luckier one.
 _FEWEST_ROWS_TO_VALIDATE = 1000
+_FEWEST_ROWS_TO_STOP = 200
 _MOST_VALIDATION_ROWS = 50_000
 _FEWEST_STEPS = 200
-_DECAY_OF_A_FIT = 5.0
 
 
 class DefaultNet(NamedTuple):
@@ -36,24 +38,31 @@ class DefaultNet(NamedTuple):
 def ensemble_net(
     encoder: nn.TableEncoder, outputs: int, class_sizes: Sequence[float] | None
 ) -> DefaultNet:
-    """A net like `single_net` for each of the fitted encoder's views, side by side.
+    """A narrow net like `single_net` for each of the fitted encoder's views, side by side.
 
     Without `class_sizes` it is a regressor.
     """
-    classifies = class_sizes is not None
-    rows, is_binary = encoder.codings[0].rows, classifies and outputs <= 2
+    rows, is_binary = encoder.codings[0].rows, class_sizes is not None and outputs <= 2
+    width, rate = (64, 8e-3) if outputs <= 2 else (128, 3e-3)
+    optimizer = AdamW(rate, betas=(0.9, 0.99), schedule=Cosine(warmup=20))
+    options = _options(rows, 700 if is_binary else 2200, 5, optimizer, decay=4.0)
+    # Label statistics and fine bins fit the noise of a small table, unless validation stops them.
+    if _FEWEST_ROWS_TO_STOP <= rows < _FEWEST_ROWS_TO_VALIDATE:
+        options["validation_fraction"] = min(0.1 * _FEWEST_ROWS_TO_VALIDATE / rows, 0.2)
+    # By about this share of a step, the noise of the rows pushes a useless feature's weights.
+    noise = math.sqrt(min(options["batch_size"] / rows, 0.2))
     own = encoder.view_widths or (0,) * len(VIEWS)
-    width = 64 if outputs <= 2 else 128
+    sparsity = tuple(strength * noise for strength in _SPARSITY)
     # An embedding that learns as fast as the layers above it soon knows its few rows by heart.
     layers: list[nn.Module] = [encoder.clone().set_multipliers("weight", lr_mult=0.3)]
-    for rate in (0.15, 0.15) if classifies else (min(400 / rows, 0.15), 0):
-        layers += [nn.EnsembleLinear(None, own, width, bias=False), nn.BatchNorm(None), nn.ReLU()]
-        layers += [nn.Dropout(rate)] if rate else []
-        own = (width,) * len(own)
+    for dropout in (0.15, 0.15) if class_sizes else (min(400 / rows, 0.15), 0):
+        layers.append(nn.EnsembleLinear(None, own, width, False, sparsity=sparsity))
+        layers += [nn.BatchNorm(None), nn.ReLU(), *[nn.Dropout(dropout)] * bool(dropout)]
+        own, sparsity = (width,) * len(own), ()
     layers += [nn.EnsembleLinear(None, own, outputs), nn.EnsembleMean(len(own))]
-    net = nn.Sequential(*layers, *([_class_priors(class_sizes, outputs)] if class_sizes else []))
-    optimizer = AdamW(0.5 / width, betas=(0.9, 0.99), schedule=Cosine(warmup=20))
-    return DefaultNet(net, _options(rows, 700 if is_binary else 2200, 5, optimizer))
+    if class_sizes:
+        layers.append(_class_priors(class_sizes, outputs))
+    return DefaultNet(nn.Sequential(*layers), options)
 
 
 def _class_priors(sizes: Sequence[float], outputs: int) -> nn.Scale:
@@ -82,19 +91,21 @@ def single_net(encoder: nn.TableEncoder, outputs: int, *, classifies: bool) -> D
         layers += [nn.Dropout(rate)] if rate else []
     net = nn.Sequential(*layers, nn.Linear(None, outputs))
     steps = 1500 if classifies and outputs <= 2 else 3600
-    return DefaultNet(net, _options(rows, steps, 8, AdamW(3e-3, schedule=Cosine())))
+    return DefaultNet(net, _options(rows, steps, 8, AdamW(3e-3, schedule=Cosine()), decay=5.0))
 
 
-def _options(rows: int, wanted_steps: int, fewest_epochs: int, optimizer: AdamW) -> dict[str, Any]:
+def _options(
+    rows: int, wanted_steps: int, fewest_epochs: int, optimizer: AdamW, decay: float
+) -> dict[str, Any]:
     batch_size = min(max(1 << (2 * math.isqrt(rows)).bit_length() - 1, 32), 4096)
     batches = math.ceil(rows / batch_size)
     fewest = max(math.ceil(_FEWEST_STEPS / batches), fewest_epochs if rows < 5_000_000 else 4)
     epochs = max(min(wanted_steps // batches, 30), fewest)
     # Over a fit of any length, decay takes about the same share of the initial weights.
-    decay = min(_DECAY_OF_A_FIT / (optimizer.lr * epochs * batches), 2.0)
+    by_step = min(decay / (optimizer.lr * epochs * batches), 2.0)
     validates = rows >= _FEWEST_ROWS_TO_VALIDATE
     return {
-        "optimizer": replace(optimizer, weight_decay=decay),
+        "optimizer": replace(optimizer, weight_decay=by_step),
         "batch_size": batch_size,
         "max_epochs": epochs,
         # At a high rate the validation loss is noisy, so a fit stops only once the rate is low.

@@ -15,6 +15,7 @@ from sparknorm.core.snapshot import FieldSnapshot
 from sparknorm.errors import ShapeError, TrainingError
 from sparknorm.internal import internal
 from sparknorm.nn.criteria.losses import Criterion, check_weights
+from sparknorm.nn.layers.ensemble import EnsembleLinear
 from sparknorm.optim.data.inputs import empty_output, training_dtype, training_inputs
 from sparknorm.optim.rules.optimizers import Optimizer, Update, run_update
 from sparknorm.optim.step.buffers import FlatBuffers
@@ -63,6 +64,10 @@ class Trainer:
         if self._buffers is not None:
             buffers.continue_from(self._buffers)
         self._buffers = buffers
+        layers = self.module.modules().values()
+        self._sparse = [
+            m for m in layers if isinstance(m, EnsembleLinear) and m.sparsity and not m.frozen
+        ]
         self._gradient_pass = GradientPass(graph, self._criterion, buffers, self._collective)
         return buffers
 
@@ -134,6 +139,8 @@ class Trainer:
         for table in buffers.tables.values():
             lr_mult, decay_mult = table.multipliers
             table.update(self._optimizer, Update(self.steps, rate * lr_mult, decay_mult, scale))
+        for layer in self._sparse:
+            layer.shrink(rate)
         self.steps += 1
         return loss, weight
 
