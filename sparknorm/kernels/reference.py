@@ -143,6 +143,10 @@ class NumpyKernels:
         """g @ weight, for (rows, out) and the weights as they are, not packed."""
         return np.asarray(checked("g", g, (len(g), len(weight)), weight.dtype) @ weight)
 
+    def ramps(self, codes: Array, places: Array, scales: Array, starts: Array, out: Array) -> None:
+        """Begin each row of `out` with codes[places] * scales - starts, clipped to 0 and 1."""
+        out[:, : len(places)] = np.clip(codes.take(places, axis=1) * scales - starts, 0, 1)
+
     def matmul(self, left: Array, right: Array, out: Array, edges: Array | None = None) -> None:
         """out[n] = left[n] @ right[n], for views. The rows of `right` and `out` are contiguous.
 

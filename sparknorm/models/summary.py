@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from sparknorm import nn
+from sparknorm.core.layer import Layer
 from sparknorm.core.tracing import trace
 from sparknorm.models.tasks import Classification, SupervisedTask, Task
 from sparknorm.nn.criteria.classification import class_names_of
@@ -48,15 +49,18 @@ def _columns(net: nn.Module) -> Iterator[str]:
 
 def _layers(net: nn.Module) -> Iterator[str]:
     layers = [op.module for op in trace(net).operations] if not net.takes_several else [net]
-    names = [
-        f"Linear({layer.in_features} to {layer.out_features})"
-        if isinstance(layer, nn.Linear)
-        else type(layer).__name__
-        for layer in layers
-    ]
+    names = list(map(_layer_name, layers))
     count = sum(array.size for array in net.parameters().values())
     more = ", ..." * (len(names) > _MOST_LISTED)
     yield f"Net, with {count:,} parameters: {', '.join(names[:_MOST_LISTED])}{more}"
+
+
+def _layer_name(layer: Layer) -> str:
+    if isinstance(layer, nn.Linear):
+        return f"Linear({layer.in_features} to {layer.out_features})"
+    if isinstance(layer, nn.EnsembleLinear):
+        return f"EnsembleLinear({layer.in_features} to {len(layer.own)} x {layer.out_features})"
+    return type(layer).__name__
 
 
 def _training(history: History) -> Iterator[str]:

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import sparknorm
-from sparknorm import Model, nn
+from sparknorm import Model, nn, optim
 from sparknorm.errors import ConfigError, SparknormWarning
 from sparknorm.nn.tables import label_statistics
 from sparknorm.nn.tables.tally import Tally
@@ -94,6 +94,17 @@ def test_no_row_sees_its_own_label(most_groups, monkeypatch, rng):
     assert model.history[-1]["loss"] > 0.85
     other = sparknorm.fit(frame, max_epochs=2, batch_size=32, num_workers=3)
     assert other.fingerprint() == model.fingerprint()
+
+
+def test_sparsity_takes_away_the_weights_of_a_useless_feature(rng):
+    x = rng.normal(size=(2000, 2)).astype(np.float32)
+    first = nn.EnsembleLinear(None, (0, 0), 1, bias=False, sparsity=(0.5, 0))
+    options = {"optimizer": optim.Adam(0.02), "criterion": nn.MSE(), "max_epochs": 20}
+    net = nn.Sequential(first, nn.EnsembleMean(2))
+    fit = optim.fit(net, x, x[:, 0] + rng.normal(size=2000), **options)
+    useful, useless = fit.module.layers[0].shared_weight
+    assert useless[0] == 0 != useless[1]
+    assert useful.min() > 0.8
 
 
 def test_a_table_of_repeated_rows_still_teaches_about_new_ones(rng):

@@ -23,6 +23,7 @@ from sparknorm.kernels.jit import (
 from sparknorm.kernels.jit.compiler import read_only
 from sparknorm.kernels.jit.direct import Direct
 from sparknorm.kernels.jit.product import IN_PANELS, multiply_in_threads, packed_transposes
+from sparknorm.kernels.jit.ramps import ramps
 from sparknorm.kernels.jit.stacks import multiply_stacks
 from sparknorm.kernels.jit.tree import stack_height
 from sparknorm.kernels.jit.winograd import Winograd
@@ -140,6 +141,12 @@ class NumbaKernels(NumpyKernels):
         g = checked("g", g, (len(g), outputs), weight.dtype)
         dx, whole = np.empty((len(g), inputs), g.dtype), checked_edges(None, outputs)
         return multiply_in_threads(g, (outputs, 1), np.ascontiguousarray(weight), inputs, whole, dx)
+
+    def ramps(self, codes: Array, places: Array, scales: Array, starts: Array, out: Array) -> None:
+        checked_bags(places, None, codes.shape[1])
+        checked_out(out, (len(codes), max(out.shape[1], len(places))), codes.dtype)
+        both = [checked("ramps", x, places.shape, np.dtype(np.float32)) for x in (scales, starts)]
+        _split(ramps, [np.ascontiguousarray(codes)], places, *both, out=out)
 
     def matmul(self, left: Array, right: Array, out: Array, edges: Array | None = None) -> None:
         check_stacks(left, right, out)

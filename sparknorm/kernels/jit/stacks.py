@@ -1,7 +1,6 @@
 """Products of stacks of matrices that are views into larger arrays."""
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from sparknorm.arrays import Array
 from sparknorm.errors import ShapeError
@@ -12,21 +11,19 @@ from sparknorm.kernels.threads import over_rows
 
 
 def operands(left: Array, right: Array, out: Array) -> tuple[Array, Array, Array, Array]:
-    """The flat arrays and the steps that `multiply_arrays` takes for these stacks."""
-    steps = np.array([left.strides, right.strides, out.strides]) // out.itemsize
-    has_gaps = out.shape[2] > 1 and (steps[1, 2] != 1 or steps[2, 2] != 1)
-    if steps.min() < 0 or (right.shape[1] > 1 and not steps[1, 1]) or (has_gaps and right.size):
+    """The arrays and the steps that `multiply_arrays` takes for these stacks."""
+    size, (_, depth, columns) = out.itemsize, right.shape
+    has_gaps = columns > 1 and depth and not right.strides[2] == out.strides[2] == size
+    if has_gaps or (depth > 1 and not right.strides[1]):
         raise ShapeError("the right factor and the result must have contiguous rows")
-    steps[1, 1] = max(steps[1, 1], 1)  # A step of 0 would mean packed panels.
-    return read_only(memory_of(left)), read_only(memory_of(right)), memory_of(out), steps
+    steps = np.array([left.strides, right.strides, out.strides]) // size
+    steps[1, 1] = steps[1, 1] or 1  # A step of 0 would mean packed panels.
+    return read_only(start_of(left)), read_only(start_of(right)), start_of(out), steps
 
 
-def memory_of(view: Array) -> Array:
-    """A vector from the view's first value to its last."""
-    if view.flags.c_contiguous:
-        return view.reshape(-1)
-    last = sum((length - 1) * step for length, step in zip(view.shape, view.strides, strict=True))
-    return as_strided(view, (last // view.itemsize + 1,), (view.itemsize,))
+def start_of(view: Array) -> Array:
+    """A vector of just the view's first value. The product goes on from there by its steps."""
+    return view[(slice(1),) * view.ndim].reshape(-1)
 
 
 def multiply_stacks(left: Array, right: Array, out: Array, edges: Array | None) -> None:

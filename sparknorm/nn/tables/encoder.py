@@ -29,13 +29,17 @@ from sparknorm.core.signature import FLOAT, TABLE, TensorType
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import table_columns
 from sparknorm.errors import ConfigError, ShapeError, SparknormWarning
-from sparknorm.hashing import GOLDEN_GAMMA, mix
 from sparknorm.internal import internal
 from sparknorm.nn.layers.embedding import row_gradients
 from sparknorm.nn.norms.batch_norm import BatchNorm
 from sparknorm.nn.tables.coder import Codes, Layout, TableCoder, codes_of
 from sparknorm.nn.tables.codings import Coding
-from sparknorm.nn.tables.label_statistics import MOST_SUMS, LabelStatistics, crosses_of
+from sparknorm.nn.tables.label_statistics import (
+    MOST_SUMS,
+    LabelStatistics,
+    crosses_of,
+    uniform_draws,
+)
 from sparknorm.nn.tables.module_coding import MODULE, ModuleCoding
 
 if TYPE_CHECKING:
@@ -126,10 +130,6 @@ class CodeEncoder(Module):
         layout, dtype = self._laid_out(), self.weight.dtype
         codes = self._codes(x)
         fixed, rows = codes.fixed.astype(dtype, copy=False), len(codes.fixed)
-        ramps = fixed.take(layout.ramps, axis=1)
-        if self.views:
-            ramps *= layout.ramp_scales
-        ramps -= layout.ramp_starts
         ids = fixed[:, layout.embedded].astype(np.int64) + layout.first_rows
         bags = _Bags(layout, codes, dtype)
         plain = fixed.take(layout.plain, axis=1)
@@ -141,7 +141,6 @@ class CodeEncoder(Module):
         if shown is not None:
             embedded *= shown
         blocks = [
-            np.clip(ramps, 0, 1, out=ramps),
             fixed.take(layout.one_hot, axis=1) == layout.one_hot_slots,
             plain,
             fixed[:, :0] if self.statistics is None else ctx.call(self.statistics, fixed)[0],
@@ -167,15 +166,16 @@ class CodeEncoder(Module):
                 ctx.accumulate_rows(self, "weight", used, gradients)
             return self._input_gradient(x)
 
-        return np.concatenate(blocks, axis=1, dtype=dtype), pullback
+        y = np.empty((rows, self.width or 0), dtype)
+        kernels.active().ramps(fixed, layout.ramps, layout.ramp_scales, layout.ramp_starts, y)
+        np.concatenate(blocks, axis=1, out=y[:, len(layout.ramps) :])
+        return y, pullback
 
     def _shown(self, ids: Array, ctx: Context) -> Array | None:
         """Dropout of whole embeddings. A rare category's, which would learn noise, drops most."""
         if not ids.shape[1]:
             return None
-        columns = np.arange(ids.shape[1], dtype=np.uint64) * GOLDEN_GAMMA
-        draws = (mix(ctx.row_keys(len(ids))[:, None] + columns) >> np.uint64(32)) / 2.0**32
-        counts = self._laid_out().slot_counts[ids]
+        draws, counts = uniform_draws(ctx, *ids.shape), self._laid_out().slot_counts[ids]
         return np.asarray(draws * (counts + _ROWS_TO_SHOW_HALF) < counts)[:, :, None]
 
     @internal

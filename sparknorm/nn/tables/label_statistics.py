@@ -53,6 +53,13 @@ class LabelledContext(Context):
     target: Array
 
 
+def uniform_draws(ctx: Context, rows: int, columns: int) -> Array:
+    """Random numbers from 0 to 1 that follow from the keys of the rows."""
+    offsets = np.arange(columns, dtype=np.uint64) * GOLDEN_GAMMA
+    bits = mix(ctx.row_keys(rows)[:, None] + offsets) >> np.uint64(32)
+    return np.asarray(bits.view(np.int64) / 2.0**32)
+
+
 def crosses_of(sizes: Mapping[int, int], sums: int) -> tuple[tuple[int, ...], ...]:
     """Which sets of key codes get statistics, given how many different values each has.
 
@@ -112,7 +119,9 @@ class LabelStatistics(Module):
         return TensorType(FLOAT, (self.width,))
 
     def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
-        if self._counted is not None and isinstance(ctx, LabelledContext):
+        if len(self.keys) == 1:  # No rows had anything in common, so there is nothing to hash.
+            totals = np.zeros((len(x), len(self.prior_rows), 1 + self.sums))
+        elif self._counted is not None and isinstance(ctx, LabelledContext):
             totals = self._without_own(x, self._counted, ctx)
         else:
             if self._groups is None or self._groups.keys is not self.keys:
@@ -127,11 +136,14 @@ class LabelStatistics(Module):
         return features.reshape(len(x), self.width), lambda g: unread_gradient(x)
 
     def _without_own(self, codes: Array, counted: _Counted, ctx: LabelledContext) -> Array:
-        """If copies were never left out too, a table of repeated rows would teach nothing else."""
+        """The totals less the row's own label, or now and then less those of all its copies.
+
+        Without the latter, a table of repeated rows would teach nothing else.
+        """
         totals = counted.groups.totals_of(self._keys_of(codes))
         scores = self._scores(ctx.target, counted.mean, counted.deviation) * _UNIT
         own, copies = np.column_stack([np.ones(len(codes)), scores]), totals[:, -1]
-        is_new = (ctx.row_keys(len(codes)) < int(_SHARE_AS_NEW * 2**64)) & (copies[:, 0] > 0)
+        is_new = (uniform_draws(ctx, len(codes), 1)[:, 0] < _SHARE_AS_NEW) & (copies[:, 0] > 0)
         own[is_new] = copies[is_new]
         is_counted = totals[:, :, 0] > 0
         for column in range(1 + self.sums):

@@ -17,7 +17,7 @@ from sparknorm.kernels.jit.product import (
     steps_of,
 )
 from sparknorm.kernels.jit.program import Program
-from sparknorm.kernels.jit.stacks import memory_of, operands
+from sparknorm.kernels.jit.stacks import operands, start_of
 from sparknorm.kernels.layout import aligned
 
 
@@ -40,7 +40,7 @@ class Products:
         for first in range(0, len(weight), self._panel_width):
             strip = read_only(weight[first : first + self._panel_width])
             program.call(pack_transposed, strip, panel)
-            factors = memory_of(x), panel, memory_of(y)[first:]
+            factors = start_of(x), panel, start_of(y[:, first:])
             self._multiply(program, factors, steps, (ROWS, len(strip)), whole)
 
     def weight_gradient(
