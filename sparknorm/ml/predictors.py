@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, Self
 
+import pandas as pd
 from pyspark.sql import DataFrame
 
 from sparknorm.core import checks
@@ -22,6 +23,7 @@ from sparknorm.optim.fitting.settings import History, options_of
 from sparknorm.spark.platform.internals import active_session, setting
 from sparknorm.spark.platform.session import checked_dataframe
 from sparknorm.spark.statistics.evaluation import evaluated
+from sparknorm.spark.statistics.explanation import SparkImportance, explained
 from sparknorm.spark.statistics.table_drift import table_drift
 
 
@@ -66,6 +68,16 @@ class NNModel(ModelStage):
         """What `Model.evaluate` gives for the same rows, to the last bit. No row is collected."""
         checked_dataframe(df, f"{type(self).__name__}.evaluate")
         return evaluated(df, self.model, self._value("route"), self._value("engine"))
+
+    def explain(self, df: DataFrame, topK: int = 3) -> DataFrame:
+        """`df` with the columns of `Model.explain`, to the last bit. It starts no job."""
+        checked_dataframe(df, f"{type(self).__name__}.explain")
+        return explained(df, self.model, topK, self._value("route"), self._value("engine"))
+
+    def importance(self, df: DataFrame) -> pd.DataFrame:
+        """What `Model.importance` gives for the same rows, to the last bit. No row is collected."""
+        checked_dataframe(df, f"{type(self).__name__}.importance")
+        return SparkImportance(df, self.model).frame()
 
     def drift(self, df: DataFrame, bins: bool = False) -> DataFrame:
         """For a net with a TableEncoder: how each column of `df` differs from the training rows.

@@ -51,10 +51,14 @@ def run(job: config.Job) -> None:
     threshold = _best_threshold(job.output, report)
     lines = {} if threshold is None else {"Best threshold": repr(threshold)}
     if page_path is not None:
+        is_table = encoder_of(model.module) is not None
         with terminal.working("measuring the drift"):
-            drift = stage.drift(df, bins=True).collect() if encoder_of(model.module) else []
+            drift = stage.drift(df, bins=True).collect() if is_table else []
+        is_scalar = not isinstance(task, Regression) or task.prediction_type == "double"
+        with terminal.working("ranking the columns"):
+            importance = stage.importance(df) if is_table and is_scalar else None
         facts = {"Model": model_path, "Rows from": path} | lines
-        write_atomically(page_path, evaluation_page(report, facts, drift))
+        write_atomically(page_path, evaluation_page(report, facts, drift, importance))
         lines["Report"] = str(page_path)
     if plot_path is not None:
         report.plot(plot_path)

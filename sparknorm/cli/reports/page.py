@@ -72,7 +72,11 @@ def _importance(frame: pd.DataFrame) -> list[str]:
     pairs = sorted(zip(frame["column"], frame["importance"], strict=True), key=lambda p: -p[1])
     most = max([0, *frame["importance"]]) or 1
     rows = [(column, value / most, [f"{value:.3g}"]) for column, value in pairs]
-    return ["<h2>Importance</h2>", _table(["Importance"], rows)]
+    return [
+        "<h2>Importance</h2>",
+        "<p>How far each column moves the prediction, or a classifier's log-odds, on average.</p>",
+        _table(["Importance"], rows),
+    ]
 
 
 def _drift(rows: Sequence[Row]) -> list[str]:
