@@ -67,6 +67,12 @@ def test_training_further_counts_no_row_twice_and_forgets_no_group(of_visits):
     assert rmse(further, visits(500, seed=1)) < 0.5
 
 
+def test_a_new_net_on_a_fitted_encoder_forgets_the_earlier_label(of_visits):
+    frame = visits(600).eval("label = -label")
+    model = sparknorm.fit(frame, module=of_visits.module.layers[0], max_epochs=1)
+    assert model.module.layers[0].statistics.totals[:, 0].max() < 20
+
+
 @pytest.mark.parametrize("label", ["label", "town", "point"])
 def test_the_bits_ignore_workers_row_order_a_resume_and_the_compiled_step(
     label, tmp_path, monkeypatch

@@ -49,7 +49,7 @@ class EnsembleLinear(Module):
     Args:
         own: For each member, how many features it alone reads.
         out_features: How many outputs each member has.
-        sparsity: For each member, the strength of a group lasso. After each step of a fit, the
+        sparsity: For each member, the strength of a group lasso. After each step of Adam, the
             root mean square of its weights for each feature falls by this times the learning
             rate. So a feature whose gradients are mostly noise keeps no weight.
     """

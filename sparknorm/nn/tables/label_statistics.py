@@ -31,7 +31,7 @@ MOST_SUMS = 8
 
 _MOST_SINGLES = 12
 # A cross with more groups than this keeps none, which bounds the memory of a fit and of a model.
-_MOST_GROUPS, _MOST_GROUPS_OF_SEVERAL = 1 << 20, 1 << 16
+_MOST_GROUPS, _MOST_GROUPS_OF_SEVERAL, _MOST_WHOLE_ROWS = 1 << 20, 1 << 16, 1 << 18
 # Nor does one in which too few rows share a group for a net to learn what that means.
 _LEAST_SHARED = 0.01
 # Codes count as equal if they round to the same multiple of this.
@@ -153,7 +153,9 @@ class LabelStatistics(Module):
     def _keys_of(self, codes: Array) -> Array:
         """(rows, crosses): the number of the cross, and then a hash of the row's codes in it."""
         places = np.arange(1, codes.shape[1] + 1, dtype=np.uint64) * GOLDEN_GAMMA
-        whole = np.rint(np.clip(codes, -(2.0**32), 2.0**32) / _CODE_UNIT).astype(np.int64)
+        # A net that trained in float32 may predict in float64.
+        rounded = np.clip(codes, -(2.0**32), 2.0**32).astype(np.float32, copy=False)
+        whole = np.rint(rounded / _CODE_UNIT).astype(np.int64)
         hashes = mix(whole.view(np.uint64) + places).T.copy()
         by_cross = [reduce(np.add, [hashes[code] for code in cross]) for cross in self.crosses]
         sums = np.array([*by_cross, hashes.sum(axis=0)]).T.copy()
@@ -208,7 +210,7 @@ class LabelStatistics(Module):
         """For each cross, a row for each group: its key, rows, sums, and sum of squares."""
         width = 3 + self.sums
         limits = [_MOST_GROUPS if len(c) == 1 else _MOST_GROUPS_OF_SEVERAL for c in self.crosses]
-        merges = [partial(merged, width=width, capacity=n) for n in (*limits, _MOST_GROUPS)]
+        merges = [partial(merged, width=width, capacity=n) for n in (*limits, _MOST_WHOLE_ROWS)]
         tables = [np.empty(0, np.int64) for _ in merges]
         for codes, target in scan():
             scores = self._scores(target, mean, deviation).astype(np.int64)

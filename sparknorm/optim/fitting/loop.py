@@ -31,7 +31,7 @@ ProgressCallback = Callable[[Mapping[str, float]], None]
 MID_EPOCH = "mid_epoch"
 _SECONDS_BETWEEN_REPORTS = 0.25
 # Label statistics are counted in pieces of at most this size.
-_COUNTED_ROWS, _COUNTED_BYTES = 1 << 16, 16 << 20
+_COUNTED_ROWS, _COUNTED_BYTES = 1 << 15, 4 << 20
 
 
 class TargetError(DataError):

@@ -9,6 +9,7 @@ import numpy as np
 
 from sparknorm import nn
 from sparknorm.arrays import Array
+from sparknorm.nn.tables.label_statistics import LabelStatistics
 from sparknorm.optim.fitting.wild_labels import Tamed
 from sparknorm.optim.rules.optimizers import AdamW
 from sparknorm.optim.rules.schedules import Cosine
@@ -54,7 +55,7 @@ def ensemble_net(
     own = encoder.view_widths or (0,) * len(VIEWS)
     sparsity = tuple(strength * noise for strength in _SPARSITY)
     # An embedding that learns as fast as the layers above it soon knows its few rows by heart.
-    layers: list[nn.Module] = [encoder.clone().set_multipliers("weight", lr_mult=0.3)]
+    layers: list[nn.Module] = [_without_labels(encoder).set_multipliers("weight", lr_mult=0.3)]
     for dropout in (0.15, 0.15) if class_sizes else (min(400 / rows, 0.15), 0):
         layers.append(nn.EnsembleLinear(None, own, width, False, sparsity=sparsity))
         layers += [nn.BatchNorm(None), nn.ReLU(), *[nn.Dropout(dropout)] * bool(dropout)]
@@ -63,6 +64,14 @@ def ensemble_net(
     if class_sizes:
         layers.append(_class_priors(class_sizes, outputs))
     return DefaultNet(nn.Sequential(*layers), options)
+
+
+def _without_labels(encoder: nn.TableEncoder) -> nn.TableEncoder:
+    """A copy for a new net. An encoder from an earlier fit may have counted another label."""
+    copy, old = encoder.clone(), encoder.statistics
+    if old is not None and not old.frozen:
+        copy.statistics = LabelStatistics(old.crosses, old.sums, old.of_classes)
+    return copy
 
 
 def _class_priors(sizes: Sequence[float], outputs: int) -> nn.Scale:
@@ -84,7 +93,7 @@ def single_net(encoder: nn.TableEncoder, outputs: int, *, classifies: bool) -> D
     """
     rows = encoder.codings[0].rows
     width = 128 if rows < 200_000 and outputs <= 64 else 256
-    layers: list[nn.Module] = [encoder]
+    layers: list[nn.Module] = [_without_labels(encoder)]
     # Dropout just before a regressor's output would be noise in its predictions.
     for rate in (0.2, 0.2) if classifies else (min(1000 / rows, 0.2), 0):
         layers += [nn.Linear(None, width, bias=False), nn.BatchNorm(None), nn.ReLU()]

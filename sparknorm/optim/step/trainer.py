@@ -17,7 +17,7 @@ from sparknorm.internal import internal
 from sparknorm.nn.criteria.losses import Criterion, check_weights
 from sparknorm.nn.layers.ensemble import EnsembleLinear
 from sparknorm.optim.data.inputs import empty_output, training_dtype, training_inputs
-from sparknorm.optim.rules.optimizers import Optimizer, Update, run_update
+from sparknorm.optim.rules.optimizers import Adam, Optimizer, Update, run_update
 from sparknorm.optim.step.buffers import FlatBuffers
 from sparknorm.optim.step.graph_step import GradientPass, StepInput
 from sparknorm.optim.step.training_graph import layer_uses, training_graph
@@ -64,7 +64,8 @@ class Trainer:
         if self._buffers is not None:
             buffers.continue_from(self._buffers)
         self._buffers = buffers
-        layers = self.module.modules().values()
+        # Only Adam's steps are of about the learning rate, against which sparsity is measured.
+        layers = self.module.modules().values() if isinstance(self._optimizer, Adam) else ()
         self._sparse = [
             m for m in layers if isinstance(m, EnsembleLinear) and m.sparsity and not m.frozen
         ]
