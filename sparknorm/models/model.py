@@ -23,6 +23,8 @@ from sparknorm.internal import internal
 from sparknorm.models import prediction, stored
 from sparknorm.models.evaluation.passes import Evaluation
 from sparknorm.models.evaluation.report import Report
+from sparknorm.models.explanation.importance import FrameImportance
+from sparknorm.models.explanation.reasons import explained
 from sparknorm.models.serving.server import predicted_one
 from sparknorm.models.summary import summary_of
 from sparknorm.models.tasks import Classification, FeatureExtraction, Task
@@ -97,6 +99,24 @@ class Model:
         """
         check_frame(rows, "Model.evaluate", "as_stage(model).evaluate")
         return Evaluation(self.module, self.task, self.inputs).of_frame(rows)
+
+    def explain(self, rows: Frame, top_k: int = 3) -> Frame:
+        """For a model of a raw table: what `predict` gives, and why.
+
+        `contributions` maps each column to its Shapley value. Those add up with `base` to the
+        prediction, or to the log-odds of the second of two classes, or of the predicted one of
+        more. `reasons` has the `column` and `contribution` of the `top_k` that are largest in size.
+        """
+        check_frame(rows, "Model.explain", "as_stage(model).explain")
+        return explained(self.module, self.task, self.inputs, rows, top_k)
+
+    def importance(self, rows: pd.DataFrame | pa.Table) -> pd.DataFrame:
+        """Each `column` with the mean size of its contributions as `importance`, highest first.
+
+        It needs no label. Of more than 1,024 rows, so many are chosen by their content.
+        """
+        check_frame(rows, "Model.importance", "as_stage(model).importance")
+        return FrameImportance(self.module, self.task, self.inputs, rows).frame()
 
     def drift(self, rows: pd.DataFrame | pa.Table, bins: bool = False) -> pd.DataFrame:
         """For a model of a raw table: how each column of `rows` differs from the training rows.

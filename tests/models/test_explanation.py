@@ -14,20 +14,11 @@ from sparknorm import Model, nn
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.models.explanation import importance
 from sparknorm.models.explanation.background import background
-from sparknorm.models.explanation.reasons import explained
 from sparknorm.models.tasks import Regression
 from sparknorm.nn.tables.coder import Layout
 from tests.models.support import loans
 from tests.models.test_module_treatment import embedder, reviews
 from tests.models.test_stored import RELEASED
-
-
-def explain(model, rows, top_k=3):
-    return explained(model.module, model.task, model.inputs, rows, top_k)
-
-
-def ranked(model, rows):
-    return importance.FrameImportance(model.module, model.task, model.inputs, rows).frame()
 
 
 def values_of(found):
@@ -67,18 +58,18 @@ def of_orders():
 
 def test_every_kind_of_column_is_one_player(of_orders):
     rows = orders(6, seed=1).set_axis([5, 5, 3, 2, 1, 0])
-    found = explain(of_orders, rows, top_k=2)
+    found = of_orders.explain(rows, top_k=2)
     assert list(found) == [*rows, "prediction", "base", "contributions", "reasons"]
     assert list(values_of(found)) == ["day", "months", "note", "price", "shop", "size", "tags"]
     np.testing.assert_allclose(totals(found), found.prediction, atol=1e-9)
     for values, reasons in zip(found.contributions, found.reasons, strict=True):
         largest = sorted(values, key=lambda name: -abs(values[name]))[:2]
         assert reasons == [{"column": name, "contribution": values[name]} for name in largest]
-    alone = explain(of_orders, rows[4:5], top_k=2)
+    alone = of_orders.explain(rows[4:5], top_k=2)
     assert alone.contributions.tolist() == found.contributions.tolist()[4:5]
-    table = explain(of_orders, pa.Table.from_pandas(rows[::-1]), top_k=2)
+    table = of_orders.explain(pa.Table.from_pandas(rows[::-1]), top_k=2)
     assert list(map(dict, table["contributions"].to_pylist())) == found.contributions.tolist()[::-1]
-    assert list(explain(of_orders, rows[:0])) == list(found)
+    assert list(of_orders.explain(rows[:0])) == list(found)
 
 
 def test_the_background_is_distributed_as_the_training_rows(of_orders):
@@ -95,14 +86,14 @@ def test_the_background_is_distributed_as_the_training_rows(of_orders):
 def test_a_classifier_is_explained_in_log_odds(labels):
     rows = loans()
     rows["repaid"] = pd.qcut(rows.years, len(labels), labels).tolist()
-    found = explain(sparknorm.fit(rows, label="repaid", max_epochs=2), rows[:8])
+    found = sparknorm.fit(rows, label="repaid", max_epochs=2).explain(rows[:8])
     probabilities = np.stack(found.probability)
     p = probabilities.max(axis=1) if len(labels) > 2 else probabilities[:, -1]
     np.testing.assert_allclose(totals(found), np.log(p / (1 - p)), atol=1e-4)
 
 
 def test_a_released_model_is_explained():
-    found = explain(Model.load(RELEASED / "classifier"), loans(5))
+    found = Model.load(RELEASED / "classifier").explain(loans(5))
     np.testing.assert_allclose(totals(found), np.stack(found.rawPrediction)[:, 1], atol=1e-9)
 
 
@@ -130,19 +121,19 @@ def test_contributions_are_the_shapley_values_of_real_rows(names, rng):
     rows = x.assign(y=x.a * x.b + x.c + (x.a > 0) * (x.b > 0) * (x.c > 1))
     model = sparknorm.fit(rows, label="y", max_epochs=8)
     exact = [shapley_through_predict(model, x.iloc[row], x) for row in range(3)]
-    np.testing.assert_allclose(values_of(explain(model, x[:3])), exact, atol=0.06)
+    np.testing.assert_allclose(values_of(model.explain(x[:3])), exact, atol=0.06)
 
 
 def test_a_linear_label_has_its_terms_as_contributions(rng):
     x = pd.DataFrame({"a": rng.normal(5, 1, 2000), "b": rng.random(2000) * 4})
     x["noise"], x["shop"] = rng.normal(size=2000), [f"s{n}" for n in rng.integers(150, size=2000)]
     model = sparknorm.fit(x.assign(y=3 * x.a - 2 * x.b + rng.normal(size=2000) / 4), label="y")
-    found = explain(model, x[:40])
+    found = model.explain(x[:40])
     terms = pd.DataFrame({"a": 3 * (x.a - x.a.mean()), "b": -2 * (x.b - x.b.mean())})
     errors = values_of(found) - terms.assign(noise=0, shop=0)[:40]
     assert (errors.abs().mean() < 0.12).all()
     assert found.base[0] == pytest.approx(model.predict(x).prediction.mean(), abs=0.05)
-    ranking = ranked(model, x[:40])
+    ranking = model.importance(x[:40])
     assert ranking.column.tolist()[:2] == ["a", "b"]
     np.testing.assert_allclose(ranking.importance, values_of(found).abs().mean()[ranking.column])
 
@@ -152,21 +143,21 @@ def test_a_sample_counts_copies_and_ignores_the_order(monkeypatch):
     distinct = loans(200, seed=1).drop(columns="repaid")
     distinct.loc[0, "years"] = 3
     places = np.append(np.arange(200), np.zeros(200, int))
-    exact = values_of(explain(model, distinct)).abs().iloc[places].mean()
+    exact = values_of(model.explain(distinct)).abs().iloc[places].mean()
     monkeypatch.setattr(importance, "SAMPLE_ROWS", 40)
     monkeypatch.setattr(importance, "BUCKETS", 128)
-    found = ranked(model, distinct.iloc[places])
+    found = model.importance(distinct.iloc[places])
     np.testing.assert_allclose(found.importance, exact[found.column], rtol=0.15)
-    assert found.equals(ranked(model, distinct.iloc[places[::-1]]))
+    assert found.equals(model.importance(distinct.iloc[places[::-1]]))
     with pytest.raises(DataError, match="no valid rows"):
-        ranked(model, distinct[:0])
+        model.importance(distinct[:0])
 
 
 def test_a_module_and_a_z_score_are_players():
     rows = reviews().assign(stars=lambda frame: np.arange(len(frame)) % 5)
     encoder = nn.TableEncoder({"ids": embedder(), "stars": "scaled"})
     model = sparknorm.fit(rows, label="label", module=encoder, max_epochs=2)
-    found = explain(model, rows[:4])
+    found = model.explain(rows[:4])
     assert {"ids", "stars"} <= set(values_of(found))
     np.testing.assert_allclose(totals(found), np.stack(found.rawPrediction)[:, 1], atol=1e-9)
 
@@ -175,21 +166,21 @@ def test_invalid_rows_are_kept_or_skipped():
     model = sparknorm.fit(loans(), label="repaid", max_epochs=1, preset="quick")
     rows = pd.DataFrame({"years": ["1.5", "many", "0"], "town": "Oslo"})
     with pytest.raises(DataError, match="years"):
-        explain(model, rows)
+        model.explain(rows)
     keeping, skipping = (
         replace(model, inputs=replace(model.inputs, handle_invalid=how)) for how in ("keep", "skip")
     )
-    kept = explain(keeping, rows)
+    kept = keeping.explain(rows)
     assert kept.contributions[1] is kept.reasons[1] is None
-    assert explain(skipping, rows).reasons.to_dict() == kept.reasons.drop(1).to_dict()
-    assert explain(skipping, pa.table(rows))["reasons"].to_pylist() == kept.reasons.drop(1).tolist()
-    assert ranked(keeping, rows).equals(ranked(model, rows.drop(1)))
+    assert skipping.explain(rows).reasons.to_dict() == kept.reasons.drop(1).to_dict()
+    assert skipping.explain(pa.table(rows))["reasons"].to_pylist() == kept.reasons.drop(1).tolist()
+    assert keeping.importance(rows).equals(model.importance(rows.drop(1)))
 
 
 def test_what_cannot_be_explained_is_refused(of_orders):
     with pytest.raises(ConfigError, match="keeps no distribution"):
-        explain(Model(nn.Linear(2, 1), Regression()), orders(2))
+        Model(nn.Linear(2, 1), Regression()).explain(orders(2))
     with pytest.raises(ConfigError, match="only a classifier or a regressor"):
-        ranked(Model(of_orders.module), orders(2))
+        Model(of_orders.module).importance(orders(2))
     with pytest.raises(ConfigError, match="number of reasons"):
-        explain(of_orders, orders(2), top_k=0)
+        of_orders.explain(orders(2), top_k=0)

@@ -7,7 +7,6 @@ import sparknorm
 from sparknorm.errors import DataError, SchemaError
 from sparknorm.ml import as_stage
 from tests.models.support import loans
-from tests.models.test_explanation import explain, ranked
 
 pytestmark = [pytest.mark.oldest, pytest.mark.connect]
 
@@ -19,12 +18,12 @@ def test_explanations_and_importances_are_equal(spark, tmp_path):
     model = sparknorm.fit(with_notes(loans()), label="repaid", max_epochs=2)
     frame = with_notes(loans(12, seed=1)).assign(id=range(12))
     stage, df = as_stage(model), spark.createDataFrame(frame).repartition(3)
-    found, expected = stage.explain(df, topK=2), explain(model, frame, top_k=2)
+    found, expected = stage.explain(df, topK=2), model.explain(frame, top_k=2)
     assert found.columns == list(expected)
     rows = [row.asDict(recursive=True) for row in sorted(found.collect(), key=lambda row: row.id)]
     for name in ("prediction", "base", "contributions", "reasons"):
         assert [row[name] for row in rows] == expected[name].tolist()
-    assert stage.importance(df.drop("repaid")).equals(ranked(model, frame))
+    assert stage.importance(df.drop("repaid")).equals(model.importance(frame))
     as_text = df.withColumn("years", sf.when(df.id > 0, df.years.cast("string")).otherwise("many"))
     kept = stage.copy().setParams(handleInvalid="keep").explain(as_text).where("id = 0").first()
     assert kept.base is kept.contributions is kept.reasons is None
