@@ -60,6 +60,12 @@ def arrays_named(table: Columnar, wanted: Sequence[str]) -> list[pa.Array]:
         stored = table.columns
     else:
         stored = [values for _, values in table.items()]
+        # A column that pandas has made an index is still a column in a Parquet file.
+        index = getattr(table, "index", None)
+        if index is not None:
+            levels = [level for level in index.names if level in wanted and level not in names]
+            names += levels
+            stored += map(index.get_level_values, levels)
     places: dict[str, list[int]] = {}
     for place, name in enumerate(names):
         places.setdefault(name.lower(), []).append(place)

@@ -22,7 +22,7 @@ from sparknorm.models.model import Model
 from sparknorm.models.stored import sized_regression
 from sparknorm.models.tasks import Classification, Regression
 
-_ORDER = ("predictedLabel", "prediction", "probability")
+_ORDER = ("predictedLabel", "prediction", "probability", "quantiles")
 _TYPES = {pa.int64(): DataType.long, pa.bool_(): DataType.boolean, pa.string(): DataType.string}
 
 
@@ -48,6 +48,11 @@ class FramePyfunc:
         self._model = replace(model, task=task, inputs=inputs)
         spec = inputs.spec(model.module, float_type_of(model.module), lambda name: False)
         self._columns = list(dict.fromkeys(spec.names))
+        empty = pa.table(dict.fromkeys(self._columns, pa.nulls(0)))
+        scored = self._model.predict(empty)
+        # An input that has the name of an output is still of no type, unless it was replaced.
+        added = [field.name for field in scored.schema if field.type != pa.null()]
+        self._outputs = scored.select(sorted(added, key=_ORDER.index))
 
     def get_raw_model(self) -> Module:
         return self._model.module
@@ -58,10 +63,8 @@ class FramePyfunc:
         MLflow would refuse integers for a double, a null among integers, and a date as text. The
         model takes all of those, and checks the rest itself.
         """
-        scored = self._model.predict(pa.table(dict.fromkeys(self._columns, pa.nulls(0))))
         outputs = []
-        for name in filter(scored.column_names.__contains__, _ORDER):
-            kind = scored.schema.field(name).type
+        for name, kind in zip(self._outputs.column_names, self._outputs.schema.types, strict=True):
             single = _TYPES.get(kind, DataType.double)
             outputs.append(ColSpec(ArrayType(single) if pa.types.is_list(kind) else single, name))
         inputs = [ColSpec(AnyType(), name) for name in self._columns]
@@ -74,12 +77,13 @@ class FramePyfunc:
             zones = dict.fromkeys(self._columns if known is None else known, zone)
             model = replace(model, inputs=replace(model.inputs, time_zones=zones))
         scored = model.predict(model_input)
-        is_classifier = isinstance(model.task, Classification)
-        added = scored[
-            [name for name in _ORDER if name in scored] if is_classifier else ["prediction"]
-        ]
+        added = scored[self._outputs.column_names]
         # MLflow's server writes lists as JSON, but not arrays.
-        return added.map(lambda cell: cell.tolist() if hasattr(cell, "tolist") else cell)
+        added = added.map(lambda cell: cell.tolist() if hasattr(cell, "tolist") else cell)
+        has_gaps = added.isna().to_numpy().any()  # And NaN is no JSON.
+        if has_gaps:
+            added = added.astype(object).where(added.notna(), None)
+        return pd.DataFrame(added)
 
 
 def _zone_of_spark_udf() -> str | None:
@@ -128,7 +132,9 @@ def _select(original: object, frame: pd.DataFrame, schema: Schema) -> pd.DataFra
 
 
 def _read_csv(original: object, csv_input: IO[str], schema: Schema) -> pd.DataFrame:
-    return pd.read_csv(csv_input, dtype=str, keep_default_na=False)
+    return pd.read_csv(
+        csv_input, dtype=str, keep_default_na=False, skip_blank_lines=len(schema) > 1
+    )
 
 
 def _read_json(

@@ -8,11 +8,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparknorm.arrow_tables import as_table, matching
+from sparknorm.arrow_tables import as_table, column_names, matching
 from sparknorm.core.context import Value, map_arrays
 from sparknorm.core.module import Module
 from sparknorm.core.signature import TABLE, TensorType
-from sparknorm.errors import ConfigError, DataError
+from sparknorm.errors import ConfigError, DataError, SchemaError
 from sparknorm.frames.inputs import Inputs
 from sparknorm.frames.reader import ColumnSpec
 from sparknorm.frames.scorer import Scorer
@@ -108,6 +108,15 @@ def in_time_zones(table: pa.Table, zones: Mapping[str, str]) -> pa.Table:
                 ) from None
             table = table.set_column(table.column_names.index(name), name, zoned)
     return table
+
+
+def check_new_columns(frame: Frame, added: Sequence[str], inputs: Sequence[str]) -> None:
+    """Refuse to replace a column that is not an input, as a stage does."""
+    names = column_names(frame)
+    read = {own for name in inputs for own in matching(names, name)}
+    for name in added:
+        if set(matching(names, name)) - read:
+            raise SchemaError(f"the output column {name!r} already exists, and is not an input")
 
 
 def with_columns(frame: Frame, added: Mapping[str, pa.Array], kept: Sequence[bool] | None) -> Frame:

@@ -28,6 +28,10 @@ S = TypeVar("S", bound=NNModel)
 _COMMON = options_of(FitSettings, Resources, FitOptions, SupervisedTask) | FEATURE_OPTIONS
 _FOR_CLASSES = options_of(Classification) | {"class_weights": _COMMON.pop("class_weights")}
 del _FOR_CLASSES["binary_classes"]
+_FOR_NUMBERS = {
+    "quantiles": _COMMON.pop("quantiles"),
+    "quantiles_col": options_of(Regression)["quantiles_col"],
+}
 
 
 @with_params(params_for(_COMMON))
@@ -111,6 +115,7 @@ class NNClassifier(_NNEstimator[NNClassificationModel]):
     _task_type, _stage_type = Classification, NNClassificationModel
 
 
+@with_params(params_for(_FOR_NUMBERS))
 class NNRegressor(_NNEstimator[NNRegressionModel]):
     """Trains a net towards a number, Vector or array label. The criterion defaults to MSE.
 

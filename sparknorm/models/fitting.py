@@ -12,11 +12,13 @@ from sparknorm.core import checks
 from sparknorm.core.type_inference import probe
 from sparknorm.errors import ConfigError
 from sparknorm.frames.columns import check_frame
+from sparknorm.frames.inputs import Inputs
+from sparknorm.models.features import Roles
 from sparknorm.models.frame_rows import FrameRows
 from sparknorm.models.model import Model
 from sparknorm.models.options import FEATURE_OPTIONS, READING_OPTIONS, misspelt
 from sparknorm.models.tasks import Arrival, Classification, Regression
-from sparknorm.models.training import TASKS, FitOptions, Training, likely_task
+from sparknorm.models.training import REGRESSION_LOSSES, TASKS, FitOptions, Training, likely_task
 from sparknorm.nn.criteria.classification import class_names_of
 from sparknorm.optim.fitting.loop import ProgressCallback
 from sparknorm.optim.fitting.reporting import reporters
@@ -35,7 +37,9 @@ _OPTIONS = {
     for name, option in (_DECLARED | FEATURE_OPTIONS | READING_OPTIONS).items()
     if name not in _SET_BY_THE_FIT
 }
-_FOR_CLASSES = {"class_weights", *options_of(Classification).keys() - options_of(Regression).keys()}
+_OF_CLASSIFIERS = options_of(Classification).keys() - options_of(Regression).keys()
+_TASK_OF_OPTION = dict.fromkeys([*_OF_CLASSIFIERS, "class_weights"], "classification")
+_TASK_OF_OPTION |= dict.fromkeys(["quantiles", "quantiles_col"], "regression")
 
 
 def fit(
@@ -66,13 +70,25 @@ def fit(
         raise ConfigError(f"fit: expected a sparknorm module, got {module!r:.80}")
     stated = _checked(options)
     params = {param_name(name): value for name, value in stated.items()}
-    params["labelCol"] = checks.checked("fit", "label", checks.text, label)
-    for_classes = sorted(_FOR_CLASSES & stated.keys())
-    if task is None and (for_classes or (module is not None and class_names_of(module))):
-        task = "classification"
-    task = task or likely_task(FrameRows(frame, Training.of(Regression, module, params).roles))
-    if task == "regression" and for_classes:
-        raise ConfigError(f"fit: {for_classes[0]} needs the task classification")
+    params["labelCol"] = label = str(label)  # A frame's columns may be named by numbers.
+    # Options that only one task has tell the task, where it is not given.
+    needs = {name: _TASK_OF_OPTION[name] for name in sorted(stated) if name in _TASK_OF_OPTION}
+    if isinstance(stated.get("criterion"), REGRESSION_LOSSES):
+        needs["criterion"] = "regression"
+    is_categorical = isinstance(frame, pd.DataFrame) and any(
+        isinstance(kind, pd.CategoricalDtype)
+        for name, kind in frame.dtypes.items()
+        if name == label
+    )
+    rows = FrameRows(frame, Roles(Regression(label), Inputs()))
+    if is_categorical or (module is not None and class_names_of(module)):
+        task = task or "classification"
+    if needs and not rows.has_text_labels():
+        task = task or next(iter(needs.values()))
+    task = task or likely_task(rows)
+    for name, needed in needs.items():
+        if needed != task:
+            raise ConfigError(f"fit: {name} needs the task {needed}, but this is {task}")
     training = Training.of(TASKS[task], module, params)
     with reporters(on_progress) as report:
         workers, engine = stated.get("num_workers", 1), stated.get("engine")

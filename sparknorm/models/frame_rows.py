@@ -16,14 +16,17 @@ from sparknorm.arrow_tables import arrays_named, as_table, column_names
 from sparknorm.core.context import Value, arrays_in
 from sparknorm.core.type_inference import in_form_for
 from sparknorm.errors import ConfigError, DataError, SchemaError
-from sparknorm.frames.columns import InputColumns
+from sparknorm.frames.columns import InputColumns, with_columns
 from sparknorm.frames.inputs import column_spec, float_type_of, joint_spec
 from sparknorm.frames.outputs import VECTOR, Output, column_type
 from sparknorm.frames.reader import Tile, is_list, is_vector
 from sparknorm.frames.scorer import Scorer, chosen_engine, column_per_tensor
 from sparknorm.frames.typed_readers import reader_for
 from sparknorm.models.features import ASSEMBLED, Roles
+from sparknorm.models.tasks import SCRATCH
 from sparknorm.nn.layers.sparse_linear import WIDEST_DENSE, first_linear
+from sparknorm.nn.tables.codings import Binned
+from sparknorm.nn.tables.encoder import encoder_of
 from sparknorm.nn.tables.profile import Profile, profiles_of
 from sparknorm.optim.data.row_hash import Files
 from sparknorm.optim.data.shard import Rows
@@ -63,7 +66,10 @@ class FrameRows:
 
     @cached_property
     def _labels(self) -> pa.Array:
-        return self._column(self.label)
+        labels = self._column(self.label)
+        if labels.type in (pa.string(), pa.large_string()):  # Blank text is no label.
+            labels = pc.if_else(pc.equal(pc.utf8_trim(labels, " "), ""), None, labels)
+        return labels
 
     @cached_property
     def _marks(self) -> Array:
@@ -85,7 +91,22 @@ class FrameRows:
         return VECTOR if is_vector(kind) else "array<double>" if is_list(kind) else "double"
 
     def time_zones(self, net: nn.Module) -> Mapping[str, str] | None:
-        return None
+        encoder = encoder_of(net)
+        codings = encoder.codings if encoder else ()
+        dated = [c.column for c in codings if isinstance(c, Binned) and c.reading == "time"]
+        kinds = {name: self._column(name).type for name in dated}
+        times = {name: kind for name, kind in kinds.items() if pa.types.is_timestamp(kind)}
+        return {name: "UTC" for name, kind in times.items() if kind.tz} if times else None
+
+    def marked_after(self, coder: nn.Module, least: int) -> Self:
+        codes = InputColumns.of(
+            self.frame, coder, replace(self.roles.inputs, columns=None), np.float64
+        )
+        output = Output("codes", "array<double>")
+        scored = codes.scored(Scorer(coder, codes.spec, [output], column_per_tensor, "auto"))
+        marks = {SCRATCH: pc.greater(pc.list_element(scored[output.name], 0), least)}
+        frame = with_columns(self.frame, marks, None)
+        return replace(self, frame=frame, roles=replace(self.roles, validation=SCRATCH))
 
     def label_counts(self, most: int) -> list[tuple[Label | float | None, int]]:
         kind = self._labels.type
@@ -172,12 +193,11 @@ class FrameRows:
             for part in features.spec.parts or [features.spec]
         ]
         try:
-            result = train_on_threads(
+            return train_on_threads(
                 plan, rows, self._marks[valid], self.workers, self.on_progress, files
             )
         except TargetError as error:
             raise DataError(f"column {self.label!r}: {error}") from None
-        return Trained(*result, plan.settings.criterion)
 
     def _label_values(self, plan: FitPlan) -> Tile:
         if plan.target.classes is None:

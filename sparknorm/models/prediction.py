@@ -10,7 +10,7 @@ from sparknorm.core.module import Module
 from sparknorm.core.signature import FLOAT
 from sparknorm.core.type_inference import table_columns
 from sparknorm.errors import SchemaError
-from sparknorm.frames.columns import Frame, InputColumns, with_columns
+from sparknorm.frames.columns import Frame, InputColumns, check_new_columns, with_columns
 from sparknorm.frames.inputs import Inputs, float_type_of
 from sparknorm.frames.nets import works_column_by_column
 from sparknorm.frames.outputs import Output
@@ -47,7 +47,9 @@ def predicted(
         mask = scored[outputs[0].name].is_null()
         scored = {struct: pa.StructArray.from_arrays([*scored.values()], [*scored], mask=mask)}
     kept = is_valid.to_pylist() if inputs.handle_invalid == "skip" else None
-    return with_columns(frame, task.finished(net, frame, scored), kept)
+    added = task.finished(net, frame, scored)
+    check_new_columns(frame, list(added), spec.names)
+    return with_columns(frame, added, kept)
 
 
 def _scaled(scaler: ColumnScaler, task: FeatureExtraction, frame: Frame) -> dict[str, pa.Array]:

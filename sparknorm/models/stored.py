@@ -92,7 +92,7 @@ def sized_regression(task: Regression, module: nn.Module, inputs: Inputs) -> Reg
     shape = None if module.takes_several or table_columns(module) else inputs.shape
     types = tuple(module.signature(shape).inputs.values())
     output = probe(module, types if module.takes_several else types[0])
-    values = None if output is None else (task.criterion or nn.MSE()).main_output(output)
+    values = None if output is None else (task.criterion or nn.MSE()).estimates(output)
     is_scalar = values is None or all(size == 1 for size in values.shape[1:])
     return task if is_scalar else replace(task, prediction_type="array<double>")
 

@@ -83,7 +83,8 @@ class SupervisedTask(Task):
     )
 
     def output_names(self) -> list[str]:
-        fields = (field.name for field in dataclasses.fields(self) if field.name != "label_col")
+        others = ("label_col", "quantiles_col")
+        fields = (field.name for field in dataclasses.fields(self) if field.name not in others)
         return [getattr(self, name) for name in fields if name.endswith("_col")]
 
 
@@ -153,9 +154,11 @@ class _Estimates:
     is_scalar: bool
 
     def __call__(self, output: Value) -> Sequence[Array]:
-        values = self.criterion.main_output(output)
+        values = self.criterion.estimates(output)
         if self.is_scalar and math.prod(values.shape[1:]) != 1:
             raise ShapeError(f"the net gives rows of shape {values.shape[1:]}; set predictionType")
+        if isinstance(self.criterion, nn.Quantiles):
+            return [values, self.criterion.quantiles(output)]
         return [values]
 
 
@@ -168,10 +171,19 @@ class Regression(SupervisedTask):
         "double, vector, array<float> or array<double>; a fit sets it from the label",
         "double",
     )
+    quantiles_col: str = option(checks.text, "the column of the predicted quantiles", "quantiles")
+
+    @property
+    def quantiles(self) -> Sequence[float] | None:
+        """The levels of the quantiles that are predicted, if any."""
+        return self.criterion.levels if isinstance(self.criterion, nn.Quantiles) else None
 
     def decoding(self, net: nn.Module, arrival: Arrival) -> Decoding:
         head = _Estimates(self.criterion or nn.MSE(), self.prediction_type == "double")
-        return Decoding([Output(self.prediction_col, self.prediction_type)], head)
+        outputs = [Output(self.prediction_col, self.prediction_type)]
+        if self.quantiles is not None:
+            outputs.append(Output(self.quantiles_col, "array<double>"))
+        return Decoding(outputs, head)
 
 
 @dataclass(frozen=True)

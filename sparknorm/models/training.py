@@ -1,18 +1,21 @@
 """Fitting a model to any source of rows. `sparknorm.fit` and the estimators both come here."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 from sparknorm import nn
 from sparknorm.core import checks
 from sparknorm.core.records import Record
 from sparknorm.core.type_inference import table_columns
-from sparknorm.errors import ConfigError
+from sparknorm.errors import ConfigError, DataError
+from sparknorm.models import backtest
 from sparknorm.models.features import Roles
 from sparknorm.models.model import Model
 from sparknorm.models.params import inputs_of_params, task_of_params
 from sparknorm.models.tasks import Classification, Regression, SupervisedTask
+from sparknorm.nn.criteria.regression import quantile_levels
 from sparknorm.optim.data.inputs import trial_net
 from sparknorm.optim.fitting import labels
 from sparknorm.optim.fitting.planner import (
@@ -20,6 +23,7 @@ from sparknorm.optim.fitting.planner import (
     FitPlan,
     FitRequest,
     RowSource,
+    Trained,
     plan_fit,
     run_fit,
 )
@@ -30,8 +34,11 @@ TASKS: dict[str, type[SupervisedTask]] = {
     "classification": Classification,
     "regression": Regression,
 }
+REGRESSION_LOSSES = (nn.MSE, nn.SmoothL1, nn.Poisson, nn.Quantiles)
 # A label of more different whole numbers than this is taken for a quantity.
 _MOST_NUMBERED_CLASSES = 20
+_MOST_TIMES = 4096
+_FRACTION = re.compile(r"\s*[-+]?\d*\.\d+\s*")
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,15 @@ class FitOptions(Record):
         "keep the best weights; 0 runs every epoch and keeps the last",
         DEFAULT_PATIENCE,
     )
+    time_col: str | None = option(
+        checks.text,
+        "a column of dates or numbers: the latest rows validate, and a second fit then learns "
+        "from all rows",
+        None,
+    )
+    quantiles: tuple[float, ...] | None = option(
+        quantile_levels, "levels such as [0.1, 0.5, 0.9], whose quantiles are predicted too", None
+    )
     class_weights: labels.ClassWeights | None = option(
         labels.class_weights,
         'multiplies the weight of each row: "balanced", or a dict from a label to its weight',
@@ -67,6 +83,9 @@ class FitOptions(Record):
 
 class TableSource(RowSource, Protocol):
     """A `RowSource` of named columns."""
+
+    def marked_after(self, coder: nn.Module, least: int) -> Self:
+        """These rows, with those marked for validation whose first code is above `least`."""
 
     def prediction_type(self) -> str:
         """The type in which a regressor gives this label."""
@@ -80,6 +99,7 @@ class Training(NamedTuple):
 
     request: FitRequest
     roles: Roles
+    time: str | None = None
 
     @classmethod
     def of(
@@ -93,6 +113,12 @@ class Training(NamedTuple):
                 "leave out one of them"
             )
         task = task_of_params(kind, params)
+        _check_criterion(task, isinstance(net, nn.TableEncoder))
+        if "quantiles" in params:
+            criterion = nn.Quantiles(params["quantiles"], task.criterion or nn.MSE())
+            task = replace(task, criterion=criterion)
+        if params.get("timeCol") and params.get("validationIndicatorCol"):
+            raise ConfigError("timeCol and validationIndicatorCol both choose the rows to validate")
         inputs = inputs_of_params(net if table_columns(net) is None else None, task, params)
         stated = [name for name in options_of(FitSettings) if param_name(name) in params]
         settings = {name: params[param_name(name)] for name in stated}
@@ -109,18 +135,38 @@ class Training(NamedTuple):
             params.get("preset", ACCURATE),
         )
         weight, validation = params.get("weightCol"), params.get("validationIndicatorCol")
-        return cls(request, Roles(task, inputs, weight or None, validation or None))
+        return cls(
+            request,
+            Roles(task, inputs, weight or None, validation or None),
+            params.get("timeCol") or None,
+        )
 
     def run(self, rows: TableSource, check: Callable[[Model], object]) -> Model:
         """`check` gets an untrained model first, so that it refuses now what it would later."""
-        plan = plan_fit(self.request, rows)
-        trial = trial_net(plan.net, rows.input_types(plan.net))
-        if trial is not None:
-            criterion = None if plan.chooses_criterion else plan.settings.criterion
-            check(self._model(plan, rows, plan.target.finished(trial), criterion))
-        trained = run_fit(plan, rows)
+        if self.time is None:
+            plan, trained = self._trained(self.request, rows, check)
+        else:
+            share = self.request.settings.get("validation_fraction") or backtest.LATEST_SHARE
+            times = rows.profiles({self.time: None}, _MOST_TIMES)
+            marked = rows.marked_after(*backtest.latest_rows(self.time, times, share))
+            settings = {**self.request.settings, "validation_fraction": None}
+            _, tested = self._trained(replace(self.request, settings=settings), marked, check)
+            plan, trained = self._trained(backtest.on_all_rows(self.request, tested), rows, check)
+            trained = backtest.with_findings(trained, tested)
         model = self._model(plan, rows, trained.module, trained.criterion)
         return replace(model, history=trained.history)
+
+    def _trained(
+        self, request: FitRequest, rows: TableSource, check: Callable[[Model], object]
+    ) -> tuple[FitPlan, Trained]:
+        plan = plan_fit(request, rows)
+        trial = trial_net(plan.net, rows.input_types(plan.net))
+        if trial is not None:
+            criterion = (
+                None if plan.chooses_criterion else plan.target.final(plan.settings.criterion)
+            )
+            check(self._model(plan, rows, plan.target.finished(trial), criterion))
+        return plan, run_fit(plan, rows)
 
     def _model(
         self, plan: FitPlan, rows: TableSource, net: nn.Module, criterion: nn.Criterion | None
@@ -133,13 +179,30 @@ class Training(NamedTuple):
         return Model(net, task, replace(self.roles.inputs, time_zones=rows.time_zones(net)))
 
 
+def _check_criterion(task: SupervisedTask, is_default_net: bool) -> None:
+    of_numbers = isinstance(task.criterion, REGRESSION_LOSSES)
+    of_classes = isinstance(task.criterion, nn.CrossEntropy | nn.BinaryCrossEntropy)
+    name = type(task.criterion).__name__
+    if isinstance(task, Classification) and of_numbers:
+        raise ConfigError(f"criterion {name} is for regression, and not for classes")
+    if isinstance(task, Regression) and of_classes and is_default_net:
+        raise ConfigError(f"criterion {name} is for classes, and not for regression")
+
+
 def likely_task(rows: TableSource) -> str:
     """Regression for arrays, fractions or many different numbers, and else classification."""
-    if rows.has_text_labels():
-        return "classification"
-    if rows.prediction_type() != "double":
+    if not rows.has_text_labels() and rows.prediction_type() != "double":
         return "regression"
     found = rows.label_counts(_MOST_NUMBERED_CLASSES + 3)
+    if rows.has_text_labels():
+        numerals = [value for value, _ in found if _FRACTION.fullmatch(str(value))]
+        if len(found) > _MOST_NUMBERED_CLASSES and 2 * len(numerals) > len(found):
+            example = min(map(str, numerals))
+            raise DataError(
+                f"column {rows.label!r} holds numbers as text, such as {example!r}; convert it to "
+                "predict a number, or give the task classification"
+            )
+        return "classification"
     values = [float(value or 0) for value, _ in found if not labels.is_missing(value)]
     are_classes = len(values) <= _MOST_NUMBERED_CLASSES and all(map(float.is_integer, values))
     return "classification" if are_classes else "regression"

@@ -26,12 +26,14 @@ from sparknorm.nn.criteria.losses import (
     ProbabilityCrossEntropy,
     SmoothL1,
 )
+from sparknorm.nn.criteria.regression import Poisson, Quantiles
 from sparknorm.nn.detection.detection_output import DetectionOutput
 from sparknorm.nn.detection.prior_box import PriorBox
 from sparknorm.nn.layers.activations import (
     GELU,
     Clip,
     Dropout,
+    Exp,
     HardSigmoid,
     HardSwish,
     LeakyReLU,
@@ -87,6 +89,7 @@ __all__ = [
     "EncoderBlock",
     "EnsembleLinear",
     "EnsembleMean",
+    "Exp",
     "Flatten",
     "GlobalAvgPool",
     "GlobalMaxPool",
@@ -111,9 +114,11 @@ __all__ = [
     "Normalize",
     "PReLU",
     "Permute",
+    "Poisson",
     "Power",
     "PriorBox",
     "ProbabilityCrossEntropy",
+    "Quantiles",
     "RMSNorm",
     "ReLU",
     "Reshape",

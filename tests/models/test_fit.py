@@ -115,7 +115,14 @@ def test_a_net_keeps_the_numbers_of_its_classes_on_rows_that_lack_one():
 
 def test_columns_that_other_tools_keep_for_themselves_are_no_features():
     frame = loans().assign(w=1.0, held=np.arange(120) % 9 == 0, probability=np.arange(120) % 7)
-    for name in ("Unnamed: 0", "__index_level_0__", "_rescued_data", "_hoodie_commit_time"):
+    for name in (
+        "",
+        "_c0",
+        "Unnamed: 0",
+        "__index_level_0__",
+        "_rescued_data",
+        "_hoodie_commit_time",
+    ):
         frame[name] = np.arange(120) % 3
     options = {"weight_col": "w", "validation_indicator_col": "held", **QUICK}
     model = sparknorm.fit(frame, label="repaid", **options)
@@ -174,3 +181,21 @@ def test_a_wide_net_scores_a_few_rows_at_a_time():
     scored = Model(net).predict(frame)
     assert (max(seen), sum(seen)) == (64, 300)
     np.testing.assert_array_equal(np.stack(scored.output), net.predict(frame.to_numpy()))
+
+
+def test_labels_that_are_blank_or_numbers_as_text_make_no_classes():
+    frame = loans()
+    frame.loc[::9, "repaid"] = " "
+    assert sparknorm.fit(frame, "repaid", handle_invalid="skip", **QUICK).labels == ["no", "yes"]
+    with pytest.raises(DataError, match="'years' holds numbers as text"):
+        sparknorm.fit(frame.astype(str), "years")
+    codes = frame.assign(label=pd.Categorical(np.arange(120) % 30))
+    assert len(sparknorm.fit(codes, **QUICK).labels) == 30
+
+
+def test_predict_reads_an_index_and_replaces_no_column():
+    model, frame = sparknorm.fit(loans(), "repaid", **QUICK), loans(9)
+    found = model.predict(frame.set_index("town")).prediction
+    assert found.tolist() == model.predict(frame).prediction.tolist()
+    with pytest.raises(SchemaError, match="'prediction' already exists"):
+        model.predict(frame.assign(Prediction=1))

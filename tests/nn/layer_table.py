@@ -131,6 +131,7 @@ TABLE = {
     "prelu": Row(lambda: nn.PReLU(4), IMAGES),
     "prelu_shared": Row(nn.PReLU),
     "clip": Row(lambda: nn.Clip(-0.5, 1)),
+    "exp": Row(nn.Exp),
     "sigmoid": Row(nn.Sigmoid),
     "hard_sigmoid": Row(lambda: nn.HardSigmoid(0.5)),
     "hard_swish": Row(nn.HardSwish),

@@ -39,7 +39,7 @@ def test_each_type_gets_its_treatment(encoder):
         "is_new": "number in 1 bin",
         "price": "number in 6 bins",
         "day": "time: instant, day of the year, day of the month, weekday",
-        "seen": "time: instant, day of the year, day of the month, weekday, time of day",
+        "seen": "time: instant, day of the month, weekday, time of day",
         "note": "53 words",
         "tags": "9 list items",
         "point": "3 numbers in 18 bins",

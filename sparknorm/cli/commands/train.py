@@ -28,7 +28,7 @@ from sparknorm.models.features import Roles
 from sparknorm.models.model import Model
 from sparknorm.models.params import params_of
 from sparknorm.models.tasks import Regression
-from sparknorm.models.training import TASKS, likely_task
+from sparknorm.models.training import REGRESSION_LOSSES, TASKS, likely_task
 from sparknorm.optim.fitting.settings import History, param_name
 from sparknorm.spark.training.rows import SparkRows
 
@@ -119,6 +119,8 @@ def _task(job: config.Job, model: Model, features: Features) -> str:
     if own:
         return own[0]
     possible, label = [name for name in TASKS if not _unsuited(job.train, name)], job.train.label
+    if isinstance(job.train.criterion, REGRESSION_LOSSES):
+        possible = ["regression"]
     if len(possible) == 1:
         task, clue = possible[0], "the options"
     elif table_columns(model.module) is None:

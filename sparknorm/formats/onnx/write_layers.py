@@ -36,6 +36,7 @@ def _one_node(kind: type[Layer], operator: str, **fields: str) -> None:
 _one_node(nn.Identity, "Identity")
 _one_node(nn.ReLU, "Relu")
 _one_node(nn.LeakyReLU, "LeakyRelu", alpha="negative_slope")
+_one_node(nn.Exp, "Exp")
 _one_node(nn.Sigmoid, "Sigmoid")
 _one_node(nn.HardSigmoid, "HardSigmoid", alpha="alpha", beta="beta")
 _one_node(nn.HardSwish, "HardSwish")

@@ -46,7 +46,7 @@ class Evaluation:
             self._blank = ClassificationReport(nothing, task.label_col, names, both)
             wanted = ["prediction_col", "probability_col"]
         elif isinstance(task, Regression):
-            quantiles = getattr(task, "quantiles", None)
+            quantiles = task.quantiles
             self._blank = RegressionReport(nothing, task.label_col, quantiles)
             wanted = ["prediction_col", "quantiles_col"] if quantiles else ["prediction_col"]
         else:

@@ -42,6 +42,10 @@ class Criterion(Record):
             raise ShapeError("the net has several outputs: train it with a MultiCriterion")
         return output
 
+    def estimates(self, output: Value) -> Array:
+        """What a regressor predicts from this output."""
+        return self.main_output(output)
+
     def weighted(self, output: Value, target: Array, weights: Array | None) -> tuple[float, Value]:
         """The weighted sum of the rows' losses, and its gradient."""
         losses, gradient = self.weighted_rows(output, target, weights)
@@ -172,7 +176,7 @@ class ProbabilityCrossEntropy(_OverClasses):
 
 
 @dataclass(frozen=True)
-class _ElementwiseLoss(Criterion):
+class ElementwiseLoss(Criterion):
     """A row's loss is the mean of its values' losses, or their sum."""
 
     reduction: str = setting(checks.one_of("mean", "sum"), "mean")
@@ -190,7 +194,7 @@ class _ElementwiseLoss(Criterion):
 
 
 @dataclass(frozen=True)
-class MSE(_ElementwiseLoss):
+class MSE(ElementwiseLoss):
     """(output - target)², averaged over each row, or summed with `reduction="sum"`."""
 
     def _each(self, output: Array, target: Array) -> tuple[Array, Array]:
@@ -199,7 +203,7 @@ class MSE(_ElementwiseLoss):
 
 
 @dataclass(frozen=True)
-class SmoothL1(_ElementwiseLoss):
+class SmoothL1(ElementwiseLoss):
     """error² / (2 beta) within `beta` of the target, and |error| - beta / 2 beyond."""
 
     beta: float = setting(checks.number(0, above=True), 1.0)
@@ -211,7 +215,7 @@ class SmoothL1(_ElementwiseLoss):
 
 
 @dataclass(frozen=True)
-class BinaryCrossEntropy(_ElementwiseLoss):
+class BinaryCrossEntropy(ElementwiseLoss):
     """-t log(p) - (1 - t) log(1 - p), for targets from 0 to 1.
 
     p is the sigmoid of the output, or without `from_logits` the output itself.
@@ -273,6 +277,9 @@ class MultiCriterion(Criterion):
 
     def main_output(self, output: Value) -> Array:
         return self._named(output)[self._main()]
+
+    def estimates(self, output: Value) -> Array:
+        return self.criteria[self._main()].estimates(self.main_output(output))
 
     def probabilities(self, output: Value) -> Array | None:
         return self.criteria[self._main()].probabilities(self.main_output(output))

@@ -147,6 +147,14 @@ class GELU(_Elementwise):
         return engine.gelu(x, with_tanh), lambda g: engine.gelu_gradient(x, g, with_tanh)
 
 
+class Exp(_Elementwise):
+    """y = exp(x)."""
+
+    def apply(self, x: Array, ctx: Context) -> tuple[Array, Pullback]:
+        y = kernels.active().exp(x)
+        return y, lambda g: g * y
+
+
 class Tanh(_Elementwise):
     """y = tanh(x)."""
 

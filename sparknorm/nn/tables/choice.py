@@ -44,6 +44,7 @@ _FEWEST_IDS, _ROWS_OF_AN_ID = 128, 3
 # Fewer will do where they lie so far apart, unlike ages or counts.
 _SCATTERED = 10
 _FEWEST_FOR_CHARACTERS = 100
+_DAYS_OF_A_CYCLE, _FEWEST_CYCLES = (365, 30, 7, 1), 1.8
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|index|row)$)|[a-z]I[dD]$|^Unnamed: 0$|^_c0$")
 
 
@@ -229,6 +230,8 @@ class _Column:
 
     def _binned(self, reading: str, parts: int) -> Binned:
         tallies = [self.profile[f"{reading}/{index}"] for index in range(parts)]
+        if reading == "time":
+            tallies = _without_single_cycles(tallies)
         edges, counts = zip(*(_bins(tally, self.bins) for tally in tallies), strict=True)
         with_nulls = [i for i, tally in enumerate(tallies) if tally.total < self._count("rows")]
         moments = self.profile.get(reading)
@@ -322,6 +325,24 @@ def _bins(tally: Tally, bins: int) -> tuple[Array, Array]:
         ranks = np.arange(bins + 1) * (ends[-1] - 1) // bins
         places = np.unique(np.searchsorted(ends, ranks, side="right"))
     return tally.highest[places], np.diff(np.cumsum(tally.counts)[places], prepend=0)
+
+
+def _without_single_cycles(parts: list[Tally]) -> list[Tally]:
+    """The tallies of `TIME_PARTS`, made constant for a cycle that the rows do not go through twice.
+
+    Within a single year a season is the same as a trend, and a model that took it for a season
+    would fall back to January's level on the day after its last.
+    """
+    instants = parts[0]
+    if not instants.total:
+        return parts
+    days = (instants.highest[-1] - instants.highest[0]) / 86_400
+    constant = Tally(instants.keys[:1], np.array([instants.total]), np.zeros(1), instants.capacity)
+    cycles = zip(parts[1:], _DAYS_OF_A_CYCLE, strict=True)
+    return [
+        instants,
+        *(part if days >= _FEWEST_CYCLES * length else constant for part, length in cycles),
+    ]
 
 
 def _scale(tally: Tally) -> float:

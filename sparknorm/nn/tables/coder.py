@@ -38,7 +38,9 @@ class Layout:
         self.plain, self.embedded, self.bags = (
             places[use] for use in (Use.PLAIN, Use.EMBEDDED, Use.BAG)
         )
-        self.key_sizes = {int(place): int(sizes[place]) for place in places[Use.KEY]}
+        self.time_keys = tuple(places[Use.TIME_KEY].tolist())
+        keys = sorted([*places[Use.KEY].tolist(), *self.time_keys])
+        self.key_sizes = {place: int(sizes[place]) for place in keys}
         # A number with one bin has nothing to add to its z-score.
         by_view = [np.minimum(sizes, bins) * (sizes > 1) for bins in views] or [sizes]
         ramps, starts = zip(*(_widened(places[Use.RAMPS], bins) for bins in by_view), strict=True)

@@ -16,7 +16,7 @@ from sparknorm.arrays import Array
 from sparknorm.core import checks
 from sparknorm.core.fields import buffer, config
 from sparknorm.core.module import Module
-from sparknorm.errors import DataError, InvalidRowsError
+from sparknorm.errors import DataError, InvalidRowsError, SchemaError
 from sparknorm.hashing import mix
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ class Use(Enum):
     EMBEDDED = "the slot's row of the embedding"
     BAG = "the code counts (slot, weight) pairs, whose weighted rows of the embedding are added"
     KEY = "a hash of the value, by which statistics of the label are looked up"
+    TIME_KEY = "the key of a day or an hour, which later rows will not share"
 
 
 class Coded(NamedTuple):
@@ -176,7 +177,7 @@ class Binned(_Numeric):
         if self.scales is not None:
             yield from ((Use.PLAIN, 1) for count in self.edge_counts if count > 1)
         if self.distinct:
-            yield Use.KEY, self.distinct
+            yield Use.TIME_KEY if self.reading == "time" else Use.KEY, self.distinct
 
     def values(self, column: RawColumn) -> Array:
         """(rows, parts), with NaN for null."""
@@ -352,6 +353,8 @@ class Bag(_Keyed):
         if self.width is not None:
             return _checked(self, column.entries(), self.width).nonzero()
         column = self._as_fitted(column)
+        if self.reading == "items" and column.holds == "text" and not column.is_null().all():
+            raise SchemaError(f"column {self.column!r} holds text, where the fit saw lists")
         if self.reading == "characters":
             return column.characters()
         return column.words() if self.reading == "words" else column.categories(self._known())

@@ -315,8 +315,9 @@ class TableEncoder(CodeEncoder):
             # The finest view has all bins, however many the user asked for.
             self.views = (*ensemble.views[:-1], max(ensemble.views[-1], self.bins or 0))
             sums = min(ensemble.label_width, MOST_SUMS)
-            crosses = crosses_of(Layout(codings).key_sizes, sums)
-            self.statistics = LabelStatistics(crosses, sums, ensemble.of_classes)
+            layout = Layout(codings)
+            crosses = crosses_of(layout.key_sizes, sums)
+            self.statistics = LabelStatistics(crosses, sums, ensemble.of_classes, layout.time_keys)
         self.set_codings(codings, left_out, seed)
 
     @internal

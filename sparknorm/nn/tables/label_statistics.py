@@ -42,6 +42,9 @@ _MOST_DEVIATIONS = 4.0
 _FEWEST_PRIOR_ROWS, _MOST_PRIOR_ROWS = 2.0, 100.0
 # How often a row in training loses the labels of its copies too, as if it were new.
 _SHARE_AS_NEW = 0.3
+# How often it loses the statistics of its time as well. No row of a later day has any, and a net
+# that has never met such a row predicts it near the mean of all labels.
+_SHARE_AS_LATER = 0.15
 
 # A pass over this worker's training rows, which gives pieces of their codes and targets.
 Scan = Callable[[], Iterator[tuple[Array, Array]]]
@@ -93,6 +96,7 @@ class LabelStatistics(Module):
         crosses: The places of each cross's codes.
         sums: How many means a group has.
         of_classes: Whether each mean is the share of a class, and not a value of the target.
+        times: The places of the codes that are times.
     """
 
     crosses: tuple[tuple[int, ...], ...] = config(
@@ -100,6 +104,7 @@ class LabelStatistics(Module):
     )
     sums: int = config(checks.integer(1))
     of_classes: bool = config(checks.flag, default=False)
+    times: tuple[int, ...] = config(checks.sequence(checks.integer(0)), default=())
     keys: Array = buffer(default=None)
     # For each key: the rows, and the sums of their labels in deviations from the mean.
     totals: Array = buffer(default=None)
@@ -143,11 +148,14 @@ class LabelStatistics(Module):
         totals = counted.groups.totals_of(self._keys_of(codes))
         scores = self._scores(ctx.target, counted.mean, counted.deviation) * _UNIT
         own, copies = np.column_stack([np.ones(len(codes)), scores]), totals[:, -1]
-        is_new = (uniform_draws(ctx, len(codes), 1)[:, 0] < _SHARE_AS_NEW) & (copies[:, 0] > 0)
+        draws = uniform_draws(ctx, len(codes), 1)[:, 0]
+        is_new = (draws < _SHARE_AS_NEW) & (copies[:, 0] > 0)
         own[is_new] = copies[is_new]
         is_counted = totals[:, :, 0] > 0
         for column in range(1 + self.sums):
             totals[:, :, column] -= own[:, column, None] * is_counted
+        of_times = [not set(cross).isdisjoint(self.times) for cross in self.crosses]
+        totals[np.ix_(draws < _SHARE_AS_LATER, np.array([*of_times, False]))] = 0
         return totals
 
     def _keys_of(self, codes: Array) -> Array:

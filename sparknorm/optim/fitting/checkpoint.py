@@ -159,21 +159,23 @@ class Checkpoint:
         return [name for name, equal in same.items() if not equal]
 
 
-def encoder_in_format_2(
-    folder: str | None, encoder: TableEncoder, columns: set[str]
-) -> CodeEncoder | None:
-    """The encoder in the folder's checkpoint, if that has format 2 and began as `encoder` does.
+def net_in_earlier_format(folder: str | None) -> Module | None:
+    """The net in the folder's checkpoint, if that has format 1 or 2 and can be read from here.
 
-    Such a fit goes on with its own codings, since the rules that choose them have changed.
+    Such a fit goes on by the rules with which it began.
     """
     try:
         content = b"" if folder is None else (located(folder) / FILE_NAME).read_bytes()
         with tensor_file.parsed("checkpoint", content, folder) as (header, stored):
-            net = _stored_module(header, stored, None)
+            return _stored_module(header, stored, None) if header["format"] <= 2 else None
     except (SparknormError, OSError):
         return None  # There is none, or the fit will say what is wrong with it.
+
+
+def encoder_like(stored: Module, encoder: TableEncoder, columns: set[str]) -> CodeEncoder | None:
+    """The encoder in a checkpoint's net, if it began as `encoder` does, on these columns."""
     choices = operator.attrgetter("treatments", "bins", "dim", "min_count", "max_categories")
-    for layer in net.modules().values() if header["format"] == 2 else ():
+    for layer in stored.modules().values():
         if isinstance(layer, CodeEncoder) and choices(layer) == choices(encoder):
             seen = {coding.column for coding in layer.codings} | set(layer.left_out)
             return layer if seen == columns else None

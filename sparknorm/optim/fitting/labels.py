@@ -51,6 +51,10 @@ class Target:
             net.class_names = self.classes
         return net
 
+    def final(self, criterion: nn.Criterion) -> nn.Criterion:
+        """The criterion that reads the `finished` net as `criterion` read the one in training."""
+        return criterion if self.scale is None else self.scale.restored(criterion)
+
     def values(self, labels: Array) -> Array:
         """The targets of labels in memory, with NaN for one that is missing."""
         if self.classes is not None:
@@ -84,7 +88,7 @@ def _as_key(label: object) -> str:
 
 
 def is_missing(value: object) -> bool:
-    return value is None or value != value
+    return value is None or value != value or (isinstance(value, str) and not value.strip(" "))
 
 
 def class_counts(
@@ -112,7 +116,12 @@ def class_counts(
     if not counts:
         raise DataError(f"column {column!r} has no valid rows to train on")
     if strict and gaps:
-        raise DataError(invalid_message(column, "has a null row" if None in gaps else "holds NaN"))
+        raise DataError(
+            invalid_message(
+                column,
+                "holds NaN" if all(isinstance(gap, float) for gap in gaps) else "has a null row",
+            )
+        )
     return counts
 
 

@@ -172,5 +172,4 @@ class _Arrays:
         weights = np.ones(count) if self.weights is None else self.weights
         marks = np.zeros(count, bool) if self.marks is None else self.marks
         rows = Rows(self.x, plan.target.values(self.labels), weights)
-        result = train_on_threads(plan, rows, marks, self.workers, self.on_progress)
-        return Trained(*result, plan.settings.criterion)
+        return train_on_threads(plan, rows, marks, self.workers, self.on_progress)

@@ -13,11 +13,13 @@ from sparknorm.collective import Collective
 from sparknorm.core import tree, type_inference
 from sparknorm.core.module import Module
 from sparknorm.errors import DataError, TrainingError
+from sparknorm.nn import Quantiles
 from sparknorm.nn.norms import statistics
 from sparknorm.nn.tables.encoder import CodeEncoder
 from sparknorm.optim.data.inputs import empty_output, with_id_counts
 from sparknorm.optim.data.order import RowOrder, batch_count
 from sparknorm.optim.data.shard import Shard
+from sparknorm.optim.fitting.calibration import calibrated
 from sparknorm.optim.fitting.checkpoint import Checkpoint, CheckpointFiles
 from sparknorm.optim.fitting.gathering import gathered
 from sparknorm.optim.fitting.member_weights import weigh_members
@@ -60,6 +62,8 @@ class Fit:
         checkpoint_files: CheckpointFiles | None = None,
     ) -> None:
         self._settings = settings
+        # After `run`, this is calibrated if it can be.
+        self.criterion = settings.criterion
         self._training = training
         self._validation = validation
         self._collective = collective
@@ -148,6 +152,11 @@ class Fit:
         module = self._trainer.module.clone()
         if self._settings.precise_statistics and statistics.fitted_layers(module):
             module = statistics.fit_by_depth(module, self._scan_moments, ddof=1)
+        if isinstance(self.criterion, Quantiles) and self._validates:
+            batch_size = self._settings.batch_size
+            self.criterion = calibrated(
+                self.criterion, module, self._validation, batch_size, self._collective
+            )
         return FitResult(module.evaluate(), position.history)
 
     def _run_epoch(self) -> None:

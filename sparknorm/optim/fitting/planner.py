@@ -7,6 +7,7 @@ the same plan whether they lie in arrays, in a frame or on a cluster.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
@@ -20,9 +21,10 @@ from sparknorm.errors import ConfigError, DataError, invalid_message
 from sparknorm.nn.criteria import classification
 from sparknorm.nn.criteria.predictions import are_named
 from sparknorm.nn.tables.encoder import CodeEncoder, EnsembleNeeds, encoder_of
+from sparknorm.optim.data.hold_out import USUAL_COPIES, copies_together
 from sparknorm.optim.data.inputs import training_dtype, trial_net
 from sparknorm.optim.fitting import labels
-from sparknorm.optim.fitting.checkpoint import encoder_in_format_2, or_as_stored
+from sparknorm.optim.fitting.checkpoint import encoder_like, net_in_earlier_format, or_as_stored
 from sparknorm.optim.fitting.labels import ClassWeights, Label, Target
 from sparknorm.optim.fitting.recipe import (
     ACCURATE,
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from sparknorm.nn.tables.profile import Profile
 
 DEFAULT_PATIENCE = 5
+_ROWS_TO_CALIBRATE, _MOST_TO_CALIBRATE = 3000, 0.25
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class FitPlan:
     target: Target
     settings: FitSettings
     chooses_criterion: bool = False
+    copies_together: int = USUAL_COPIES
 
 
 class Trained(NamedTuple):
@@ -126,28 +130,33 @@ def plan_fit(request: FitRequest, rows: RowSource) -> FitPlan:
     treatments = None
     if encoder is not None and not encoder.is_fitted:
         treatments = encoder.treatments_of(rows.feature_names(encoder))
-    stored = None
-    if encoder is not None and treatments is not None:
-        folder = request.settings.get("checkpoint_dir")
-        stored = encoder_in_format_2(folder, encoder, set(treatments))
+    earlier, stored = net_in_earlier_format(request.settings.get("checkpoint_dir")), None
+    if earlier is not None and encoder is not None and treatments is not None:
+        stored = encoder_like(earlier, encoder, set(treatments))
     if stored is not None:  # That fit began before there were presets.
         request = dataclasses.replace(request, preset=QUICK)
     target = _target(request, rows)
+    copies = USUAL_COPIES
     if treatments is not None:
-        net = _with_fitted_encoder(request, rows, treatments, target, stored)
+        net, copies = _with_fitted_encoder(request, rows, treatments, target, stored)
     if request.adds_default_net:
         assert isinstance(net, nn.TableEncoder)
+        table_rows = net.codings[0].rows
         if request.preset == ACCURATE:
             net, defaults = ensemble_net(net, _width(request, target), target.class_sizes)
         else:
             net, defaults = single_net(net, _width(request, target), classifies=request.classifies)
+        if isinstance(request.settings.get("criterion"), nn.Quantiles):
+            # The share of new rows that a range holds is only as certain as there are such rows.
+            share = min(_MOST_TO_CALIBRATE, _ROWS_TO_CALIBRATE / table_rows)
+            defaults["validation_fraction"] = max(share, defaults["validation_fraction"] or 0)
     types = rows.input_types(net)
     trial = trial_net(net, types)
     output = None if trial is None else probe(trial, types)
     criterion = _criterion(request, net, types, output)
     classification.check_class_count(net, output, target.classes)
     settings = _settings(request, rows, defaults, criterion or nn.CrossEntropy())
-    return FitPlan(net, target, settings, chooses_criterion=criterion is None)
+    return FitPlan(net, target, settings, criterion is None, copies if earlier is None else 1)
 
 
 def run_fit(plan: FitPlan, rows: RowSource) -> Trained:
@@ -166,7 +175,10 @@ def run_fit(plan: FitPlan, rows: RowSource) -> Trained:
         trained = (
             after_trunk() if takes_table else or_as_stored(after_trunk, lambda: rows.train(plan))
         )
-    return trained._replace(module=plan.target.finished(trained.module))
+    target = plan.target
+    return Trained(
+        target.finished(trained.module), trained.history, target.final(trained.criterion)
+    )
 
 
 def _target(request: FitRequest, rows: RowSource) -> Target:
@@ -209,11 +221,12 @@ def _label_scale(request: FitRequest, rows: RowSource) -> TargetScale:
         raise DataError(f"column {rows.label!r} has no valid rows to train on")
     if rows.is_strict and profile["nulls"].value:
         raise DataError(invalid_message(rows.label, "holds NaN or a null"))
+    mean, deviation, tamed = found[0].mean, found[0].deviation(), None
     if request.preset == ACCURATE and "number/0" in profile:
         tamed = tamed_labels(rows.label, profile["number/0"])
-        if tamed is not None:
-            return TargetScale(np.array([tamed.mean]), np.array([tamed.deviation]), tamed)
-    return TargetScale(found[0].mean, found[0].deviation())
+    if tamed is not None:
+        mean, deviation = np.array([tamed.mean]), np.array([tamed.deviation])
+    return TargetScale(mean, deviation, tamed, request.settings.get("criterion"))
 
 
 def _with_fitted_encoder(
@@ -222,16 +235,27 @@ def _with_fitted_encoder(
     treatments: Mapping[str, str | None],
     target: Target,
     stored: CodeEncoder | None,
-) -> nn.Module:
+) -> tuple[nn.Module, int]:
+    """Also gives how many equal rows of this table count as duplicates."""
     net, seed = request.net.clone(), request.settings.get("seed", 0)
     encoder = encoder_of(net)
     assert encoder is not None
-    if stored is None:
-        profiles = rows.profiles(treatments, encoder.max_categories)
-        encoder.choose_codings(treatments, profiles, seed, _ensemble_needs(request, target))
-    else:
+    if stored is not None:
         encoder.set_codings(stored.codings, stored.left_out, seed)
-    return net
+        return net, 1
+    profiles = rows.profiles(treatments, encoder.max_categories)
+    encoder.choose_codings(treatments, profiles, seed, _ensemble_needs(request, target))
+    agreements = (_agreement(profiles[column]) for column in encoder.columns)
+    return net, copies_together(encoder.codings[0].rows, agreements)
+
+
+def _agreement(profile: Profile) -> float:
+    """The chance that two rows have the same value in a column. For a tensor it counts as 0."""
+    tally = next(
+        (profile[part] for part in ("categories", "distinct", "time/0") if part in profile), None
+    )
+    counts = np.append([] if tally is None else tally.counts, profile["nulls"].value)
+    return math.fsum(np.square(counts / max(counts.sum(), profile["rows"].value)))
 
 
 def _ensemble_needs(request: FitRequest, target: Target) -> EnsembleNeeds | None:
@@ -247,7 +271,7 @@ def _ensemble_needs(request: FitRequest, target: Target) -> EnsembleNeeds | None
 def _width(request: FitRequest, target: Target) -> int:
     """How many values the default net gives for a row."""
     if target.scale is not None:
-        return len(target.scale.mean)
+        return target.scale.outputs
     is_binary = isinstance(request.settings.get("criterion"), nn.BinaryCrossEntropy)
     return 1 if is_binary else len(target.classes or ())
 

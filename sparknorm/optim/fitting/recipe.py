@@ -9,6 +9,7 @@ import numpy as np
 
 from sparknorm import nn
 from sparknorm.arrays import Array
+from sparknorm.errors import ConfigError
 from sparknorm.nn.tables.label_statistics import LabelStatistics
 from sparknorm.optim.fitting.wild_labels import Tamed
 from sparknorm.optim.rules.optimizers import AdamW
@@ -126,11 +127,25 @@ def _options(
 class TargetScale:
     """A regressor trains on (label - mean) / divisor, and `restoring` undoes that in the model.
 
-    With `tamed`, a wild label first takes the place of the nearest that is not.
+    With `tamed`, a wild label first takes the place of the nearest that is not. For a Poisson
+    `criterion`, labels are only divided by their mean, and the net learns a logarithm.
     """
 
-    def __init__(self, mean: Array, deviation: Array, tamed: Tamed | None = None) -> None:
-        self.tamed = tamed
+    def __init__(
+        self,
+        mean: Array,
+        deviation: Array,
+        tamed: Tamed | None = None,
+        criterion: nn.Criterion | None = None,
+    ) -> None:
+        self.tamed, self.outputs = tamed, len(mean)
+        if isinstance(criterion, nn.Quantiles):
+            if len(mean) > 1:
+                raise ConfigError("quantiles need a label of one number a row")
+            self.outputs, criterion = 1 + len(criterion.levels), criterion.criterion
+        self._is_log = isinstance(criterion, nn.Poisson) and criterion.from_log
+        if isinstance(criterion, nn.Poisson):
+            mean, deviation = np.zeros_like(mean), mean
         # Float32 would round away a deviation that is small beside its mean, or overflow.
         is_varied = deviation > 0
         fits = (np.abs(mean) < 1e3 * deviation) & (deviation > 1e-30) & (deviation < 1e30)
@@ -141,7 +156,20 @@ class TargetScale:
 
     def restoring(self, net: nn.Sequential) -> nn.Sequential:
         """`net` with a last, frozen layer that gives the label's units."""
-        units = nn.Scale(len(self.mean), name=LABEL_UNITS).astype(self._dtype).freeze()
-        units.weight, units.bias = self._deviation, self.mean
-        whole = nn.Sequential(*net, units)
+        units = nn.Scale(self.outputs, name=LABEL_UNITS).astype(self._dtype).freeze()
+        units.weight, units.bias = (
+            np.resize(a, self.outputs) for a in (self._deviation, self.mean)
+        )
+        whole = nn.Sequential(*net, *[nn.Exp()] * self._is_log, units)
         return (whole if self._dtype is np.float32 else whole.astype(np.float64)).evaluate()
+
+    def restored(self, criterion: nn.Criterion) -> nn.Criterion:
+        """`criterion` for the net that `restoring` gives."""
+        if isinstance(criterion, nn.Quantiles):
+            offsets = criterion.offsets and [
+                float(self._deviation[0]) * x for x in criterion.offsets
+            ]
+            return nn.Quantiles(criterion.levels, self.restored(criterion.criterion), offsets)
+        return (
+            replace(criterion, from_log=False) if isinstance(criterion, nn.Poisson) else criterion
+        )

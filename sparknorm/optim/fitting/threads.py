@@ -15,8 +15,8 @@ from sparknorm.optim.data.inputs import training_dtype, training_inputs
 from sparknorm.optim.data.row_hash import Files, row_hashes
 from sparknorm.optim.data.shard import Rows, RowTypes, Shard
 from sparknorm.optim.data.virtual_shards import owners, shard_count, shards_of
-from sparknorm.optim.fitting.loop import Fit, FitResult, ProgressCallback
-from sparknorm.optim.fitting.planner import FitPlan
+from sparknorm.optim.fitting.loop import Fit, ProgressCallback
+from sparknorm.optim.fitting.planner import FitPlan, Trained
 
 
 def train_on_threads(
@@ -26,7 +26,7 @@ def train_on_threads(
     workers: int,
     on_progress: ProgressCallback | None,
     files: Sequence[Files | None] = (),
-) -> FitResult:
+) -> Trained:
     """`marked` has the validation rows, and `files` the files of each input that was decoded."""
     settings, dtype = plan.settings, training_dtype(plan.net)
     shards = shard_count(settings.batch_size)
@@ -42,18 +42,19 @@ def train_on_threads(
     hashes = row_hashes(*hashed, rows.target)
     ordered = np.lexsort((rows.weights, hashes))
     held_out = np.empty_like(marked)
-    hold_out = HoldOut(settings.validation_fraction, settings.seed)
+    hold_out = HoldOut(settings.validation_fraction, settings.seed, plan.copies_together)
     held_out[ordered] = hold_out(hashes[ordered], marked[ordered])
     ranks = np.take(owners(workers, shards), shards_of(hashes[ordered], shards))
     types = RowTypes(dtype, input_types, rows.target.shape[1:])
 
-    def work(collective: Collective) -> FitResult:
+    def work(collective: Collective) -> Trained:
         mine = ordered[ranks == collective.rank]
         stores = Shard(types, shards, sys.maxsize), Shard(types, shards, sys.maxsize)
         parts = mine[~held_out[mine]], mine[held_out[mine]]
         for store, chosen in zip(stores, parts, strict=True):
             store.append(rows.select(chosen), hashes[chosen])
-        return Fit(plan.net, settings, *stores, collective, on_progress).run()
+        fit = Fit(plan.net, settings, *stores, collective, on_progress)
+        return Trained(*fit.run(), fit.criterion)
 
     return work(ALONE) if workers == 1 else run_on_threads(workers, work)[0]
 

@@ -33,7 +33,7 @@ def source_for(
     own = table_columns(module)
     if own is not None:
         require_columns(module, own)
-        table = table_source(df, own, dtype or float_type_of(module))
+        table = table_source(df, own, dtype or float_type_of(module), inputs.time_zones or ())
         return replace(table, spec=replace(table.spec, strict=inputs.handle_invalid == "error"))
     parts = []
     for names, wanted in inputs.by_input(module):

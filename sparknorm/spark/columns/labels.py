@@ -15,11 +15,17 @@ from sparknorm.spark.platform.remote_errors import plain_errors
 _SQL_TYPES = {str: "string", bool: "boolean", int: "bigint", float: "double"}
 
 
+def text_label(column: Column) -> Column:
+    """A label as plain text, since a collation would merge different ones. Blank text is null."""
+    text = column.cast("string")
+    return sf.when(sf.trim(text) != "", text)
+
+
 def label_counts(df: DataFrame, label: str, most: int) -> list[tuple[Label | float | None, int]]:
     """Up to `most` different labels, each with its number of rows. It takes one job."""
     column, kind = find(df, label)
     if isinstance(kind, st.StringType):
-        column = column.cast("string")  # A collation would merge different texts.
+        column = text_label(column)
     elif not is_number(kind):
         raise SchemaError(
             f"column {label!r} has the type {kind.simpleString()}; a class label is text, a whole "
@@ -38,7 +44,7 @@ def label_index(df: DataFrame, label: str, classes: Sequence[Label]) -> Column:
         column, compared = column.cast("double"), [float(name) for name in compared]
         column = sf.when(~sf.isnan(column), column)
     else:
-        column = column.cast("bigint" if is_number(kind) else "string")
+        column = column.cast("bigint") if is_number(kind) else text_label(column)
     # In Spark 3.5, Python's own array_position takes no column as the value.
     place = sf.call_function("array_position", constants(compared), column)
     return sf.when(place == 0, len(classes)).otherwise(place - 1).cast("double")

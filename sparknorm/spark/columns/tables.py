@@ -1,6 +1,6 @@
 """The raw columns that a TableEncoder reads, in forms that every route carries unchanged."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,11 +39,22 @@ class _TableSource(Source):
 
 
 def table_source(
-    df: DataFrame, names: Sequence[str], dtype: type[np.floating] | None = None
+    df: DataFrame,
+    names: Sequence[str],
+    dtype: type[np.floating] | None = None,
+    zoned: Container[str] = (),
 ) -> Source:
-    """Find the columns, and check that their types can be encoded."""
-    columns, types = zip(*(find(df, name) for name in names), strict=True)
-    for name, kind in zip(names, types, strict=True):
+    """Find the columns, and check that their types can be encoded.
+
+    The `zoned` columns held instants in the fit. Without a zone they are in that of the session.
+    """
+    columns, types = [], []
+    for name in names:
+        column, kind = find(df, name)
+        if name in zoned and kind == st.TimestampNTZType():
+            column, kind = column.cast("timestamp"), st.TimestampType()
+        columns.append(column)
+        types.append(kind)
         element, depth = element_of(kind)
         usable = (*_TEXTS, *_TIMES) if depth else (*_TEXTS, *_TIMES, VectorUDT, st.BinaryType)
         if not (is_number(element) or isinstance(element, usable)):
@@ -52,7 +63,9 @@ def table_source(
                 f"column {name!r} has the type {kind.simpleString()}, which a TableEncoder cannot "
                 f"use; {remedy}, or leave it out of the features"
             )
-    return _TableSource(ColumnSpec(tuple(names), dtype=dtype, kind=TABLE), columns, types)
+    return _TableSource(
+        ColumnSpec(tuple(names), dtype=dtype, kind=TABLE), tuple(columns), tuple(types)
+    )
 
 
 def _as_sent(column: Column, kind: st.DataType) -> Column:

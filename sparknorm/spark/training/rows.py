@@ -91,6 +91,22 @@ class SparkRows:
         zone = setting(self.df.sparkSession, "spark.sql.session.timeZone")
         return {name: zone for name, kind in kinds.items() if kind == st.TimestampType()}
 
+    def marked_after(self, coder: nn.Module, least: int) -> Self:
+        source = source_for(coder, self.df, replace(self.roles.inputs, columns=None))
+        output = Output(scratch_name(), "array<double>")
+        df = add_columns(
+            self.df,
+            coder,
+            source,
+            [output],
+            column_per_tensor,
+            skip=False,
+            route=self.route,
+            engine=None,
+        )
+        df = df.withColumn(output.name, sf.col(output.name)[0] > least)
+        return replace(self, df=df, roles=replace(self.roles, validation=output.name))
+
     def label_counts(self, most: int) -> list[tuple[Label | float | None, int]]:
         return labels.label_counts(self.df, self.label, most)
 
@@ -128,7 +144,7 @@ class SparkRows:
 
     def profiles(self, treatments: Mapping[str, str | None], most_keys: int) -> dict[str, Profile]:
         label, kind = find(self.df, self.label)
-        has_label = label.isNotNull()
+        has_label = (labels.text_label(label) if self.has_text_labels() else label).isNotNull()
         if isinstance(kind, st.FloatType | st.DoubleType):
             has_label &= ~sf.isnan(label)
         return profiles_of(self._unmarked().where(has_label), treatments, most_keys)
@@ -190,7 +206,13 @@ class SparkRows:
         return trained._replace(module=taking_rows(trained.module))
 
     def _trained(self, plan: FitPlan, net: nn.Module, features: Source) -> Trained:
-        task = FitTask(net, plan.settings, plan.chooses_criterion, self.shares_checkpoint_dir)
+        task = FitTask(
+            net,
+            plan.settings,
+            plan.chooses_criterion,
+            self.shares_checkpoint_dir,
+            plan.copies_together,
+        )
         target, weight = self._targets(plan.target), self._weights(plan.target)
         columns = FitColumns(features, target, weight, self.roles.validation)
         result, criterion = train(self.df, task, columns, self.resources, self.on_progress)

@@ -49,6 +49,7 @@ class FitTask(NamedTuple):
     # If set, workers replace the criterion by the classifier's default for the rows they find.
     chooses_criterion: bool = False
     shares_checkpoint_dir: bool = False
+    copies_together: int = 1
 
 
 @dataclass
@@ -88,8 +89,11 @@ class TrainingJob:
     ) -> list[bytes | memoryview]:
         """The parts of the task's result, which only rank 0 has."""
         with ExitStack() as stack:
+            module, settings, _, shared, _ = self.task
             shards: list[Shard] = []
-            hold_out = HoldOut(self.task.settings.validation_fraction, self.task.settings.seed)
+            hold_out = HoldOut(
+                settings.validation_fraction, settings.seed, self.task.copies_together
+            )
             for rows, types, marked, hashes in self._read(batches):
                 held_out = hold_out(hashes, marked)
                 shards = shards or self._shards(types, stack)
@@ -102,14 +106,13 @@ class TrainingJob:
             if collective.rank == 0 and self.driver is not None:
                 link = stack.enter_context(driver_link(self.network, self.driver))
             report, files = (link.reporter, link.checkpoints) if link else (None, None)
-            module, settings, _, shared = self.task
             with column_in_shape_errors(self.features):
                 settings = replace(settings, criterion=self._criterion(types))
             try:
                 fit = Fit(module, settings, training, validation, collective, report, shared, files)
             except TargetError as error:
                 raise DataError(f"{self.target.label}: {error}") from None
-            result = fit.run()
+            result, criterion = fit.run(), fit.criterion
             del fit  # The optimizer's state makes room for the model's file.
             if collective.rank:
                 return []
@@ -117,13 +120,13 @@ class TrainingJob:
             alerts = scale_warnings(
                 module, settings.criterion, training, names, self.target.names[0]
             )
-            return self._parts(result, settings.criterion, alerts, link)
+            return self._parts(result, criterion, alerts, link)
 
     def _parts(
         self, result: FitResult, criterion: Criterion, alerts: list[str], link: DriverLink | None
     ) -> list[bytes | memoryview]:
         """The history, any chosen criterion and warnings; then the model, unless `link` has it."""
-        chosen = criterion.to_json() if self.task.chooses_criterion else None
+        chosen = criterion.to_json() if criterion != self.task.settings.criterion else None
         notes = json.dumps([result.history, chosen, alerts]).encode()
         model = model_bytes(result.module)
         if len(model) > MOST_BYTES_IN_RESULT and link is not None and link.hand_over(model):
