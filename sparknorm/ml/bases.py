@@ -14,7 +14,7 @@ from sparknorm.ml.to_parquet import ToParquet
 from sparknorm.models.model import Model
 from sparknorm.models.params import inputs_of_params, params_of, task_of_params
 from sparknorm.models.tasks import Task
-from sparknorm.spark.platform.internals import active_session, set_uid
+from sparknorm.spark.internals import active_session, set_uid
 from sparknorm.spark.platform.session import checked_dataframe
 from sparknorm.spark.scoring import sql_function
 from sparknorm.spark.scoring.transform import predictions

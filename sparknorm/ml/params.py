@@ -14,7 +14,7 @@ from sparknorm.core.records import Record, encode
 from sparknorm.errors import ConfigError
 from sparknorm.models.options import READING_OPTIONS, misspelt
 from sparknorm.optim.fitting.settings import Option, param_name
-from sparknorm.spark.platform.internals import unowned_params
+from sparknorm.spark.internals import unowned_params
 from sparknorm.spark.scoring.routes import ROUTE
 
 C = TypeVar("C", bound=type)

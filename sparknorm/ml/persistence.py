@@ -26,7 +26,7 @@ from sparknorm.core.tensor_file import model_bytes
 from sparknorm.errors import FormatError
 from sparknorm.loading import STAGE_MODULE_FOLDER, module_of_stage
 from sparknorm.ml.params import KeywordParams
-from sparknorm.spark.platform.internals import escape_glob, set_uid
+from sparknorm.spark.internals import escape_glob, set_uid
 from sparknorm.spark.storage.hadoop import path_in
 from sparknorm.spark.storage.outputs import OutputFolder, write_nothing
 

@@ -20,7 +20,7 @@ from sparknorm.models.prediction import predicted
 from sparknorm.models.tasks import Classification, Regression
 from sparknorm.optim.fitting.labels import Label
 from sparknorm.optim.fitting.settings import History, options_of
-from sparknorm.spark.platform.internals import active_session, setting
+from sparknorm.spark.internals import active_session, setting
 from sparknorm.spark.platform.session import checked_dataframe
 from sparknorm.spark.statistics.evaluation import evaluated
 from sparknorm.spark.statistics.explanation import SparkImportance, explained

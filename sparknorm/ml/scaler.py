@@ -25,9 +25,9 @@ from sparknorm.models.model import Model
 from sparknorm.models.params import task_of_params
 from sparknorm.models.tasks import FeatureExtraction
 from sparknorm.nn.norms.column_scaler import UNSEEN, ColumnScaler
+from sparknorm.spark import internals
 from sparknorm.spark.columns.groups import key_kind
 from sparknorm.spark.columns.sources import Source, is_number, type_of
-from sparknorm.spark.platform import internals
 from sparknorm.spark.platform.session import checked_dataframe
 from sparknorm.spark.scoring.routes import ROUTE
 from sparknorm.spark.statistics import scaler_reports, scaling

@@ -12,7 +12,7 @@ import pyspark
 from pyspark.sql import SparkSession
 
 from sparknorm.errors import ConfigError
-from sparknorm.spark.platform.internals import oldest_java
+from sparknorm.spark.internals import oldest_java
 
 
 def java_version() -> int:

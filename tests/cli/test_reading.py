@@ -16,7 +16,7 @@ from sparknorm.cli.csv.reading import Roles
 from sparknorm.cli.io.reading import read_table
 from sparknorm.cli.job import config
 from sparknorm.cli.job.failures import cause_of
-from sparknorm.spark.platform.internals import HadoopPath
+from sparknorm.spark.internals import HadoopPath
 
 
 @pytest.fixture

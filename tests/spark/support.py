@@ -9,7 +9,7 @@ import pytest
 from pyspark.sql import functions as sf
 
 from sparknorm import nn
-from sparknorm.spark.platform.internals import classic_context, spark_version
+from sparknorm.spark.internals import classic_context, spark_version
 
 ROUTES = ["auto", "pandas"]
 

@@ -11,7 +11,7 @@ from pyspark.ml.param import Param, Params
 import sparknorm
 from sparknorm import nn
 from sparknorm.ml import ModuleTransformer
-from sparknorm.spark.platform import internals
+from sparknorm.spark import internals
 from sparknorm.spark.storage.folders import Folder
 from tests.spark.support import needs_classic, setting
 
@@ -37,7 +37,7 @@ def test_private_spark_calls_are_in_the_platform_modules():
         for path in PACKAGE.rglob("*.py")
         if any(private_uses(path.read_text()))
     }
-    assert users == {"spark/platform/internals.py", "spark/platform/hadoop_files.py"}
+    assert users == {"spark/internals.py", "spark/platform/hadoop_files.py"}
 
 
 def refuse(*arguments):

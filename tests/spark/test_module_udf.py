@@ -11,10 +11,9 @@ from sparknorm import nn, optim
 from sparknorm.errors import ConfigError
 from sparknorm.frames.from_pandas import to_arrow
 from sparknorm.ml import ModuleTransformer
-from sparknorm.spark import module_udf
+from sparknorm.spark import internals, module_udf
 from sparknorm.spark.columns.for_pandas import packed_without_schema
 from sparknorm.spark.columns.tables import table_source
-from sparknorm.spark.platform import internals
 from tests.spark.support import ROUTES, column, needs_spark, setting, table
 
 pytestmark = [pytest.mark.oldest, pytest.mark.connect]

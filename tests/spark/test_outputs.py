@@ -5,7 +5,7 @@ import pytest
 from sparknorm import nn
 from sparknorm.errors import ConfigError
 from sparknorm.ml import ModuleTransformer
-from sparknorm.spark.platform import internals
+from sparknorm.spark import internals
 from sparknorm.spark.scoring.parquet_table import write_parquet
 from sparknorm.spark.storage.outputs import OutputFolder
 from tests.spark.support import is_classic, needs_classic

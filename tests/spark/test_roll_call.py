@@ -9,7 +9,7 @@ import zmq
 
 from sparknorm import nn
 from sparknorm.errors import CommunicationError, DataError, SparknormWarning
-from sparknorm.spark.platform.internals import is_connect
+from sparknorm.spark.internals import is_connect
 from sparknorm.spark.training import cluster, launch
 from sparknorm.spark.training.channel import Channel, Credentials
 from sparknorm.spark.training.roll_call import Attendance, RollCall, TooFewWorkersError

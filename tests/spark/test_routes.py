@@ -25,9 +25,8 @@ from sparknorm import nn
 from sparknorm.core.signature import object_array
 from sparknorm.errors import ConfigError
 from sparknorm.ml import ModuleTransformer, NNClassificationModel, Scaler
-from sparknorm.spark import fit_statistics, module_udf
+from sparknorm.spark import fit_statistics, internals, module_udf
 from sparknorm.spark.parquet import scan as parquet_scan
-from sparknorm.spark.platform import internals
 from sparknorm.spark.statistics.profiles import profiles_of
 from sparknorm.summaries.exact import ExactMoments
 from tests.spark.support import (

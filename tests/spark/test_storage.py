@@ -12,7 +12,7 @@ from sparknorm import nn
 from sparknorm.errors import ConfigError, FormatError, TrainingError
 from sparknorm.formats.hub.repository import Repository
 from sparknorm.ml import ModuleTransformer, persistence
-from sparknorm.spark.platform import internals
+from sparknorm.spark import internals
 from sparknorm.spark.training import cluster, driver
 from tests.optim.support import mlp
 from tests.spark.support import is_classic, needs_classic, no_jobs, table

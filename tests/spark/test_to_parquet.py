@@ -15,9 +15,8 @@ from pyspark.sql import functions as sf
 from sparknorm import nn
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.ml import ModuleTransformer, NNClassificationModel, NNRegressionModel
-from sparknorm.spark import ImageOptions
+from sparknorm.spark import ImageOptions, internals
 from sparknorm.spark.parquet.write_options import file_format
-from sparknorm.spark.platform import internals
 from sparknorm.spark.scoring import parquet_table
 from sparknorm.spark.scoring.parquet_table import write_parquet
 from tests.spark.support import is_classic, needs_classic, no_jobs, setting

@@ -16,8 +16,7 @@ from pyspark.sql import types as st
 from sparknorm import nn
 from sparknorm.errors import ConfigError, SchemaError
 from sparknorm.ml import ModuleTransformer
-from sparknorm.spark import ImageOptions, module_udf, read_images
-from sparknorm.spark.platform import internals
+from sparknorm.spark import ImageOptions, internals, module_udf, read_images
 from tests.spark.support import ROUTES, column, no_jobs, scaler, setting, table
 
 X = np.array([[1.0, 0, 3], [0, 0, 0], [4, 5, 6], [-7, 8, 0], [2, 2, 1]])

@@ -21,8 +21,7 @@ from sparknorm.files import AnyPath
 from sparknorm.frames.inputs import Inputs
 from sparknorm.ml import ModuleTransformer, NNClassifier
 from sparknorm.models.model import Model
-from sparknorm.spark import fit_statistics
-from sparknorm.spark.platform import internals
+from sparknorm.spark import fit_statistics, internals
 
 
 def run(folder: AnyPath, overwrite: bool, section: config.Spark) -> None:

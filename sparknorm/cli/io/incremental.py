@@ -14,7 +14,7 @@ from sparknorm.core.records import Record
 from sparknorm.errors import ConfigError
 from sparknorm.frames.scorer import chosen_engine
 from sparknorm.models.model import Model
-from sparknorm.spark.platform.internals import setting
+from sparknorm.spark.internals import setting
 from sparknorm.spark.storage.outputs import OutputFolder
 from sparknorm.spark.storage.partitions import Key, Partitioning, key_of
 

@@ -19,8 +19,8 @@ from sparknorm.cli.job import config
 from sparknorm.cli.job.sources import FileSource, check_columns
 from sparknorm.errors import DataError
 from sparknorm.spark.columns.sources import element_of, quoted
+from sparknorm.spark.internals import has_plain_local_files
 from sparknorm.spark.platform.hadoop_files import parquet_footers
-from sparknorm.spark.platform.internals import has_plain_local_files
 from sparknorm.spark.storage.paths import files_of
 
 # The type of each column of a file, by its name.

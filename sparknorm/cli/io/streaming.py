@@ -8,7 +8,7 @@ from pyspark.sql import functions as sf
 from sparknorm.cli.io.writing import CSV_OPTIONS, output_format
 from sparknorm.cli.job import config, terminal
 from sparknorm.errors import ConfigError
-from sparknorm.spark.platform.internals import escape_glob
+from sparknorm.spark.internals import escape_glob
 from sparknorm.spark.storage.folders import Folder
 from sparknorm.spark.storage.paths import InputFiles, anchored
 

@@ -27,7 +27,7 @@ def _message(error: BaseException) -> str:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     if type(error).__module__.partition(".")[0] not in ("pyspark", "py4j"):
         return f"{type(error).__name__}: {error} (--verbose shows where)"
-    from sparknorm.spark.platform.internals import full_text
+    from sparknorm.spark.internals import full_text
     from sparknorm.spark.platform.remote_errors import remote_cause
 
     if (ours := remote_cause(error)) is not None:

@@ -9,8 +9,8 @@ from pathlib import Path
 from pyspark.sql import SparkSession
 
 from sparknorm.cli.job import config, terminal
+from sparknorm.spark.internals import submitted_settings
 from sparknorm.spark.local import start_spark
-from sparknorm.spark.platform.internals import submitted_settings
 
 _SMALL_INPUT_BYTES = 1 << 20
 # A job of seconds ends before the JVM's optimizing compiler has repaid the time that it takes.

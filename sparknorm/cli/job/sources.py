@@ -15,7 +15,7 @@ from sparknorm.cli.job import config
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.spark.columns.images import IMAGE_ENDINGS
 from sparknorm.spark.columns.sources import quoted
-from sparknorm.spark.platform.internals import UNCHECKED_LOCAL_FILES, escape_glob
+from sparknorm.spark.internals import LITERAL_PATHS, UNCHECKED_LOCAL_FILES, escape_glob
 from sparknorm.spark.storage.folders import Folder
 from sparknorm.spark.storage.outputs import OutputFolder
 from sparknorm.spark.storage.partitions import NULL, UNPARTITIONED, Partitioning, key_of
@@ -101,7 +101,7 @@ class FileSource:
         """Some of the files, with the columns of their partition folders."""
         options = {"basePath": self.found.literal} if self.found.literal else {}
         reader = self._configured(self.spark.read, bool(self.recursive), options)
-        literally = "__globPaths__" in self.found.options
+        literally = LITERAL_PATHS.items() <= self.found.options.items()
         paths = list(urls) if literally else list(map(escape_glob, urls))
         return self._loaded(reader, schema, paths)
 

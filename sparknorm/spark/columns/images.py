@@ -8,8 +8,8 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sf
 
 from sparknorm.foreign.image_options import ImageOptions as ImageOptions
+from sparknorm.spark.internals import has_plain_local_files
 from sparknorm.spark.platform.hadoop_files import read_like
-from sparknorm.spark.platform.internals import has_plain_local_files
 from sparknorm.spark.storage.paths import (
     InputFiles,
     can_show_hidden,

@@ -24,10 +24,10 @@ from sparknorm.errors import ConfigError, SchemaError, ShapeError, SparknormWarn
 from sparknorm.frames.inputs import ANY_FLOATS, column_names, column_spec, joint_spec
 from sparknorm.frames.outputs import VECTOR
 from sparknorm.frames.reader import ColumnSpec
+from sparknorm.spark import internals
 from sparknorm.spark.columns.images import ImageOptions
 from sparknorm.spark.parquet.fetching import fetch
 from sparknorm.spark.parquet.scan import LocatedColumn, locate_column
-from sparknorm.spark.platform import internals
 
 _NARROW = (st.FloatType, st.ShortType, st.ByteType, st.BooleanType)
 _LARGEST_SAFE_BATCH = 256 << 20

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 
+from sparknorm.spark import internals
 from sparknorm.spark.parquet.fetching import runs_by_file
 from sparknorm.spark.parquet.files import StoredColumn, VettedFile
 from sparknorm.spark.parquet.scan import locate_all
-from sparknorm.spark.platform import internals
 
 _STRIDE = 1024
 FILTERED = "the rows are filtered"

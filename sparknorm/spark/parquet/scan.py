@@ -12,8 +12,8 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
+from sparknorm.spark import internals
 from sparknorm.spark.parquet.files import StoredColumn, UnsuitableFileError, VettedFile
-from sparknorm.spark.platform import internals
 
 # These bound what the driver reads to choose a route.
 MOST_FILES = 2000

@@ -11,8 +11,8 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import SparkSession
 from pyspark.sql import types as st
 
+from sparknorm.spark import internals
 from sparknorm.spark.parquet.scan import arrow_type
-from sparknorm.spark.platform import internals
 
 _CODECS = {
     "none": "none",

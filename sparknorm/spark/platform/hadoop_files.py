@@ -7,7 +7,7 @@ from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
 
-from sparknorm.spark.platform.internals import HadoopPath, classic_context, escape_glob
+from sparknorm.spark.internals import HadoopPath, classic_context, escape_glob
 
 _MOST_BYTES_READ_WHOLE = 256 << 20
 _FILES_A_TASK = 32

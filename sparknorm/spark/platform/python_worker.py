@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from sparknorm.spark.platform import internals
+from sparknorm.spark import internals
 
 # A worker keeps the job that it ran last, and earlier ones within both of these limits.
 CACHED_JOBS = 4

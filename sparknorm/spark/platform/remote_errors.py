@@ -8,7 +8,7 @@ from pyspark.sql import Column
 from pyspark.sql import functions as sf
 
 from sparknorm import errors
-from sparknorm.spark.platform.internals import END_OF_MESSAGE, full_text
+from sparknorm.spark.internals import END_OF_MESSAGE, full_text
 
 # The second form is the complaint of `shipping.ship`, from an executor that may lack our classes.
 _OUR_ERROR = re.compile(

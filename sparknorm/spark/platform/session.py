@@ -3,7 +3,7 @@
 from pyspark.sql import DataFrame
 
 from sparknorm.errors import ConfigError
-from sparknorm.spark.platform.internals import is_dataframe
+from sparknorm.spark.internals import is_dataframe
 
 
 def checked_dataframe(value: DataFrame, caller: str) -> DataFrame:

@@ -20,7 +20,7 @@ from pyspark.sql import SparkSession
 
 import sparknorm
 from sparknorm.core.module import Module
-from sparknorm.spark.platform import internals
+from sparknorm.spark import internals
 
 T = TypeVar("T")
 

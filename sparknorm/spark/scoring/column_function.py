@@ -23,11 +23,11 @@ from sparknorm.frames.reader import ColumnSpec
 from sparknorm.frames.scorer import Scorer, chosen_engine, column_per_tensor
 from sparknorm.frames.streaming import scored_tiles
 from sparknorm.frames.typed_readers import as_sent
+from sparknorm.spark import internals
 from sparknorm.spark.columns.for_pandas import packed_without_schema
 from sparknorm.spark.columns.images import ImageOptions
 from sparknorm.spark.columns.outputs import as_struct, with_size
 from sparknorm.spark.columns.sources import as_one_column
-from sparknorm.spark.platform import internals
 from sparknorm.spark.scoring import udfs
 
 # What `spark.udf.register` reads of a UDF.

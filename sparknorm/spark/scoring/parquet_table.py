@@ -16,12 +16,12 @@ from pyspark.sql import types as st
 from sparknorm.core import checks
 from sparknorm.core.signature import BYTES, FLOAT, INTEGER, TEXT
 from sparknorm.errors import DataError, SchemaError
+from sparknorm.spark import internals
 from sparknorm.spark.columns.sources import matching, quoted, vector_parts
 from sparknorm.spark.parquet.checksums import checksum_path
 from sparknorm.spark.parquet.files import StoredColumn
 from sparknorm.spark.parquet.scan import arrow_type, locate_columns
 from sparknorm.spark.parquet.write_options import FileFormat, file_format, types_within
-from sparknorm.spark.platform import internals
 from sparknorm.spark.platform.remote_errors import plain_errors
 from sparknorm.spark.platform.shipping import ship
 from sparknorm.spark.scoring.origins import ORIGINS, Origin

@@ -13,11 +13,11 @@ from sparknorm.core.signature import FLOAT
 from sparknorm.errors import ConfigError
 from sparknorm.frames.reader import ColumnSpec
 from sparknorm.frames.scorer import Scorer
+from sparknorm.spark import internals
 from sparknorm.spark.columns.sources import Source, warn_of_large_batches
 from sparknorm.spark.parquet.files import StoredColumn
 from sparknorm.spark.parquet.row_groups import FILTERED, locate_groups, read_groups
 from sparknorm.spark.parquet.scan import LocatedColumn
-from sparknorm.spark.platform import internals
 from sparknorm.spark.scoring import expressions
 from sparknorm.spark.scoring.map_in_arrow import survives_arrow, through_map_in_arrow
 from sparknorm.spark.scoring.udfs import through_udf

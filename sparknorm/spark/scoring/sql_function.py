@@ -22,7 +22,7 @@ from sparknorm.frames.scorer import chosen_engine
 from sparknorm.models.model import Model
 from sparknorm.models.prediction import predicted
 from sparknorm.models.tasks import Arrival, Classification, Task
-from sparknorm.spark.platform import internals
+from sparknorm.spark import internals
 from sparknorm.spark.scoring import udfs
 
 _TIME_ZONE = "spark.sql.session.timeZone"

@@ -19,7 +19,7 @@ from pyspark.sql import functions as sf
 
 from sparknorm import kernels
 from sparknorm.errors import ConfigError
-from sparknorm.spark.platform import internals
+from sparknorm.spark import internals
 from sparknorm.spark.platform.remote_errors import plain_errors
 from sparknorm.spark.platform.shipping import ship
 from sparknorm.spark.scoring.routes import Batches, Rows

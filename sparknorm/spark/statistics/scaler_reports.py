@@ -11,8 +11,8 @@ from pyspark.sql import functions as sf
 from sparknorm.errors import SchemaError
 from sparknorm.frames.drift import BIN_SCHEMA, DRIFT_SCHEMA, report_arrays
 from sparknorm.nn.norms.column_scaler import ColumnScaler
+from sparknorm.spark import internals
 from sparknorm.spark.columns import groups
-from sparknorm.spark.platform import internals
 from sparknorm.spark.platform.remote_errors import plain_errors
 from sparknorm.spark.scoring.routes import Batches
 from sparknorm.spark.statistics import summaries

@@ -13,8 +13,8 @@ from pyspark.sql import functions as sf
 
 from sparknorm.errors import ConfigError, DataError, FormatError
 from sparknorm.nn.norms.column_scaler import ColumnScaler, key_of
+from sparknorm.spark import internals
 from sparknorm.spark.columns.groups import key_schema, keyed_table
-from sparknorm.spark.platform import internals
 from sparknorm.spark.platform.remote_errors import plain_errors
 from sparknorm.spark.statistics import summaries
 from sparknorm.spark.statistics.aggregation import check_heap

@@ -10,7 +10,7 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 
 from sparknorm.files import is_remote
-from sparknorm.spark.platform.internals import HadoopPath, check_scheme, escape_glob, working_folder
+from sparknorm.spark.internals import HadoopPath, check_scheme, escape_glob, working_folder
 
 
 class Folder:

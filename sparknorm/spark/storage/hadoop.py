@@ -11,8 +11,8 @@ from pyspark.sql import SparkSession
 
 from sparknorm.errors import ConfigError
 from sparknorm.remote_paths import RemotePath, Status
-from sparknorm.spark.platform import internals
-from sparknorm.spark.platform.internals import HadoopPath
+from sparknorm.spark import internals
+from sparknorm.spark.internals import HadoopPath
 from sparknorm.spark.storage.folders import Folder
 from sparknorm.spark.storage.paths import files_of
 

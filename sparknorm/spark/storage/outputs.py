@@ -19,7 +19,7 @@ from pyspark.sql import functions as sf
 
 from sparknorm.errors import ConfigError, SparknormError, SparknormWarning
 from sparknorm.files import LocalFileSystem, lock_file
-from sparknorm.spark.platform.internals import HadoopPath, source_files
+from sparknorm.spark.internals import HadoopPath, source_files
 from sparknorm.spark.platform.remote_errors import error_named
 from sparknorm.spark.platform.shipping import ship
 from sparknorm.spark.storage.folders import Folder

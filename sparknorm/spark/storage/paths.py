@@ -9,13 +9,13 @@ from pyspark.errors import AnalysisException, IllegalArgumentException
 from pyspark.sql import DataFrame, SparkSession
 
 from sparknorm.errors import ConfigError
-from sparknorm.spark.platform.hadoop_files import unlisted_files
-from sparknorm.spark.platform.internals import (
+from sparknorm.spark.internals import (
     UNCHECKED_LOCAL_FILES,
     escape_glob,
     literal_read_options,
     spark_version,
 )
+from sparknorm.spark.platform.hadoop_files import unlisted_files
 
 _ROOT = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*:(?=/)(//[^/]*)?)?")
 _HIDDEN = r"\.|_(?!metadata|common_metadata|.*=)"

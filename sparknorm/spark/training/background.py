@@ -10,7 +10,7 @@ from typing import TypeVar
 from pyspark.sql import SparkSession
 
 from sparknorm.errors import SparknormWarning
-from sparknorm.spark.platform.internals import cancel_tagged, tagged_thread
+from sparknorm.spark.internals import cancel_tagged, tagged_thread
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import time
 from pyspark.sql import SparkSession
 
 from sparknorm.errors import ConfigError
-from sparknorm.spark.platform.internals import classic_context, setting
+from sparknorm.spark.internals import classic_context, setting
 from sparknorm.spark.training.addresses import LOOPBACK
 from sparknorm.spark.training.channel import PORTS_SETTING, Credentials
 from sparknorm.spark.training.meeting import Network

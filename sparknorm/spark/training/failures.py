@@ -3,7 +3,7 @@
 import re
 
 from sparknorm.errors import CommunicationError, SparknormError, TrainingError
-from sparknorm.spark.platform.internals import full_text
+from sparknorm.spark.internals import full_text
 from sparknorm.spark.platform.remote_errors import remote_cause
 
 _LOSS = re.compile(

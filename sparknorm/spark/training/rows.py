@@ -36,7 +36,7 @@ from sparknorm.spark.columns.inputs import source_for, types_of_first_row
 from sparknorm.spark.columns.sources import Source, element_of, find, quoted, scratch_name, type_of
 from sparknorm.spark.columns.sparse_vectors import kept_sparse, sized_if_wide
 from sparknorm.spark.columns.tables import table_source
-from sparknorm.spark.platform.internals import setting
+from sparknorm.spark.internals import setting
 from sparknorm.spark.platform.remote_errors import plain_errors
 from sparknorm.spark.scoring.transform import add_columns
 from sparknorm.spark.statistics.profiles import profiles_of

@@ -11,7 +11,7 @@ from typing import Any
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as sf
 
-from sparknorm.spark.platform.internals import setting, task_slots
+from sparknorm.spark.internals import setting, task_slots
 
 # Each of these, when it is set, breaks the rule that a range has a partition for each slot.
 _OVERRIDES = (

@@ -26,6 +26,7 @@ from pyspark.sql.types import StructType
 
 from sparknorm.errors import ConfigError
 
+LITERAL_PATHS = {"__globPaths__": "false"}
 _GLOB_CHARACTERS = "\\{}[]*?"
 
 
@@ -539,7 +540,7 @@ def literal_read_options(spark: SparkSession, path: str) -> dict[str, str]:
     JVM is out of reach. `Folder.exists` and `escape_glob` do the same work on any Spark.
     """
     place = HadoopPath.of(spark, path)
-    return {"__globPaths__": "false"} if place is not None and place.exists() else {}
+    return dict(LITERAL_PATHS) if place is not None and place.exists() else {}
 
 
 # Reader options for local files with a colon in their names. Hadoop's usual local file system
