@@ -141,3 +141,11 @@ def test_spark_gives_the_same_model_and_ranges(spark):
     assert fitted.model.fingerprint() == local.fingerprint()
     found = fitted.transform(df).toPandas()["quantiles"]
     np.testing.assert_array_equal(np.stack(found), np.stack(local.predict(frame)["quantiles"]))
+
+
+def test_a_later_day_does_not_fall_to_the_mean_where_each_day_has_its_own_level(rng):
+    day = np.repeat(np.arange(230), 20)
+    frame = pd.DataFrame({"day": np.datetime64("2023-01-01") + day, "x": rng.normal(size=len(day))})
+    frame["label"] = day / 2 + 10 * rng.normal(size=230)[day] + frame.x
+    found = sparknorm.fit(frame[day < 200]).predict(frame[day >= 200]).prediction
+    assert abs(found.mean() - 95) < 15

@@ -71,7 +71,7 @@ def _without_labels(encoder: nn.TableEncoder) -> nn.TableEncoder:
     """A copy for a new net. An encoder from an earlier fit may have counted another label."""
     copy, old = encoder.clone(), encoder.statistics
     if old is not None and not old.frozen:
-        copy.statistics = LabelStatistics(old.crosses, old.sums, old.of_classes)
+        copy.statistics = LabelStatistics(old.crosses, old.sums, old.of_classes, old.times)
     return copy
 
 
