@@ -92,6 +92,14 @@ def test_a_classifier_is_explained_in_log_odds(labels):
     np.testing.assert_allclose(totals(found), np.log(p / (1 - p)), atol=1e-4)
 
 
+@pytest.mark.parametrize("options", [{"criterion": "poisson"}, {"quantiles": [0.1, 0.9]}])
+def test_counts_and_quantiles_are_explained_in_the_units_of_the_label(options):
+    rows = loans().assign(visits=lambda frame: np.exp(frame.years).round())
+    model = sparknorm.fit(rows, label="visits", task="regression", max_epochs=2, **options)
+    found = model.explain(rows[:4])
+    np.testing.assert_allclose(totals(found), model.predict(rows[:4]).prediction, atol=1e-9)
+
+
 def test_a_released_model_is_explained():
     found = Model.load(RELEASED / "classifier").explain(loans(5))
     np.testing.assert_allclose(totals(found), np.stack(found.rawPrediction)[:, 1], atol=1e-9)
