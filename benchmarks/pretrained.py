@@ -1,9 +1,12 @@
 """Models from Hugging Face on Spark, against UDFs around their own libraries. It downloads."""
 
 import io
+import platform
 import re
 from collections.abc import Iterator
 from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -17,6 +20,7 @@ from pyspark.sql.types import ArrayType, FloatType
 import sparknorm
 from benchmarks import data
 from benchmarks.harness import OURS, Result, interleaved
+from sparknorm import nn
 from sparknorm.ml import ModuleTransformer
 
 MINILM, MINILM_AS_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
@@ -24,6 +28,9 @@ TEXTS, ROUNDS = 1024, 3
 FLOATS = ArrayType(FloatType())
 WITH_LIBRARY = "pandas UDF with sentence-transformers"
 WITH_PADDING = "predict_batch_udf with padded onnxruntime batches"
+WRAPPED = "sparknorm, wrapping the ONNX file"
+WITH_DYNAMIC_INT8 = f"{WITH_LIBRARY}, torch's dynamic int8"
+WITH_ONNX_INT8 = f"{WITH_LIBRARY}, its ONNX int8 back end"
 WITH_TORCH = "predict_batch_udf with torch"
 
 
@@ -53,24 +60,39 @@ def _table(spark, folder, rows, columns):
     return spark.read.parquet(data.write(folder, rows, columns)).coalesce(2)
 
 
-def _compared(work, frames, targets):
+def _compared(work, frames, targets, tolerance=1e-4):
     expected = data.first_rows(frames[OURS], "y")
     for name in targets:
-        assert_allclose(data.first_rows(frames[name], "y"), expected, rtol=0, atol=1e-4)
+        assert_allclose(data.first_rows(frames[name], "y"), expected, rtol=0, atol=tolerance)
     contestants = {name: partial(data.drain, frame.select("y")) for name, frame in frames.items()}
     return Result(work, interleaved(contestants, ROUNDS), targets)
 
 
 @cache
-def _sentence_transformer():
+def _sentence_transformer(kind):
+    import torch
     from sentence_transformers import SentenceTransformer
 
-    return SentenceTransformer(MINILM, device="cpu")
+    if kind == WITH_ONNX_INT8:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        loading = {"file_name": "onnx/model_quantized.onnx", "session_options": options}
+        return SentenceTransformer(MINILM_AS_ONNX, backend="onnx", model_kwargs=loading)
+    model = SentenceTransformer(MINILM, device="cpu")
+    if kind == WITH_DYNAMIC_INT8:
+        return torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
+    return model
 
 
-def _encode(batches: Iterator[pd.Series]) -> Iterator[pd.Series]:
-    for texts in batches:  # `encode` sorts by length, and pads batches of 32.
-        yield pd.Series(list(_sentence_transformer().encode(texts.tolist())))
+def _with_library(df, kind):
+    def encode(batches: Iterator[pd.Series]) -> Iterator[pd.Series]:
+        model = _sentence_transformer(kind)
+        for texts in batches:  # `encode` sorts by length, and pads batches of 32.
+            yield pd.Series(list(model.encode(texts.tolist(), normalize_embeddings=True)))
+
+    return df.withColumn("y", pandas_udf(encode, FLOATS)("text"))
 
 
 def _padded_onnxruntime():
@@ -96,17 +118,38 @@ def _padded_onnxruntime():
     return predict
 
 
+def _processor():
+    cpuinfo = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.+)", cpuinfo.read_text() if cpuinfo.exists() else "")
+    return found[1] if found else platform.machine()
+
+
 def embeddings(spark, scratch):
+    from sparknorm.kernels.jit.int8 import PRODUCT
+
     df = _table(spark, scratch / "sentences", TEXTS, sentences)
-    stage = ModuleTransformer(module=sparknorm.pretrained(MINILM), inputCol="text", outputCol="y")
-    padded = predict_batch_udf(_padded_onnxruntime, return_type=FLOATS, batch_size=32)
-    frames = {
-        OURS: stage.transform(df),
-        WITH_LIBRARY: df.withColumn("y", pandas_udf(_encode, FLOATS)("text")),
-        WITH_PADDING: df.withColumn("y", padded("text")),
+
+    def ours(module):
+        return ModuleTransformer(module=module, inputCol="text", outputCol="y").transform(df)
+
+    wrapped = sparknorm.pretrained(MINILM_AS_ONNX, file="onnx/model.onnx")
+    peers = {
+        WRAPPED: ours(nn.Sequential(wrapped, nn.ClampedNormalize())),
+        WITH_LIBRARY: _with_library(df, WITH_LIBRARY),
     }
+    padded = predict_batch_udf(_padded_onnxruntime, return_type=FLOATS, batch_size=32)
+    frames = {OURS: ours(sparknorm.pretrained(MINILM)), **peers}
+    frames[WITH_PADDING] = df.withColumn("y", padded("text"))
     work = f"MiniLM embeddings, {TEXTS:,} sentences"
-    yield _compared(work, frames, {WITH_LIBRARY: 1.5, WITH_PADDING: 2.5})
+    yield _compared(work, frames, {WRAPPED: 1, WITH_LIBRARY: 1.5, WITH_PADDING: 2.5})
+
+    quantized = [WITH_DYNAMIC_INT8, *([WITH_ONNX_INT8] if find_spec("optimum") else [])]
+    frames = {OURS: ours(sparknorm.pretrained(MINILM, precision="int8")), **peers}
+    frames |= {kind: _with_library(df, kind) for kind in quantized}
+    targets = {WRAPPED: 2.5 if "vpdpbusd" in PRODUCT else 1.5}
+    result = _compared(f"{work}, int8", frames, targets, tolerance=0.02)
+    result.notes.append(f"On {_processor()}, with {PRODUCT}.")
+    yield result
 
 
 def _torch_classifier(name, is_convolutional):

@@ -1,7 +1,7 @@
 """Running a net of tokens on texts."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +17,7 @@ from sparknorm.core.context import (
     unread_gradient,
 )
 from sparknorm.core.fields import Converted, child, config, content, transient
-from sparknorm.core.inference import Predictor
+from sparknorm.core.inference import plan_of
 from sparknorm.core.module import Module
 from sparknorm.core.signature import FLOAT, INTEGER, TEXT, Meaning, TensorType, object_array
 from sparknorm.core.tracing import trace
@@ -123,18 +123,17 @@ class Tokenized(Module):
         return y, to_the_texts
 
     def inference_instructions(self) -> Instructions:
-        kind = self.output_type(self.input_type)
-        if not self._packs:
-            return [lambda x: self._infer(x, kind, self._by_length)]
-        predict = Predictor(self.net)
-        return [lambda x: self._infer(x, kind, lambda tokens, _: predict(self._lists(tokens)))]
+        plan = plan_of(trace(self.net)) if self._packs else None
 
-    def _infer(
-        self, x: Value, kind: TensorType, run: Callable[[list[Array], TensorType], Array]
-    ) -> Array:
-        texts = self._texts(x)
-        windows = chunks(len(texts), _WINDOW)
-        return joined([run(self._tokenized(texts[w], w.start), kind) for w in windows], kind)
+        def infer(x: Value) -> Array:
+            texts = self._texts(x)
+            windows = (self._tokenized(texts[w], w.start) for w in chunks(len(texts), _WINDOW))
+            if plan is not None and texts:
+                return np.concatenate([plan(self._lists(tokens)) for tokens in windows])
+            kind = self.output_type(self.input_type)
+            return joined([self._by_length(tokens, kind) for tokens in windows], kind)
+
+        return [infer]
 
     def _by_length(self, tokens: list[Array], kind: TensorType) -> Array:
         places, results, lengths = [], [], np.array([row.shape[1] for row in tokens])

@@ -26,12 +26,12 @@ def is_compiled(x: Array) -> bool:
 
 
 def gelu(x: Array, *, overwrite: bool = False) -> Array:
-    """GELU of a contiguous matrix. In float32 it is within 3e-7 times max(|x|, 1)."""
+    """GELU of a matrix. In float32 it is within 3e-7 times max(|x|, 1)."""
     if not is_compiled(x):
         return kernels.active().gelu(x)
     from sparknorm.kernels.jit import transformer
 
-    y = x if overwrite else np.empty(x.shape, x.dtype)
+    y = x if overwrite and x.flags.c_contiguous else np.empty(x.shape, x.dtype)
     over_rows(len(x), 4 * x.nbytes, lambda rows: transformer.gelu(x[rows].ravel(), y[rows].ravel()))
     return y
 

@@ -122,7 +122,7 @@ def test_old_names_of_weights_and_a_bare_vocabulary_are_read(bert, pretrained, t
 )
 def test_another_architecture_is_not_taken_for_bert(setting, bert, pretrained, tmp_path):
     rewrite(shutil.copytree(bert, tmp_path / "other") / "config.json", **setting)
-    with pytest.raises(ConfigError, match="exporting a model"):
+    with pytest.raises(ConfigError, match="needs transformers"):
         pretrained(tmp_path / "other")
     with pytest.raises(ConfigError, match=f"int8.* {next(iter(setting))} = "):
         pretrained(tmp_path / "other", precision="int8")

@@ -202,7 +202,11 @@ class _Weights:
     def fill(self, layer: nn.Module, *names: str) -> None:
         """Set a layer's weight and bias to those of these layers, one after another."""
         for part in ("weight", "bias"):
-            setattr(layer, part, np.concatenate([self.take(f"{name}.{part}") for name in names]))
+            targets = np.split(getattr(layer, part), len(names))
+            for name, target in zip((f"{name}.{part}" for name in names), targets, strict=True):
+                if (values := self.take(name)).shape != target.shape:
+                    raise FormatError(f"{name} has shape {values.shape}, and not {target.shape}")
+                target[...] = values
 
     def embedding(self, kind: str) -> nn.Embedding:
         table = self.take(f"embeddings.{kind}_embeddings.weight")

@@ -128,6 +128,7 @@ def _word_pieces(repository: Repository, settings: Settings) -> Settings:
 
 def _from_transformers(repository: Repository) -> tuple[Settings, Settings]:
     """The definition of the tokenizer that transformers builds, and its settings."""
+    imported("transformers", "transformers", "building this model's tokenizer")
     with exporting.quiet_transformers() as transformers:
         theirs = transformers.AutoTokenizer.from_pretrained(
             repository.folder, trust_remote_code=False, local_files_only=True

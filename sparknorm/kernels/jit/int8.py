@@ -7,7 +7,7 @@ outputs as wide as a tile, in which each output has four weights after one anoth
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import config, types
 from numba.core import cgutils, codegen
 
@@ -37,8 +37,19 @@ _TARGETS = {
     "+dotprod": ("llvm.aarch64.neon.sdot.v4i32.v16i8", 4, 6, 4),
     "": ("plain", 4, 4, 2),
 }
-_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-PRODUCT, _LANES, _ROWS, _REGISTERS = next(v for k, v in _TARGETS.items() if k in _FEATURES)
+# LLVM may not list the dot product among the features of an ARM host, but knows these to have it.
+_WITH_DOT_PRODUCT = ("neoverse", "apple-m", "ampere1", "cortex-a76", "cortex-x")
+
+
+def _features() -> str:
+    """Those that Numba compiles for. Its variables replace the name and features of the host."""
+    name = config.CPU_NAME or binding.get_host_cpu_name()
+    listed = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    implied = name.startswith(_WITH_DOT_PRODUCT) and "-dotprod" not in listed
+    return str(listed + ",+dotprod" * implied)
+
+
+PRODUCT, _LANES, _ROWS, _REGISTERS = next(v for k, v in _TARGETS.items() if k in _features())
 _COLUMNS = _LANES * _REGISTERS
 # x86 multiplies unsigned bytes by signed ones. The sums begin at minus what this offset adds.
 _OFFSET = 128 if "x86" in PRODUCT else 0

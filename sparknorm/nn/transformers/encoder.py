@@ -75,13 +75,10 @@ class TransformerEncoder(Module):
     norm: LayerNorm = child(init=False)
 
     def __post_init__(self) -> None:
-        self._check_parts()
+        self.validate()
         self.norm = LayerNorm(self.tokens.dim, self.layers[0].eps)
 
     def validate(self) -> None:
-        self._check_parts()
-
-    def _check_parts(self) -> None:
         if not self.layers or not all(isinstance(block, EncoderBlock) for block in self.layers):
             raise ConfigError(f"{self.label}: its layers must be one EncoderBlock or more")
         if not all(isinstance(t, Embedding) and t.num_embeddings for t in self._tables):
