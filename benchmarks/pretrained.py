@@ -148,7 +148,7 @@ def embeddings(spark, scratch):
     frames |= {kind: _with_library(df, kind) for kind in quantized}
     targets = {WRAPPED: 2.5 if "vpdpbusd" in PRODUCT else 1.5}
     result = _compared(f"{work}, int8", frames, targets, tolerance=0.02)
-    result.notes.append(f"On {_processor()}, with {PRODUCT}.")
+    result.notes.append(f"{_processor()}, {PRODUCT}")
     yield result
 
 
