@@ -14,6 +14,7 @@ from benchmarks import (
     report,
     resnet,
     scaling,
+    serving,
     tables,
     training,
 )
@@ -24,6 +25,7 @@ ON_ARRAYS = {
     "inference": kernels.inference,
     "mlp-step": training.mlp_step,
     "categories": tables.categories,
+    "serving": serving.one_row,
 }
 ON_SPARK = {
     "statistics": pipelines.statistics,

@@ -17,12 +17,15 @@ from mlflow.types.schema import AnyType
 from mlflow.types.schema import Array as ArrayType
 
 from sparknorm.core.module import Module
+from sparknorm.core.signature import TABLE
 from sparknorm.frames.inputs import float_type_of
 from sparknorm.models.model import Model
 from sparknorm.models.stored import sized_regression
 from sparknorm.models.tasks import Classification, Regression
 
 _ORDER = ("predictedLabel", "prediction", "probability", "quantiles")
+# Up to so many rows of a table are scored sooner one by one.
+_FEW_ROWS = 8
 _TYPES = {pa.int64(): DataType.long, pa.bool_(): DataType.boolean, pa.string(): DataType.string}
 
 
@@ -47,7 +50,7 @@ class FramePyfunc:
             inputs = replace(inputs, handle_invalid="keep")
         self._model = replace(model, task=task, inputs=inputs)
         spec = inputs.spec(model.module, float_type_of(model.module), lambda name: False)
-        self._columns = list(dict.fromkeys(spec.names))
+        self._columns, self._takes_table = list(dict.fromkeys(spec.names)), spec.kind == TABLE
         empty = pa.table(dict.fromkeys(self._columns, pa.nulls(0)))
         scored = self._model.predict(empty)
         # An input that has the name of an output is still of no type, unless it was replaced.
@@ -76,14 +79,23 @@ class FramePyfunc:
             known = model.inputs.time_zones
             zones = dict.fromkeys(self._columns if known is None else known, zone)
             model = replace(model, inputs=replace(model.inputs, time_zones=zones))
-        scored = model.predict(model_input)
-        added = scored[self._outputs.column_names]
-        # MLflow's server writes lists as JSON, but not arrays.
-        added = added.map(lambda cell: cell.tolist() if hasattr(cell, "tolist") else cell)
+        names = self._outputs.column_names
+        if self._takes_table and zone is None and 0 < len(model_input) <= _FEW_ROWS:
+            added = _row_by_row(model, model_input, names)
+        else:
+            added = model.predict(model_input)[names]
+            # MLflow's server writes lists as JSON, but not arrays.
+            added = added.map(lambda cell: cell.tolist() if hasattr(cell, "tolist") else cell)
         has_gaps = added.isna().to_numpy().any()  # And NaN is no JSON.
         if has_gaps:
             added = added.astype(object).where(added.notna(), None)
         return pd.DataFrame(added)
+
+
+def _row_by_row(model: Model, frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    rows = (dict(zip(frame.columns, cells, strict=True)) for cells in frame.to_numpy(object))
+    scored = list(map(model.predict_one, rows))
+    return pd.DataFrame({name: [row[name] for row in scored] for name in names}, frame.index)
 
 
 def _zone_of_spark_udf() -> str | None:

@@ -1,10 +1,13 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
+import sparknorm
 from sparknorm import nn, optim
 from sparknorm.ml import NNClassificationModel
+from tests.models.support import loans
 from tests.spark.support import needs_classic
 from tests.tables.support import mixed, small_net
 
@@ -54,3 +57,18 @@ def test_the_model_takes_raw_columns_as_a_spark_udf(saved, frame, spark):
     )
     assert found.predictedLabel.tolist() == saved[1].predictedLabel.tolist()
     np.testing.assert_array_equal(np.stack(found.probability), np.stack(saved[1].probability))
+
+
+@pytest.mark.parametrize("label", ["repaid", "amount", "grade"])
+def test_a_few_rows_give_what_they_give_among_many(label):
+    from sparknorm.formats.mlflow_frames import FramePyfunc
+
+    rows = loans().assign(amount=np.arange(120) / 7, grade=[10, 20, 30] * 40, id=2**60)
+    options = {"features_cols": ["years", "town"], "handle_invalid": "skip", "max_epochs": 1}
+    served = FramePyfunc(sparknorm.fit(rows, label, **options))
+    rows = rows.set_index(rows.index * 2).astype({"town": "category"})
+    pd.testing.assert_frame_equal(
+        served.predict(rows[3:6]), served.predict(rows)[3:6], check_exact=True
+    )
+    rows["years"] = rows["years"].astype(str).mask(rows.index == 8, "many")
+    assert repr(served.predict(rows[3:6]).to_dict()) == repr(served.predict(rows)[3:6].to_dict())
