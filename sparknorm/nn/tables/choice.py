@@ -302,7 +302,11 @@ class _Column:
         are_known = len(tally.keys) <= MOST_NAMES and not tally.shift
         by_hash = self.profile["names"].by_hash
         names = tuple(by_hash[key] for key in tally.keys[kept].tolist()) if are_known else ()
-        return Categories(category_names=names, distinct=self._category_count(), **fields)
+        coding = Categories(category_names=names, distinct=self._category_count(), **fields)
+        texts = self.profile["texts"].values
+        if texts is not None and not tally.shift:
+            coding.keep_texts(texts)
+        return coding
 
     def _bag(self, reading: str, width: int | None = None) -> Bag:
         tally = self.profile["categories" if reading == "items" else reading]

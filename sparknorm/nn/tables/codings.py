@@ -6,6 +6,7 @@ or a value that is used as it is. Codes take no learned weights, so a fit comput
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from enum import Enum
 from typing import TYPE_CHECKING, NamedTuple
@@ -20,6 +21,8 @@ from sparknorm.errors import DataError, InvalidRowsError, SchemaError
 from sparknorm.hashing import mix
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from sparknorm.nn.tables.raw import Entries, Keys, Known, RawColumn
 
 # Up to so many categories are one-hot. The next layer's weights are then their embedding.
@@ -307,10 +310,31 @@ class _Keyed(Coding):
 class Categories(_Keyed):
     """One category a row. Null has the last slot if the fit saw any, and else counts as unseen.
 
-    `category_names` has the text of each key, if there are few.
+    `category_names` has the text of each key, if there are few. Where those are not all the texts
+    that have a slot or a key code of their own, `vocabulary` has them, up to a limit. It is
+    for an export to a runtime that cannot hash them, and holds four bytes of JSON in each number.
     """
 
     category_names: tuple[str, ...] = config(checks.sequence(checks.text))
+    vocabulary: Array | None = buffer(default=None)
+
+    def texts(self) -> list[str]:
+        """The texts of the categories, as far as they were kept."""
+        if self.vocabulary is None:
+            return list(self.category_names)
+        return list(json.loads(self.vocabulary.astype("<u4").tobytes()))
+
+    def keep_texts(self, texts: pa.Array) -> None:
+        """Remember those of these different texts that do not count as unseen."""
+        from sparknorm.nn.tables.spellings import spelled
+
+        if not self.distinct:
+            texts = texts.filter(self.slots(spelled(texts).keys) > 0)
+        kept = sorted(texts.to_pylist())
+        if kept != sorted(self.category_names):
+            listing = json.dumps(kept, ensure_ascii=False, separators=(",", ":")).encode()
+            words = np.frombuffer(listing + b" " * (-len(listing) % 4), "<u4")
+            self.vocabulary = words.astype(np.float64)
 
     def uses(self) -> Iterator[tuple[Use, int]]:
         slots = 1 + len(self.keys) + bool(self.nulls)

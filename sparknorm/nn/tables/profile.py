@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparknorm.arrays import Array
+from sparknorm.arrow_tables import TEXT
 from sparknorm.errors import SchemaError
 from sparknorm.nn.tables import dates, numerals, raw
 from sparknorm.nn.tables.codings import NOTATIONS, time_parts
@@ -38,6 +39,7 @@ from sparknorm.summaries.exact import ExactMoments
 MOST_BINNED_ELEMENTS = 256
 MOST_SCALED_ELEMENTS = 16_384
 MOST_NAMES = 256
+MOST_TEXTS, MOST_TEXT_BYTES = 1 << 16, 4 << 20
 # Large integers that lie within this range of each other are counted from an origin.
 MOST_OFFSET_RANGE = 2.0**40
 
@@ -88,10 +90,36 @@ class Names:
         return cls(dict(json.loads(packed)))
 
 
+@dataclass(frozen=True, eq=False)
+class Texts:
+    """All different texts, or None if there are too many to keep."""
+
+    values: pa.Array | None
+
+    @classmethod
+    def of(cls, values: pa.Array) -> Texts:
+        values = pc.unique(values)
+        size = pc.sum(pc.binary_length(values), min_count=0).as_py()
+        return cls(values if len(values) <= MOST_TEXTS and size <= MOST_TEXT_BYTES else None)
+
+    def merge(self, other: Texts) -> Texts:
+        if self.values is None or other.values is None:
+            return Texts(None)
+        return Texts.of(pa.concat_arrays([self.values, other.values]))
+
+    def pack(self) -> bytes:
+        return json.dumps(None if self.values is None else self.values.sort().to_pylist()).encode()
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> Texts:
+        values = json.loads(packed)
+        return cls(None if values is None else pa.array(values, TEXT))
+
+
 Profile: TypeAlias = dict[str, Any]
 Parts: TypeAlias = Iterator[tuple[str, Any]]
 
-_PART_TYPES: tuple[Any, ...] = (Count, Names, Tally, ExactMoments)
+_PART_TYPES: tuple[Any, ...] = (Count, Names, Tally, ExactMoments, Texts)
 
 
 def packed(part: Any) -> bytes:
@@ -160,6 +188,7 @@ def _categories(column: RawColumn, most_keys: int) -> Parts:
     yield "categories", Tally.of(items.single_categories().hashes, most_keys)
     if items is column:
         yield "names", Names(column.category_names(MOST_NAMES))
+        yield "texts", Texts.of(column.distinct[1])
     _, is_number, has_fraction = items.spelled
     yield "other than integers", _rows_with(items, ~is_number | has_fraction)
     if items.holds == raw.NUMBERS:
