@@ -35,6 +35,7 @@ def _plain(kind: type[nn.Module], trace: Trace, x: Operand) -> Operand:
 reads("Relu")(partial(_plain, nn.ReLU))
 reads("Sigmoid")(partial(_plain, nn.Sigmoid))
 reads("Log")(partial(_plain, nn.Log))
+reads("Exp")(partial(_plain, nn.Exp))
 reads("Tanh")(partial(_plain, nn.Tanh))
 reads("HardSwish")(partial(_plain, nn.HardSwish))
 reads("GlobalAveragePool")(partial(_plain, nn.GlobalAvgPool))

@@ -165,6 +165,40 @@ def _linear(out: Builder, layer: nn.Linear, x: Wire) -> str:
     return reduce(partial(out.node, "Add"), _bias(out, layer.bias), y)
 
 
+def _columns(out: Builder, x: Wire, start: int, count: int) -> str:
+    return _cut(out, x.name, [1], np.array([start]), np.array([count]))
+
+
+@writes(nn.EnsembleLinear)
+def _ensemble_linear(out: Builder, layer: nn.EnsembleLinear, x: Wire) -> str:
+    """A product for each member, of its own features and the shared ones."""
+    shared = [_columns(out, x, sum(layer.own), layer.shared)] if layer.shared else []
+    members = []
+    for member, count in enumerate(layer.own):
+        start = sum(layer.own[:member])
+        outputs = slice(member * layer.out_features, (member + 1) * layer.out_features)
+        parts = [_columns(out, x, start, count), *shared] if count else shared
+        weight = layer.weight[start : start + count]
+        if layer.shared_weight is not None:
+            weight = np.vstack([weight, layer.shared_weight[:, outputs]])
+        if not parts:  # A member that reads nothing gives its bias.
+            parts, weight = [_columns(out, x, 0, 1)], np.zeros((1, layer.out_features))
+        read = out.node("Concat", *parts, axis=1) if len(parts) > 1 else parts[0]
+        bias = _bias(out, None if layer.bias is None else layer.bias[outputs])
+        members.append(out.node("Gemm", read, out.constant("weight", weight), *bias))
+    return out.node("Concat", *members, axis=1)
+
+
+@writes(nn.EnsembleMean)
+def _ensemble_mean(out: Builder, layer: nn.EnsembleMean, x: Wire) -> str:
+    count = layer.outputs(x.shape)
+    terms = [
+        _times(out, _columns(out, x, member * count, count), weight)
+        for member, weight in enumerate(layer.weights)
+    ]
+    return reduce(partial(out.node, "Add"), terms)
+
+
 @writes(nn.BatchNorm)
 def _batch_norm(out: Builder, layer: nn.BatchNorm, x: Wire) -> str:
     y, axis, mean = x.name, layer.channel_axis % x.rank, layer.running_mean

@@ -18,7 +18,7 @@ from sparknorm.formats.onnx.rules import OPERATORS
 from tests.formats.onnx.models import listed, written
 
 JOINS = ("Add", "Sub", "Mul", "Div", "Sum", "Max", "Concat")
-PUBLISHED_COUNT = 198  # in docs/onnx.md
+PUBLISHED_COUNT = 200  # in docs/onnx.md
 
 
 def as_array(value):

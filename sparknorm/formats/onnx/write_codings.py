@@ -1,0 +1,238 @@
+"""From an input for each raw column to the codes that its coding gives.
+
+Label statistics are found by a hash of the codes, so these must have the bits of the coding's own.
+The formulas therefore work in double, in the coding's order.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike
+
+from sparknorm.arrays import Array
+from sparknorm.arrow_tables import TEXT
+from sparknorm.errors import InvalidRowsError
+from sparknorm.formats.onnx.builder import Builder
+from sparknorm.formats.onnx.terms import Term, side_by_side
+from sparknorm.nn.tables import codings
+from sparknorm.nn.tables.codings import Bag, Binned, Categories, Coding, Scaled
+from sparknorm.nn.tables.profile import MOST_NAMES
+from sparknorm.nn.tables.raw import RawColumn
+from sparknorm.nn.tables.texts import NULL_SPELLINGS, matches
+
+# The key code of a category that the fit did not see. No hash is so large.
+UNSEEN_KEY = 1 << codings._KEY_BITS
+
+_NULL_INTEGER = np.iinfo(np.int64).min
+_SECONDS_A_DAY = 86_400
+# The calendar repeats after 400 years. One such era began so many days before 1970, on 1 March.
+_DAYS_OF_AN_ERA, _DAYS_BEFORE_1970 = 146_097, 719_468
+_MOST_ZEROS = 8
+_OTHER_BOOLEANS = ("True", "TRUE", "False", "FALSE")
+
+
+class Lookup(NamedTuple):
+    """The values that an input of categories may hold, and a row of codes for each."""
+
+    values: Array
+    codes: Array
+
+
+def refusal(coding: Coding) -> str | None:
+    """Why ONNX cannot express this column and what to do, or None if it can."""
+    if isinstance(coding, Bag):
+        remedy = 'the treatment "category" if its texts repeat, or ' * (
+            coding.reading in ("words", "characters")
+        )
+        return f'is read as {coding.account()}; fit with {remedy}the treatment "drop"'
+    if isinstance(coding, Categories):
+        if coding.shift:
+            return "has its categories hashed into buckets; raise max_categories, or drop it"
+        if not _is_complete(coding):
+            return (
+                "has categories whose texts the model does not hold; fit it again, with at most "
+                "65,536 different values and 4 MiB of them"
+            )
+        return None
+    if not isinstance(coding, Binned | Scaled):
+        return "is read by a module; compute its output beforehand, and fit on that array"
+    if coding.origin and abs(int(coding.origin)) > 2**63:
+        return 'has integers beyond 64 bits; scale them down, or fit with the treatment "drop"'
+    return None
+
+
+def _is_complete(coding: Categories) -> bool:
+    """Whether the stored texts give every slot, and every key that has statistics."""
+    texts = coding.texts()
+    slots = set(_codes(coding, pa.array(texts, TEXT))[:, 0].tolist())
+    has_all_keys = len(texts) + bool(coding.nulls) >= coding.distinct
+    return has_all_keys and slots >= set(range(1, len(coding.keys) + 1))
+
+
+def written_codes(out: Builder, coding: Coding) -> Term:
+    """Declare the column's input, and give its (rows, codes) in double."""
+    if isinstance(coding, Categories):
+        return _categories(out, coding)
+    if isinstance(coding, Binned):
+        return _binned(out, coding)
+    assert isinstance(coding, Scaled)
+    return _scaled(out, coding)
+
+
+def _input(out: Builder, coding: Coding, dtype: DTypeLike, *row_shape: int) -> Term:
+    out.declare_input(coding.column, dtype, (0, *row_shape))
+    return Term(out, coding.column, dtype)
+
+
+def _numbers(out: Builder, coding: Binned | Scaled) -> Term:
+    if not coding.origin:
+        return _input(out, coding, np.float64).rows_of(1)
+    whole = _input(out, coding, np.int64).rows_of(1)
+    origin = min(int(coding.origin), 2**63 - 1)
+    # The exact difference may overflow, but only where the rounded one is as good.
+    exact = (whole - origin - (int(coding.origin) - origin)).cast(np.float64)
+    rounded = whole.cast(np.float64) - float(coding.origin)
+    offsets = exact.replaced(rounded.node("Abs").test("Greater", 2.0**62), rounded)
+    return offsets.replaced(whole.test("Equal", _NULL_INTEGER), np.nan)
+
+
+def _time_parts(seconds: Term) -> Term:
+    """`codings.time_parts`. Years begin in March here, so that a leap day is the last of one."""
+    is_null = seconds.test("IsNaN")
+    days = (seconds.replaced(is_null, 0) / _SECONDS_A_DAY).node("Floor").cast(np.int64)
+    of_era = (days + _DAYS_BEFORE_1970) % _DAYS_OF_AN_ERA
+    year = (of_era - of_era / 1460 + of_era / 36_524 - of_era / 146_096) / 365
+    since_march = of_era - (year * 365 + year / 4 - year / 100)
+    of_month = since_march - ((since_march * 5 + 2) / 153 * 153 + 2) / 5
+    years = np.arange(400)
+    is_leap = (years % 4 == 0) & ((years % 100 != 0) | (years == 0))
+    year_length = year.among(365 + is_leap.astype(np.int64))
+    of_year = (since_march - 306) % year_length
+    within = [part.cast(np.float64) for part in (of_year, of_month, (days + 3) % 7)]
+    time = seconds - (days * _SECONDS_A_DAY).cast(np.float64)
+    return side_by_side(seconds, *within, time).replaced(is_null, np.nan)
+
+
+def _binned(out: Builder, coding: Binned) -> Term:
+    if coding.reading == "array":
+        values = _input(out, coding, np.float64, len(coding.medians))
+    else:
+        values = _numbers(out, coding)
+        values = _time_parts(values) if coding.reading == "time" else values
+    is_null = values.test("IsNaN")
+    by_part = np.split(coding.edges, np.cumsum(coding.edge_counts)[:-1])
+    varied = [part for part, edges in enumerate(by_part) if len(edges) > 1]
+    positions, scores, flags, keys = [], [], [], []
+    if varied:
+        edges = [by_part[part] for part in varied]
+        filled = values.replaced(is_null, coding.medians).columns(varied)
+        within = filled.clipped([each[0] for each in edges], [each[-1] for each in edges])
+        positions = [_positions(within, edges)]
+        if coding.scales is not None:
+            far = ((within - coding.medians[varied]) / coding.scales[varied]).clipped(-1e9, 1e9)
+            softened = far / codings._SOFT_DEVIATIONS
+            scores = [far / (softened * softened + 1).node("Sqrt")]
+    if coding.flagged:
+        flags = [is_null.columns(coding.flagged).cast(np.float64)]
+    if coding.distinct:
+        whole = values.replaced(is_null, np.inf).columns([0]).clipped(-(2.0**62), 2.0**62)
+        keys = [(mixed(whole.cast(np.int64)) >> 64 - codings._KEY_BITS).cast(np.float64)]
+    return side_by_side(*positions, *flags, *scores, *keys)
+
+
+def _positions(values: Term, edges: list[Array]) -> Term:
+    """Column i of the `values` lies within `edges[i]`. Its bin counts the inner edges below it."""
+    most = max(map(len, edges))
+    inner = np.full((len(edges), most), np.inf)
+    for row, own in zip(inner, edges, strict=True):
+        row[: len(own) - 2] = own[1:-1]
+    below = values.along("Unsqueeze", [2]).test("GreaterOrEqual", inner).cast(np.float32)
+    bins = below.along("ReduceSum", [2], keepdims=0)
+    places = bins.cast(np.int64) + np.cumsum([0, *map(len, edges[:-1])])
+    flat = np.concatenate(edges)
+    share = (values - places.among(flat)) / places.among(np.diff(flat))
+    return bins.cast(np.float64) + share
+
+
+def _scaled(out: Builder, coding: Scaled) -> Term:
+    width = len(coding.mean)
+    values = _input(out, coding, np.float64, width) if coding.is_array else _numbers(out, coding)
+    is_null, varies = values.test("IsNaN"), coding.deviation > 0
+    scores = ((values - coding.mean) / np.where(varies, coding.deviation, 1)).replaced(is_null, 0)
+    scores = scores.clipped(-codings._MOST_DEVIATIONS, codings._MOST_DEVIATIONS) * varies
+    if not coding.nulls:
+        return scores
+    return side_by_side(scores, is_null.cast(np.float64).along("ReduceMin", [1]))
+
+
+def mixed(keys: Term) -> Term:
+    """`hashing.mix`, on the same bits as int64."""
+    keys = (keys ^ keys >> 30) * (0xBF58476D1CE4E5B9 - 2**64)
+    keys = (keys ^ keys >> 27) * (0x94D049BB133111EB - 2**64)
+    return keys ^ keys >> 31
+
+
+def _categories(out: Builder, coding: Categories) -> Term:
+    values, codes = _lookup(coding)
+    given = _input(out, coding, values.dtype)
+    if values.dtype == object:
+        given = _trimmed(given)
+    unseen = [0, UNSEEN_KEY][: codes.shape[1]]
+    table = np.vstack([codes, unseen]).astype(np.float32)
+    return given.place_among(values).among(table).cast(np.float64)
+
+
+def _trimmed(texts: Term) -> Term:
+    """Without outer spaces. A further row keeps the axis of pieces, should all texts be empty."""
+    texts.out.require_opset(20)
+    longer = texts.node("Concat", ["x"], axis=0)
+    pieces = longer.node("StringSplit", maxsplit=0)
+    return pieces.columns(0).rows(0, -1)
+
+
+def _lookup(coding: Categories) -> Lookup:
+    """ONNX cannot hash a text, so the coding codes here and now each value that it knows."""
+    texts = pa.array(coding.texts(), TEXT)
+    with suppress(InvalidRowsError, pa.ArrowInvalid):  # Only text tells such categories apart.
+        if (found := _typed_lookup(coding, texts)) is not None:
+            return found
+    others = [*_respelled_numbers(texts), "", *_OTHER_BOOLEANS, *NULL_SPELLINGS]
+    values = dict.fromkeys([*texts.to_pylist(), *others])
+    return Lookup(np.array(list(values), object), _codes(coding, pa.array(list(values), TEXT)))
+
+
+def _respelled_numbers(texts: pa.Array) -> Iterator[str]:
+    """The numbers among the texts with fewer zeros, and if they are few also with more."""
+    numerals = texts.filter(matches(texts, r"^\d+(\.\d+)?$")).to_pylist()
+    zeros = range(_MOST_ZEROS + 1 if len(numerals) <= MOST_NAMES else 1)
+    for numeral in numerals:
+        whole, _, fraction = numeral.partition(".")
+        whole, fraction = whole.lstrip("0") or "0", fraction.rstrip("0")
+        for before, after in product(zeros, zeros):
+            yield f"{'0' * before}{whole}.{fraction}{'0' * after}".removesuffix(".")
+
+
+def _typed_lookup(coding: Categories, texts: pa.Array) -> Lookup | None:
+    """By doubles, where the fit saw times or numbers."""
+    if coding.source == "times" and coding.rules > 1:
+        seconds = np.append(RawColumn(coding.column, texts).times(), np.nan)
+        return Lookup(seconds, _codes(coding, pa.array([*texts.to_pylist(), None], TEXT)))
+    if coding.rules > 1 and (coding.source == "text" or matches(texts, r"^0\d|^\+").any()):
+        return None
+    numbers = texts.cast(pa.float64()).to_numpy()
+    if not len(numbers) or not (np.abs(numbers) < 2.0**53).all():
+        return None
+    # A fraction is the same category in the digits of a float32 and in those of a double.
+    narrow = numbers[numbers != np.floor(numbers)].astype(np.float32)
+    values = np.unique(
+        np.concatenate([numbers, narrow, narrow.astype(str).astype(float), [np.nan]])
+    )
+    return Lookup(values, _codes(coding, pa.array(values)))
+
+
+def _codes(coding: Categories, values: pa.Array) -> Array:
+    return coding.code(RawColumn(coding.column, values)).codes
