@@ -2,6 +2,7 @@
 
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ import safetensors.numpy
 from PIL import Image
 
 import sparknorm
-from sparknorm import nn
-from sparknorm.errors import FormatError, SparknormWarning
+from sparknorm import nn, optim
+from sparknorm.errors import ConfigError, FormatError, SparknormWarning
 from sparknorm.foreign.features import gives_features
 from tests.formats.tiny_models import image_folder, rewrite, text_folder, vectors
 
@@ -59,6 +60,18 @@ def test_what_is_not_supported_is_named(damage, message, tmp_path):
     damage(folder := text_folder(tmp_path))
     with pytest.raises(FormatError, match=message):
         sparknorm.pretrained(folder)
+
+
+def test_a_wrapped_text_model_of_0_2_predicts_as_it_did_and_never_learns():
+    net = sparknorm.load(Path(__file__).parents[1] / "data" / "wrapped_text.safetensors")
+    assert net.fingerprint().startswith("9c65fbd1db7fda12")
+    wanted = [np.tanh(vectors(text).mean(0)[:3] / 2) for text in TEXTS]
+    np.testing.assert_allclose(net.predict(TEXTS), wanted, atol=1e-6)
+    options = {"criterion": nn.MSE(), "optimizer": optim.SGD(0.1)}
+    with pytest.raises(ConfigError, match="nothing to train"):
+        optim.fit(net, TEXTS, wanted, **options)
+    with pytest.raises(ConfigError, match="was unfrozen"):
+        optim.fit(net.unfreeze().clone(), TEXTS, wanted, **options)
 
 
 def photographs():
