@@ -20,6 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 QUICK_PAGES = ("architecture", "bigdl", "caffe", "extending", "pipelines", "same-bits", "training")
 # These give Spark relative paths, which the shared session would look for in its own folder.
 OWN_PROCESS = ("scaling",)
+COMMANDS_AFTER_PYTHON = ("shipping",)
 # What the examples take the reader to have.
 FILES = {
     "deploy.prototxt": "caffe/fmnist_bn_deploy.prototxt",
@@ -74,16 +75,22 @@ def test_python_examples_run(page, spark, readers_folder):
     mlflow = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_DFS_TMP": str(readers_folder / "dfs")}
     with mock.patch.dict(os.environ, mlflow):
         runpy.run_path("examples.py", VARIABLES, "__main__")
+    if page.stem in COMMANDS_AFTER_PYTHON:
+        run_commands(page, readers_folder)
+
+
+def run_commands(page, folder):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    commands = [shlex.split(line) for line in lines if line.startswith("sparknorm ")]
+    assert commands
+    for command in commands:
+        call(*command, *["--once"] * ("--stream" in command), cwd=folder)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/cli.md"])
 def test_commands_run(page, readers_folder):
-    lines = "".join(blocks(ROOT / page, "sh")).replace("\\\n", "").splitlines()
-    commands = [shlex.split(line) for line in lines if line.startswith("sparknorm ")]
-    assert commands
-    for command in commands:
-        call(*command, *["--once"] * ("--stream" in command), cwd=readers_folder)
+    run_commands(ROOT / page, readers_folder)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
