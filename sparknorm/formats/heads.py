@@ -46,6 +46,9 @@ def _cut(net: nn.Module) -> nn.Module | None:
         return None if inner is None else net
     if isinstance(net, nn.Sequential):
         layers = list(net)
+        # The head of a default ensemble is its members' last layer, their mean and a Scale.
+        if list(map(type, layers[-3:])) == [nn.EnsembleLinear, nn.EnsembleMean, nn.Scale]:
+            return nn.Sequential(*layers[:-3])
         while layers and _follows_a_head(layers[-1]):
             layers.pop()
         if layers and not isinstance(last := layers.pop(), nn.Linear):

@@ -199,3 +199,8 @@ def test_predict_reads_an_index_and_replaces_no_column():
     assert found.tolist() == model.predict(frame).prediction.tolist()
     with pytest.raises(SchemaError, match="'prediction' already exists"):
         model.predict(frame.assign(Prediction=1))
+
+
+def test_a_default_classifier_has_a_head_to_cut():
+    model = sparknorm.fit(loans(), "repaid", max_epochs=1)
+    assert sparknorm.without_head(model.module).predict(loans()[:2]).shape == (2, 384)
