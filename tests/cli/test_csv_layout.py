@@ -1,6 +1,6 @@
 import pytest
 
-from sparknorm.cli.csv.layout import Layout
+from sparknorm.cli.csv.layout import CsvLayout
 from sparknorm.cli.job import config
 from sparknorm.errors import DataError
 
@@ -8,7 +8,7 @@ NAMES = ["id", "a b", "c.d"]
 
 
 def layout(text, **keys):
-    return Layout.of(text.split("\n"), config.Input(**keys))
+    return CsvLayout.of(text.split("\n"), config.Input(**keys))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 
 import sparknorm
 from sparknorm import nn
-from sparknorm.cli.csv.reading import Roles
+from sparknorm.cli.csv.reading import CsvTyping
 from sparknorm.cli.io.reading import read_table
 from sparknorm.cli.job import config
 from sparknorm.cli.job.failures import cause_of
@@ -146,8 +146,8 @@ def test_the_place_of_an_odd_row_does_not_matter(spark, put, place):
     lines = ["1;2;3;4;0;1"] * 1500
     lines.insert(place, "?;007;2,5;9007199254740993;1;NA")
     path = put("t.csv", "\n".join(["odd;code;comma;id;label;gap", *lines]))
-    source, roles = config.Input(columns=["*"]), Roles("label", features=None)
-    df = read_table(spark, source, str(path), roles=roles, to_learn_from=True).df
+    source, csv_typing = config.Input(columns=["*"]), CsvTyping("label", features=None)
+    df = read_table(spark, source, str(path), csv_typing=csv_typing, to_learn_from=True).df
     assert set(map(repr, map(tuple, df.collect()))) == {
         "('1', '2', 3.0, '4', 0, 1.0)",
         "('?', '007', 2.5, '9007199254740993', 1, None)",
@@ -156,8 +156,8 @@ def test_the_place_of_an_odd_row_does_not_matter(spark, put, place):
 
 def test_a_table_model_gets_its_categories_and_digits_as_written(spark, put):
     def read(text):
-        source, roles = config.Input(columns=["*"]), Roles("label", ["land"], "numeral")
-        table = read_table(spark, source, str(put("t.csv", text)), roles=roles)
+        source, csv_typing = config.Input(columns=["*"]), CsvTyping("label", ["land"], "numeral")
+        table = read_table(spark, source, str(put("t.csv", text)), csv_typing=csv_typing)
         return list(map(tuple, table.df.collect()))
 
     assert read("land,x,label\nNA,1.10,NA\nDE,-,EU\n") == [("NA", "1.10", "NA"), ("DE", None, "EU")]

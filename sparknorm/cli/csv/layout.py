@@ -18,7 +18,7 @@ csv.field_size_limit(2**31 - 1)
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     separator: str
     quote: str  # empty if cells are never quoted
     titles: int  # the number of rows above the header
@@ -27,7 +27,7 @@ class Layout:
     rows: list[list[str]]
 
     @classmethod
-    def of(cls, lines: Sequence[str], source: config.Input) -> "Layout":
+    def of(cls, lines: Sequence[str], source: config.Input) -> "CsvLayout":
         """The layout that the job states. Where it is silent, the lines decide."""
         if source.encoding is None and any("\0" in line for line in lines):
             raise DataError("it holds NUL bytes; give --encoding: UTF-16, or UTF-8 to keep them")

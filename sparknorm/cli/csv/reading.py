@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
-from sparknorm.cli.csv.layout import Layout, named, split, trimmed
+from sparknorm.cli.csv.layout import CsvLayout, named, split, trimmed
 from sparknorm.cli.csv.numbers import NUMBER, Notation, are_numbers
 from sparknorm.cli.csv.rows import Kind, Parser
 from sparknorm.cli.job import config
@@ -31,7 +31,7 @@ _WHOLE_LINES = {"sep": "\x01", "quote": "\x02"}
 _SQL_TYPES = {"number": "double", "whole": "bigint", "flag": "boolean"}
 
 
-class Roles(NamedTuple):
+class CsvTyping(NamedTuple):
     """How to read the columns. The `texts` stay text, and the other features are `features`.
 
     Where that is None, their cells decide, as they do for the `label`, and unless some are named
@@ -45,7 +45,7 @@ class Roles(NamedTuple):
 
 def read_csv(
     files: FileSource,
-    roles: Roles,
+    csv_typing: CsvTyping,
     *,
     numbers: Sequence[str],
     flags: Sequence[str],
@@ -63,7 +63,7 @@ def read_csv(
             f"{min(shared)!r}; give --recursive to take that of the files"
         )
     wanted, index = source.columns or (), []
-    if not wanted and roles.features is None:
+    if not wanted and csv_typing.features is None:
         # pandas writes its index under an empty name.
         has_index = layout.header and not layout.header[0] and not source.names
         wanted, index = ("*",), layout.names[:1] if has_index else []
@@ -71,9 +71,9 @@ def read_csv(
         layout = _with_all_columns(layout, lines)
     names = [*layout.names, *partitions]
     try:
-        labels = chosen_label(roles.label, names) if roles.label else []
+        labels = chosen_label(csv_typing.label, names) if csv_typing.label else []
         features = chosen(wanted, names, [*labels, *numbers, *flags, *index])
-        asked: dict[str, Kind | None] = dict.fromkeys(features, roles.features)
+        asked: dict[str, Kind | None] = dict.fromkeys(features, csv_typing.features)
         asked |= dict.fromkeys(labels)
         asked |= dict.fromkeys(chosen(numbers, names) if numbers else (), "number")
         asked |= dict.fromkeys(chosen(flags, names) if flags else (), "flag")
@@ -82,7 +82,7 @@ def read_csv(
             f"{str(error).rstrip('.')} (the file was split at {layout.separator!r}; to read it "
             "otherwise give --separator, --skip-lines, --header, --no-header or --names)"
         ) from None
-    texts = {name.lower() for name in roles.texts}
+    texts = {name.lower() for name in csv_typing.texts}
     asked |= {n: "label" if n in labels else "text" for n in asked if n.lower() in texts}
     if source.header is None and _header_may_be_data(layout, set(features) - set(wanted)):
         raise DataError(
@@ -113,7 +113,7 @@ def read_csv(
     return df.toDF(*names), features, None
 
 
-def _header_may_be_data(layout: Layout, matched: set[str]) -> bool:
+def _header_may_be_data(layout: CsvLayout, matched: set[str]) -> bool:
     """Whether patterns `matched` only a few numbers, such as 1,2,3, above whole numbers."""
     if not (layout.header and 0 < len(matched) < _LONG_COUNT):
         return False
@@ -173,19 +173,19 @@ def _read(files: FileSource, names: list[str], stream: bool = False, **options: 
     return files.stream(schema, **options) if stream else files.batch(schema, **options)
 
 
-def _sample(lines: DataFrame, source: config.Input, path: str) -> tuple[Layout, bool]:
+def _sample(lines: DataFrame, source: config.Input, path: str) -> tuple[CsvLayout, bool]:
     """The layout of one file, and whether the whole table is small."""
     limit = _SAMPLE_LINES + (source.skip_lines or 0)
     rows = lines.select(sf.input_file_name(), sf.coalesce(lines[0], sf.lit("")))
     first = rows.limit(limit).collect()
     try:
-        layout = Layout.of([line for file, line in first if file == first[0][0]], source)
+        layout = CsvLayout.of([line for file, line in first if file == first[0][0]], source)
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
     return layout, len(first) < limit and sum(len(line) for _, line in first) < _SMALL_CHARACTERS
 
 
-def _with_all_columns(layout: Layout, lines: DataFrame) -> Layout:
+def _with_all_columns(layout: CsvLayout, lines: DataFrame) -> CsvLayout:
     """The layout with the columns that any file's header has."""
     rows = lines.select(
         sf.input_file_name().alias("file"),
@@ -205,7 +205,7 @@ def _with_all_columns(layout: Layout, lines: DataFrame) -> Layout:
 
 
 def _cells(
-    files: FileSource, layout: Layout, partitions: Sequence[str], stream: bool = False
+    files: FileSource, layout: CsvLayout, partitions: Sequence[str], stream: bool = False
 ) -> DataFrame:
     """What a `Parser` reads. Partitions are text too, so day=01 keeps its zero."""
     # Two spare cells show up rows that are too long, and make Spark keep the `raw` text of others.

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparknorm.cli.csv.layout import Layout, named, split, trimmed
+from sparknorm.cli.csv.layout import CsvLayout, named, split, trimmed
 from sparknorm.cli.csv.numbers import NUMBER, Notation
 from sparknorm.cli.job.sources import check_columns
 from sparknorm.errors import DataError
@@ -33,7 +33,7 @@ class Parser:
     The columns of partition folders come last. A column without a kind is left as it is.
     """
 
-    layout: Layout
+    layout: CsvLayout
     notation: Notation
     partitions: Sequence[str] = ()
     kinds: Mapping[str, Kind] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as st
 
-from sparknorm.cli.csv.reading import Roles, read_csv
+from sparknorm.cli.csv.reading import CsvTyping, read_csv
 from sparknorm.cli.io.parquet import read_parquet
 from sparknorm.cli.job import config
 from sparknorm.cli.job.choosing import chosen
@@ -17,7 +17,7 @@ from sparknorm.spark.columns.images import empty_images, folder_label, image_row
 from sparknorm.spark.columns.sources import element_of, is_number, quoted
 from sparknorm.spark.storage.partitions import UNPARTITIONED, Partitioning
 
-_ALL_NUMBERS = Roles()
+_ALL_NUMBERS = CsvTyping()
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def read_table(
     source: config.Input,
     path: str,
     *,
-    roles: Roles = _ALL_NUMBERS,
+    csv_typing: CsvTyping = _ALL_NUMBERS,
     numbers: Sequence[str] = (),
     flags: Sequence[str] = (),
     stream: bool = False,
@@ -45,12 +45,16 @@ def read_table(
     """In a CSV file the features, `numbers` and `flags` are parsed, and the rest stays text."""
     files = replace(FileSource.of(spark, source, path, stream=stream), partitioning=partitioning)
     folders = partitioning.columns if partitioning.stamps else ()
-    as_text = roles._replace(texts=[*roles.texts, *folders])
+    as_text = csv_typing._replace(texts=[*csv_typing.texts, *folders])
     table = _table(files, as_text, numbers, flags, stream, to_learn_from)
     df = table.df
     for name in folders:
         df = df.withColumn(folder_text(name), quoted(name))
-        if name in table.features and roles.features == "number" and name not in roles.texts:
+        if (
+            name in table.features
+            and csv_typing.features == "number"
+            and name not in csv_typing.texts
+        ):
             df = df.withColumn(name, quoted(name).cast("double"))
     return replace(table, df=df)
 
@@ -62,7 +66,7 @@ def folder_text(name: str) -> str:
 
 def _table(
     files: FileSource,
-    roles: Roles,
+    csv_typing: CsvTyping,
     numbers: Sequence[str],
     flags: Sequence[str],
     stream: bool,
@@ -71,7 +75,7 @@ def _table(
     if files.format == "csv":
         df, features, most_rows = read_csv(
             files,
-            roles,
+            csv_typing,
             numbers=numbers,
             flags=flags,
             stream=stream,
@@ -79,13 +83,13 @@ def _table(
         )
         return Table(df, features, "csv", most_rows)
     if files.format == "images":
-        labels = [folder_label(files.found).alias(roles.label)] if roles.label else []
+        labels = [folder_label(files.found).alias(csv_typing.label)] if csv_typing.label else []
         return Table(
             _images(files, stream).select("path", "content", *labels), ["content"], "images"
         )
     df = read_parquet(files, stream=stream)
-    reserved = [*filter(None, [roles.label]), *numbers, *flags]
-    by_default = ["*"] if roles.features is None else _only_tensor(df)
+    reserved = [*filter(None, [csv_typing.label]), *numbers, *flags]
+    by_default = ["*"] if csv_typing.features is None else _only_tensor(df)
     features = chosen(files.source.columns or by_default, df.columns, reserved)
     return Table(df, features, files.format)
 

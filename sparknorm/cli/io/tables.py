@@ -6,7 +6,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from sparknorm.cli.csv.reading import Roles
+from sparknorm.cli.csv.reading import CsvTyping
 from sparknorm.cli.io.catalog import columns_of
 from sparknorm.cli.io.inputs import Features, tensor_inputs
 from sparknorm.cli.io.reading import Table, read_table
@@ -20,8 +20,8 @@ from sparknorm.models.model import Model
 from sparknorm.nn.tables.codings import Binned, Scaled
 from sparknorm.nn.tables.encoder import encoder_of
 
-# Reads the table, given its feature columns and the roles that they have in a CSV file.
-_Read = Callable[[tuple[str, ...] | None, Roles], Table]
+# Reads the table, given its feature columns and the csv_typing that they have in a CSV file.
+_Read = Callable[[tuple[str, ...] | None, CsvTyping], Table]
 
 
 def takes_raw_columns(section: config.Model, model: Model | None) -> bool:
@@ -46,10 +46,12 @@ def read_features(
     What `source` does not say of the columns and the images, the model does.
     """
 
-    def read(columns: tuple[str, ...] | None, roles: Roles) -> Table:
-        texts = [*roles.texts, label] if label and is_label_text else roles.texts
-        roles = roles._replace(label=label, texts=texts)
-        return read_table(spark, replace(source, columns=columns), path, roles=roles, **options)
+    def read(columns: tuple[str, ...] | None, csv_typing: CsvTyping) -> Table:
+        texts = [*csv_typing.texts, label] if label and is_label_text else csv_typing.texts
+        csv_typing = csv_typing._replace(label=label, texts=texts)
+        return read_table(
+            spark, replace(source, columns=columns), path, csv_typing=csv_typing, **options
+        )
 
     if takes_raw_columns(section, model):
         return _raw(read, section, source, model)
@@ -57,7 +59,7 @@ def read_features(
         raise ConfigError("--treat needs a net that begins with a TableEncoder")
     if model is not None and _takes_typed_columns(model):
         return _typed(read, source, model)
-    table = read(source.columns or (columns_of(model) if model else None), Roles())
+    table = read(source.columns or (columns_of(model) if model else None), CsvTyping())
     inputs = tensor_inputs(table, source, model.inputs if model else Inputs())
     return Features(table, inputs, is_tensor=True)
 
@@ -73,11 +75,11 @@ def _raw(read: _Read, section: config.Model, source: config.Input, model: Model 
             if not (c.notation or c.unit)
         }
         texts = [name for name in encoder.columns if name not in numbers]
-        table = read(tuple(encoder.columns), Roles(texts=texts, features="numeral"))
+        table = read(tuple(encoder.columns), CsvTyping(texts=texts, features="numeral"))
     else:
         asked = (section.treatments or {}).items()
         texts = [name for name, treatment in asked if treatment not in ("number", "scaled")]
-        table = read(source.columns, Roles(texts=texts, features=None))
+        table = read(source.columns, CsvTyping(texts=texts, features=None))
     if table.format == "images":
         raise ConfigError("images need a model: give --model, or [model] layers in a job file")
     named = table.features if source.columns else None
@@ -98,11 +100,13 @@ def _typed(read: _Read, source: config.Input, model: Model) -> Features:
     net, inputs = model.module, replace(model.inputs, handle_invalid=source.handle_invalid)
     if inputs.columns is not None and not source.columns:
         texts = [names[0] for names, kind in inputs.by_input(net) if kind.kind in (TEXT, BYTES)]
-        return Features(read(columns_of(model), Roles(texts=texts)), inputs)
+        return Features(read(columns_of(model), CsvTyping(texts=texts)), inputs)
     kinds = named_inputs(net)
     names = source.columns or tuple("content" if k.kind == BYTES else n for n, k in kinds.items())
     pairs = zip(names, kinds.values(), strict=False)
-    table = read(names, Roles(texts=[name for name, kind in pairs if kind.kind in (TEXT, BYTES)]))
+    table = read(
+        names, CsvTyping(texts=[name for name, kind in pairs if kind.kind in (TEXT, BYTES)])
+    )
     if len(table.features) != len(kinds):
         raise ConfigError(f"--columns must name one column for each input: {', '.join(kinds)}")
     columns = dict(zip(kinds, table.features, strict=True)) if net.takes_several else table.features

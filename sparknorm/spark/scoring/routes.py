@@ -150,21 +150,21 @@ def refusal(name: str, reason: str) -> ConfigError:
     )
 
 
-class Rows(NamedTuple):
+class RoutedRows(NamedTuple):
     """The input of a summary: what Spark sends to the tasks, and how they read rows from it."""
 
     df: DataFrame
     read: Callable[[Batches], Batches] = iter
 
     @classmethod
-    def of(cls, df: DataFrame, columns: Iterable[Column]) -> "Rows":
+    def of(cls, df: DataFrame, columns: Iterable[Column]) -> "RoutedRows":
         """These columns, on the arrow route."""
         return cls(df.select(*(column.alias(f"c{i}") for i, column in enumerate(columns))))
 
 
 def choose_rows(
     df: DataFrame, source: Source, route: str, keys: Sequence[Column] = ()
-) -> tuple[Rows, ColumnSpec]:
+) -> tuple[RoutedRows, ColumnSpec]:
     """The `keys` and then the source as one column, with the spec by which to read that.
 
     A summary gives back no rows, so the arrow route takes any DataFrame, and stands in for the
@@ -176,7 +176,9 @@ def choose_rows(
         if spec.kind == FLOAT and not (source.parts or spec.varies or spec.image):
             groups = locate_groups(df, [*keys, *source.columns], at_any_cost=is_asked)
             if not isinstance(groups, str):
-                return Rows(groups.locators, partial(_from_files, groups.columns, len(keys))), spec
+                return RoutedRows(
+                    groups.locators, partial(_from_files, groups.columns, len(keys))
+                ), spec
             reason = groups
         if keys or reason == FILTERED:
             located = source.locate_in_files(df, at_any_cost=is_asked)
@@ -184,7 +186,7 @@ def choose_rows(
         if is_asked and source.locator is None:
             raise refusal(route, reason)
     warn_of_large_batches(df, source)
-    return Rows.of(df, [*keys, source.column()]), source.spec
+    return RoutedRows.of(df, [*keys, source.column()]), source.spec
 
 
 def _from_files(stored: Sequence[StoredColumn], key_count: int, locators: Batches) -> Batches:

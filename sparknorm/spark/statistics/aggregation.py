@@ -22,7 +22,7 @@ from sparknorm.errors import ConfigError
 from sparknorm.spark import internals
 from sparknorm.spark.platform.remote_errors import plain_errors
 from sparknorm.spark.platform.shipping import ship
-from sparknorm.spark.scoring.routes import Batches, Rows
+from sparknorm.spark.scoring.routes import Batches, RoutedRows
 
 Part = TypeVar("Part")
 Job: TypeAlias = Callable[[Batches], Batches]
@@ -52,7 +52,7 @@ class Codec(Generic[Part]):
 
 
 def aggregate(
-    rows: Rows,
+    rows: RoutedRows,
     summarize: Callable[[Batches], Iterable[tuple[str, Part]]],
     codec: Codec[Part],
     task_bytes: int = DRIVER_BYTES,

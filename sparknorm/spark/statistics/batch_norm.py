@@ -18,7 +18,7 @@ from sparknorm.nn.norms import statistics
 from sparknorm.spark.columns.images import ImageOptions
 from sparknorm.spark.columns.inputs import sized_by_table, source_for
 from sparknorm.spark.platform.session import checked_dataframe
-from sparknorm.spark.scoring.routes import ROUTE, Batches, Rows, choose_rows
+from sparknorm.spark.scoring.routes import ROUTE, Batches, RoutedRows, choose_rows
 from sparknorm.spark.statistics.aggregation import Codec, aggregate, check_heap
 from sparknorm.summaries.exact import ExactMoments
 
@@ -69,7 +69,9 @@ def fit_statistics(
     return statistics.fit_by_depth(module, partial(_scan, *choose_rows(df, source, route)), ddof)
 
 
-def _scan(rows: Rows, spec: ColumnSpec, net: Module, pending: list[str]) -> statistics.LayerMoments:
+def _scan(
+    rows: RoutedRows, spec: ColumnSpec, net: Module, pending: list[str]
+) -> statistics.LayerMoments:
     """The moments of the inputs of the `pending` layers, from one pass."""
     layers = statistics.fitted_layers(net)
     slices = aggregate(

@@ -15,7 +15,7 @@ from sparknorm.models.evaluation.sums import Sums
 from sparknorm.models.model import Model
 from sparknorm.models.tasks import Classification
 from sparknorm.spark.columns.sources import find, vector_parts
-from sparknorm.spark.scoring.routes import Batches, Rows
+from sparknorm.spark.scoring.routes import Batches, RoutedRows
 from sparknorm.spark.scoring.transform import predictions
 from sparknorm.spark.statistics.aggregation import Codec, aggregate
 
@@ -30,7 +30,7 @@ def evaluated(df: DataFrame, model: Model, route: str, engine: str | None) -> Re
         raise DataError("evaluate needs a DataFrame with an end; use foreachBatch on a stream")
     plan = Evaluation(model.module, model.task, model.inputs)
     scored = predictions(df, replace(model, task=plan.task, inputs=plan.inputs), route, engine)
-    rows = Rows.of(scored, [_as_sent(scored, name) for name in (plan.label, *plan.outputs)])
+    rows = RoutedRows.of(scored, [_as_sent(scored, name) for name in (plan.label, *plan.outputs)])
     ranked = 1
     if isinstance(model.task, Classification) and model.task.binary_classes is None:
         known = scored.schema[plan.outputs[1]].metadata.get("ml_attr", {})

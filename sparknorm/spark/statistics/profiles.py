@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame
 from sparknorm.nn.tables.profile import Profile, packed, parts_of, unpacked
 from sparknorm.nn.tables.raw import RawColumn, columns_of
 from sparknorm.spark.columns.tables import table_source
-from sparknorm.spark.scoring.routes import Batches, Rows
+from sparknorm.spark.scoring.routes import Batches, RoutedRows
 from sparknorm.spark.statistics.aggregation import Codec, aggregate
 
 
@@ -26,9 +26,9 @@ def profiles_of(
     return profiles
 
 
-def raw_rows(df: DataFrame, names: Sequence[str]) -> Rows:
+def raw_rows(df: DataFrame, names: Sequence[str]) -> RoutedRows:
     """These columns as a `TableEncoder` reads them."""
-    return Rows.of(df, table_source(df, names).converted())
+    return RoutedRows.of(df, table_source(df, names).converted())
 
 
 def raw_columns(names: list[str], batches: Batches) -> Iterator[tuple[int, RawColumn]]:

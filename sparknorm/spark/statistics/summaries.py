@@ -27,7 +27,7 @@ from sparknorm.spark.columns.groups import (
     run_edges,
 )
 from sparknorm.spark.columns.sources import Source
-from sparknorm.spark.scoring.routes import Batches, Rows, choose_rows
+from sparknorm.spark.scoring.routes import Batches, RoutedRows, choose_rows
 from sparknorm.spark.statistics.aggregation import Codec, Job, aggregate, on_workers
 from sparknorm.summaries.histograms import FINE, Resolution
 from sparknorm.summaries.summary import Packed, Recipe, Summary
@@ -45,7 +45,7 @@ PARAMETER_SCHEMA = (*(f"{n} array<double>" for n in ("center", "scale", "fill"))
 class ScalerRows(NamedTuple):
     """The keys and then the values of a scaler's rows, and the spec by which to read the values."""
 
-    rows: Rows
+    rows: RoutedRows
     spec: ColumnSpec
 
 
