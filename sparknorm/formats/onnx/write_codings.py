@@ -25,7 +25,7 @@ from sparknorm.nn.tables.raw import RawColumn
 from sparknorm.nn.tables.texts import NULL_SPELLINGS, matches
 
 # The key code of a category that the fit did not see. No hash is so large.
-UNSEEN_KEY = 1 << codings._KEY_BITS
+_UNSEEN_KEY = 1 << codings._KEY_BITS
 
 _NULL_INTEGER = np.iinfo(np.int64).min
 _SECONDS_A_DAY = 86_400
@@ -177,11 +177,11 @@ def mixed(keys: Term) -> Term:
 
 
 def _categories(out: Builder, coding: Categories) -> Term:
-    values, codes = _lookup(coding)
+    values, codes = lookup(coding)
     given = _input(out, coding, values.dtype)
     if values.dtype == object:
         given = _trimmed(given)
-    unseen = [0, UNSEEN_KEY][: codes.shape[1]]
+    unseen = [0, _UNSEEN_KEY][: codes.shape[1]]
     table = np.vstack([codes, unseen]).astype(np.float32)
     return given.place_among(values).among(table).cast(np.float64)
 
@@ -194,7 +194,7 @@ def _trimmed(texts: Term) -> Term:
     return pieces.columns(0).rows(0, -1)
 
 
-def _lookup(coding: Categories) -> Lookup:
+def lookup(coding: Categories) -> Lookup:
     """ONNX cannot hash a text, so the coding codes here and now each value that it knows."""
     texts = pa.array(coding.texts(), TEXT)
     with suppress(InvalidRowsError, pa.ArrowInvalid):  # Only text tells such categories apart.

@@ -8,17 +8,18 @@ from sparknorm.formats import guards
 from sparknorm.formats.onnx.builder import Builder, Wire
 from sparknorm.formats.onnx.rules import writes
 from sparknorm.formats.onnx.terms import Term, side_by_side
-from sparknorm.formats.onnx.write_codings import mixed, refusal, written_codes
-from sparknorm.hashing import GOLDEN_GAMMA
+from sparknorm.formats.onnx.write_codings import lookup, mixed, refusal, written_codes
+from sparknorm.hashing import GOLDEN_GAMMA, mix
 from sparknorm.nn.tables import label_statistics
 from sparknorm.nn.tables.coder import Layout
+from sparknorm.nn.tables.codings import Categories, Coding
 from sparknorm.nn.tables.label_statistics import LabelStatistics
 from sparknorm.nn.tables.tally import HASH_BITS
 
 
 @writes(nn.TableEncoder)
 def _table_encoder(out: Builder, encoder: nn.TableEncoder, table: Wire) -> str:
-    reasons = {coding.column: refusal(coding) for coding in encoder.codings}
+    reasons = {c.column: refusal(c) or _unlisted_groups(encoder, c) for c in encoder.codings}
     refused = [f"{column!r} {reason}" for column, reason in reasons.items() if reason]
     if refused:
         raise FormatError(f"ONNX cannot express these columns:{guards.listing(refused)}")
@@ -43,6 +44,26 @@ def _table_encoder(out: Builder, encoder: nn.TableEncoder, table: Wire) -> str:
         vectors = ids.among(encoder.weight.astype(np.float32))
         blocks.append(vectors.rows_of(len(layout.embedded) * encoder.dim))
     return side_by_side(*blocks).name
+
+
+def _unlisted_groups(encoder: nn.TableEncoder, coding: Coding) -> str | None:
+    """A further fit of a fitted net counts new categories too, but does not keep their texts."""
+    layer = encoder.statistics
+    if layer is None or not isinstance(coding, Categories):
+        return None
+    columns = encoder.codings[: encoder.columns.index(coding.column) + 1]
+    key_code = sum(len(list(each.uses())) for each in columns) - 1
+    if (key_code,) not in layer.crosses:
+        return None
+    cross, bits = layer.crosses.index((key_code,)), HASH_BITS - len(layer.crosses).bit_length()
+    listed = np.rint(lookup(coding).codes[:, -1] / label_statistics._CODE_UNIT).astype(np.uint64)
+    hashes = mix(listed + np.array([key_code + 1], np.uint64) * GOLDEN_GAMMA) >> np.uint64(
+        64 - bits
+    )
+    keys = layer.keys.astype(np.int64)
+    if np.isin(keys[keys >> bits == cross] % (1 << bits), hashes.astype(np.int64)).all():
+        return None
+    return "has statistics of categories that a later fit added without their texts; fit it anew"
 
 
 def _statistics(layer: LabelStatistics, codes: Term, code_count: int) -> Term:

@@ -146,6 +146,9 @@ def test_thousands_of_texts_with_their_label_statistics(rng, tmp_path):
     model = Model.load(tmp_path / "m")
     assert len(model.module[0].statistics.keys) > 2000
     check(model, pd.concat([rows, rows[:5].assign(user="new")]))
+    later = rows[:300].assign(user="new", label=rng.normal(size=300))
+    with pytest.raises(FormatError, match="'user' has statistics of categories that a later fit"):
+        onnx.serialize(sparknorm.fit(later, module=model.module, max_epochs=1))
 
 
 def test_a_bare_net_gives_its_output():
