@@ -79,6 +79,18 @@ class NNModel(ModelStage):
         checked_dataframe(df, f"{type(self).__name__}.importance")
         return SparkImportance(df, self.model).frame()
 
+    def update(self, df: DataFrame, **params: Any) -> Self:
+        """A new stage with what `Model.update` gives for the same rows, on any `numWorkers`.
+
+        The params are those of the estimator, such as `maxEpochs` or `weightCol`.
+        """
+        from sparknorm.ml.training import NNClassifier, NNRegressor
+
+        kind = NNClassifier if self._task_type is Classification else NNRegressor
+        own = {name: self._value(name) for name in ("route", "engine")}
+        fitted = kind(**own | params).updating(self.model).fit(df)
+        return self.copy()._set_model(fitted.model)
+
     def drift(self, df: DataFrame, bins: bool = False) -> DataFrame:
         """For a net with a TableEncoder: how each column of `df` differs from the training rows.
 

@@ -10,9 +10,11 @@ from pyspark.sql import DataFrame
 
 from sparknorm.errors import DataError
 from sparknorm.frames.nets import checked_module
+from sparknorm.internal import internal
 from sparknorm.ml.bases import ModuleEstimator
 from sparknorm.ml.params import param, params_for, with_params
 from sparknorm.ml.predictors import NNClassificationModel, NNModel, NNRegressionModel
+from sparknorm.models.model import Model
 from sparknorm.models.options import FEATURE_OPTIONS
 from sparknorm.models.tasks import Classification, Regression, SupervisedTask
 from sparknorm.models.training import FitOptions, Training
@@ -46,6 +48,7 @@ class _NNEstimator(ModuleEstimator, Estimator[S], Generic[S]):
     _stage_type: type[S]
     _on_progress: ProgressCallback | None = None
     _is_copy = False
+    _base: Model | None = None
 
     def copy(self, extra: Any = None) -> Self:
         """A copy, as a CrossValidator fits many. Each keeps its checkpoint in its own subfolder."""
@@ -61,10 +64,19 @@ class _NNEstimator(ModuleEstimator, Estimator[S], Generic[S]):
         self._on_progress = callback
         return self
 
+    @internal
+    def updating(self, model: Model) -> Self:
+        """Have `fit` update this model, whose params count wherever none is set here."""
+        self._base = model
+        return self
+
     def _fit(self, dataset: DataFrame) -> S:
         if checked_dataframe(dataset, f"{type(self).__name__}.fit").isStreaming:
             raise DataError("training needs a DataFrame with an end, not a stream")
-        training = Training.of(self._task_type, self._value("module"), self._stated())
+        if self._base is None:
+            training = Training.of(self._task_type, self._value("module"), self._stated())
+        else:
+            training = Training.of_update(self._base, self._stated())
         resources = {name: self._value(param_name(name)) for name in options_of(Resources)}
         route, engine = self._value("route"), self._value("engine")
         with reporters(self._on_progress) as report:

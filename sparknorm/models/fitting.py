@@ -68,7 +68,7 @@ def fit(
     checks.checked("fit", "task", checks.optional(checks.one_of(*TASKS)), task)
     if not (module is None or isinstance(module, nn.Module)):
         raise ConfigError(f"fit: expected a sparknorm module, got {module!r:.80}")
-    stated = _checked(options)
+    stated = _checked("fit", options)
     params = {param_name(name): value for name, value in stated.items()}
     params["labelCol"] = label = str(label)  # A frame's columns may be named by numbers.
     # Options that only one task has tell the task, where it is not given.
@@ -89,7 +89,30 @@ def fit(
     for name, needed in needs.items():
         if needed != task:
             raise ConfigError(f"fit: {name} needs the task {needed}, but this is {task}")
-    training = Training.of(TASKS[task], module, params)
+    return _run(Training.of(TASKS[task], module, params), frame, stated, on_progress)
+
+
+def update(
+    model: Model,
+    frame: pd.DataFrame | pa.Table,
+    on_progress: ProgressCallback | None,
+    options: Mapping[str, object],
+) -> Model:
+    """What `Model.update` gives."""
+    stated = _checked("update", options)
+    training = Training.of_update(model, {param_name(name): stated[name] for name in stated})
+    for name in sorted(stated.keys() & _TASK_OF_OPTION.keys()):
+        if not isinstance(model.task, TASKS[_TASK_OF_OPTION[name]]):
+            raise ConfigError(f"update: {name} needs the task {_TASK_OF_OPTION[name]}")
+    return _run(training, frame, stated, on_progress)
+
+
+def _run(
+    training: Training,
+    frame: pd.DataFrame | pa.Table,
+    stated: Mapping[str, Any],
+    on_progress: ProgressCallback | None,
+) -> Model:
     with reporters(on_progress) as report:
         workers, engine = stated.get("num_workers", 1), stated.get("engine")
         rows = FrameRows(frame, training.roles, workers, engine, report)
@@ -106,15 +129,14 @@ def _check_decoding(rows: FrameRows, untrained: Model) -> None:
         untrained.task.decoding(net, Arrival([types])).head(output)
 
 
-def _checked(options: Mapping[str, object]) -> dict[str, Any]:
+def _checked(caller: str, options: Mapping[str, object]) -> dict[str, Any]:
     """The options that are not None."""
     for name in options:
         if name not in _OPTIONS:
-            raise ConfigError(
-                f"fit: unknown option {name!r}; {misspelt(name, [*_OPTIONS, 'label', 'module'])}"
-            )
+            hint = misspelt(name, [*_OPTIONS, "label", "module"])
+            raise ConfigError(f"{caller}: unknown option {name!r}; {hint}")
     return {
-        name: checks.checked("fit", name, _OPTIONS[name].check, value)
+        name: checks.checked(caller, name, _OPTIONS[name].check, value)
         for name, value in options.items()
         if value is not None
     }

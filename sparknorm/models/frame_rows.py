@@ -27,7 +27,7 @@ from sparknorm.models.tasks import SCRATCH
 from sparknorm.nn.layers.sparse_linear import WIDEST_DENSE, first_linear
 from sparknorm.nn.tables.codings import Binned
 from sparknorm.nn.tables.encoder import encoder_of
-from sparknorm.nn.tables.profile import Profile, profiles_of
+from sparknorm.nn.tables.profile import Profile, Treatment, profiles_of
 from sparknorm.optim.data.row_hash import Files
 from sparknorm.optim.data.shard import Rows
 from sparknorm.optim.fitting.labels import Label
@@ -129,7 +129,7 @@ class FrameRows:
             names, ASSEMBLED in names and is_vector(self._column(ASSEMBLED).type)
         )
 
-    def profiles(self, treatments: Mapping[str, str | None], most_keys: int) -> dict[str, Profile]:
+    def profiles(self, treatments: Mapping[str, Treatment], most_keys: int) -> dict[str, Profile]:
         has_label = ~self._labels.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
         return profiles_of(self.frame, has_label & ~self._marks, treatments, most_keys)
 

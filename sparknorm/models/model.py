@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -117,6 +118,17 @@ class Model:
         """
         check_frame(rows, "Model.importance", "as_stage(model).importance")
         return FrameImportance(self.module, self.task, self.inputs, rows).frame()
+
+    def update(self, rows: pd.DataFrame | pa.Table, **options: Any) -> Model:
+        """For a model of a raw table: a new model that has also learned these labelled rows.
+
+        It needs none of the earlier rows, and weighs the new ones by their share of all. New
+        categories and words get weights of their own. The options are those of `sparknorm.fit`.
+        """
+        from sparknorm.models.fitting import update
+
+        check_frame(rows, "Model.update", "as_stage(model).update")
+        return update(self, rows, options.pop("on_progress", None), options)
 
     def drift(self, rows: pd.DataFrame | pa.Table, bins: bool = False) -> pd.DataFrame:
         """For a model of a raw table: how each column of `rows` differs from the training rows.

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -13,11 +14,11 @@ from sparknorm.errors import ConfigError, DataError
 from sparknorm.models import backtest
 from sparknorm.models.features import Roles
 from sparknorm.models.model import Model
-from sparknorm.models.params import inputs_of_params, task_of_params
+from sparknorm.models.params import inputs_of_params, params_of, task_of_params
 from sparknorm.models.tasks import Classification, Regression, SupervisedTask
 from sparknorm.nn.criteria.regression import quantile_levels
 from sparknorm.optim.data.inputs import trial_net
-from sparknorm.optim.fitting import labels
+from sparknorm.optim.fitting import labels, updating
 from sparknorm.optim.fitting.planner import (
     DEFAULT_PATIENCE,
     FitPlan,
@@ -35,6 +36,7 @@ TASKS: dict[str, type[SupervisedTask]] = {
     "regression": Regression,
 }
 REGRESSION_LOSSES = (nn.MSE, nn.SmoothL1, nn.Poisson, nn.Quantiles)
+KEPT_IN_AN_UPDATE = ("criterion", "quantiles", "preset")
 # A label of more different whole numbers than this is taken for a quantity.
 _MOST_NUMBERED_CLASSES = 20
 _MOST_TIMES = 4096
@@ -100,6 +102,8 @@ class Training(NamedTuple):
     request: FitRequest
     roles: Roles
     time: str | None = None
+    # The model to update, if any.
+    base: Model | None = None
 
     @classmethod
     def of(
@@ -141,6 +145,21 @@ class Training(NamedTuple):
             params.get("timeCol") or None,
         )
 
+    @classmethod
+    def of_update(cls, model: Model, params: Mapping[str, Any]) -> "Training":
+        """From a fitted model, and the params that overrule its own."""
+        task = model.task
+        if not (isinstance(task, SupervisedTask) and updating.can_update(model.module)):
+            raise ConfigError(
+                "update needs a classifier or a regressor whose net begins with a TableEncoder and "
+                "a linear layer; to train any other further, give its module to a fit"
+            )
+        for name in KEPT_IN_AN_UPDATE:
+            if name in params:
+                raise ConfigError(f"an update keeps the model's {name}; leave that option out")
+        own = params_of(task, model.inputs)
+        return cls.of(type(task), model.module, {**own, **params})._replace(base=model)
+
     def run(self, rows: TableSource, check: Callable[[Model], object]) -> Model:
         """`check` gets an untrained model first, so that it refuses now what it would later."""
         if self.time is None:
@@ -154,12 +173,24 @@ class Training(NamedTuple):
             plan, trained = self._trained(backtest.on_all_rows(self.request, tested), rows, check)
             trained = backtest.with_findings(trained, tested)
         model = self._model(plan, rows, trained.module, trained.criterion)
+        if self.base is not None:
+            model = replace(model, inputs=self.base.inputs)
         return replace(model, history=trained.history)
+
+    def _plan(self, request: FitRequest, rows: TableSource) -> FitPlan:
+        task = self.roles.task
+        pair = task.binary_classes if isinstance(task, Classification) else None
+        if self.base is not None:
+            return updating.plan_update(request, rows, pair)
+        if updating.means_update(request):
+            with suppress(updating.UnknownLabelError):  # A fit may put a net to other labels.
+                return updating.plan_update(request, rows, pair)
+        return plan_fit(request, rows)
 
     def _trained(
         self, request: FitRequest, rows: TableSource, check: Callable[[Model], object]
     ) -> tuple[FitPlan, Trained]:
-        plan = plan_fit(request, rows)
+        plan = self._plan(request, rows)
         trial = trial_net(plan.net, rows.input_types(plan.net))
         if trial is not None:
             criterion = (

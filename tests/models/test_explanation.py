@@ -13,8 +13,8 @@ import sparknorm
 from sparknorm import Model, nn
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.models.explanation import importance
-from sparknorm.models.explanation.background import background
 from sparknorm.models.tasks import Regression
+from sparknorm.nn.tables.background import background
 from sparknorm.nn.tables.coder import Layout
 from tests.models.support import loans
 from tests.models.test_module_treatment import embedder, reviews

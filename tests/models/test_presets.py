@@ -60,7 +60,9 @@ def test_whole_numbers_that_are_ids_are_learned_and_saved(of_visits, tmp_path):
 
 def test_training_further_counts_no_row_twice_and_forgets_no_group(of_visits):
     before = of_visits.module.layers[0].statistics
-    further = sparknorm.fit(visits(2000)[:300], module=of_visits.module, max_epochs=1)
+    further = sparknorm.fit(
+        visits(2000)[:300], module=of_visits.module, max_epochs=1, optimizer="adam"
+    )
     after = further.module.layers[0].statistics
     assert np.isin(before.keys, after.keys).all()
     assert after.totals[:, 0].max() <= before.totals[:, 0].max() + 3

@@ -27,9 +27,10 @@ from sparknorm.ml import NNClassifier, NNRegressor, as_stage
 from sparknorm.models.features import Roles
 from sparknorm.models.model import Model
 from sparknorm.models.params import params_of
-from sparknorm.models.tasks import Regression
-from sparknorm.models.training import REGRESSION_LOSSES, TASKS, likely_task
+from sparknorm.models.tasks import Regression, SupervisedTask
+from sparknorm.models.training import KEPT_IN_AN_UPDATE, REGRESSION_LOSSES, TASKS, likely_task
 from sparknorm.optim.fitting.settings import History, param_name
+from sparknorm.optim.fitting.updating import can_update
 from sparknorm.spark.training.rows import SparkRows
 
 _HISTORY, _CURVES = ".history.json", ".curves.png"
@@ -49,6 +50,9 @@ def run(job: config.Job) -> None:
     sparknorm.seed(train.seed or 0)
     based_on = catalog.content_before_update(job.model.path, model_path)
     given = open_given(job, job.model.path, training=True) if job.model.path else None
+    if given and isinstance(given.task, SupervisedTask) and "train.label" not in job.stated:
+        train = replace(train, label=given.task.label_col)
+        job = replace(job, train=train)
     is_raw = takes_raw_columns(job.model, given)
     if is_raw and model_path.suffix.lower() != ".safetensors":
         raise ConfigError(f"cannot write {model_path}: a net for raw columns needs .safetensors")
@@ -99,7 +103,11 @@ def _estimator(
     params = {param_name(name): getattr(train, key) for key, name in config.TRAINING_KEYS.items()}
     params = {name: value for name, value in params.items() if value is not None}
     params |= params_of(TASKS[train.task](train.label), features.inputs)
-    return _ESTIMATORS[train.task](module=net, **params), model.inputs.shape
+    estimator = _ESTIMATORS[train.task](module=net, **params)
+    is_same_task = isinstance(model.task, TASKS[train.task]) and net is model.module
+    if is_same_task and can_update(net) and not params.keys() & {"optimizer", *KEPT_IN_AN_UPDATE}:
+        estimator.updating(model)
+    return estimator, model.inputs.shape
 
 
 def _unsuited(train: config.Train, task: str) -> list[str]:

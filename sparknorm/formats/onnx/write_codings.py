@@ -70,7 +70,9 @@ def _is_complete(coding: Categories) -> bool:
     texts = coding.texts()
     slots = set(_codes(coding, pa.array(texts, TEXT))[:, 0].tolist())
     has_all_keys = len(texts) + bool(coding.nulls) >= coding.distinct
-    return has_all_keys and slots >= set(range(1, len(coding.keys) + 1))
+    return has_all_keys and slots >= set(
+        coding.slot_codes(np.arange(len(coding.keys)) + 1).tolist()
+    )
 
 
 def written_codes(out: Builder, coding: Coding) -> Term:
@@ -132,6 +134,8 @@ def _binned(out: Builder, coding: Binned) -> Term:
         filled = values.replaced(is_null, coding.medians).columns(varied)
         within = filled.clipped([each[0] for each in edges], [each[-1] for each in edges])
         positions = [_positions(within, edges)]
+        for position, number in enumerate(coding.new_numbers, len(coding.edges)):
+            positions[0] = positions[0].replaced(values.test("Equal", number), position)
         if coding.scales is not None:
             far = ((within - coding.medians[varied]) / coding.scales[varied]).clipped(-1e9, 1e9)
             softened = far / codings._SOFT_DEVIATIONS

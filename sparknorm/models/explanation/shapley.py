@@ -20,9 +20,9 @@ from sparknorm.core.context import Value
 from sparknorm.core.inference import Predictor, require_sizes
 from sparknorm.core.module import Module
 from sparknorm.errors import ConfigError
-from sparknorm.models.explanation.background import background, shuffled
 from sparknorm.models.tasks import Arrival, Classification, Regression, Task
 from sparknorm.nn.criteria.predictions import Classes
+from sparknorm.nn.tables.background import background, shuffled
 from sparknorm.nn.tables.coder import Codes, Layout
 from sparknorm.nn.tables.encoder import encoder_of
 

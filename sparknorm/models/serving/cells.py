@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, date, datetime
 from functools import lru_cache
 from itertools import count
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -63,7 +63,7 @@ class RowCoder:
         # A column's module may change, unseen from here.
         self._remembered = [self._read if isinstance(c, ModuleCoding) else remembered for c in own]
         self._takes_floats = [
-            type(c) is Binned and c.reading == "number" and _number(c, 1.0) is not None for c in own
+            _is_binned(c) and c.reading == "number" and _number(c, 1.0) is not None for c in own
         ]
         self._parts = _laid_out(own)
         self._code_count = Layout(own).code_count
@@ -98,10 +98,15 @@ class RowCoder:
         coding = self._codings[place]
         table = in_time_zones(as_table({coding.column: [value]}), self._zones)
         (column,) = columns_of(table, [coding.column])
-        if type(coding) is Binned:
+        if _is_binned(coding):
             return coding.values(column)[0].tolist(), ()
         codes, pairs = coding.code(column)
         return codes[0].tolist(), () if pairs is None else pairs.reshape(-1).tolist()
+
+
+def _is_binned(coding: Coding) -> TypeGuard[Binned]:
+    """Whether the loops can code it. They know nothing of the ids that an update has added."""
+    return type(coding) is Binned and not coding.new_numbers
 
 
 def _laid_out(own: Sequence[Coding]) -> tuple[Array, Array, Array]:
@@ -111,7 +116,7 @@ def _laid_out(own: Sequence[Coding]) -> tuple[Array, Array, Array]:
     edges: list[float] = []
     places = count()
     for coding in own:
-        if type(coding) is not Binned:
+        if not _is_binned(coding):
             parts += [(0, 0, next(places), -1, -1, -1, -1) for _ in coding.uses()]
             centers += [(0, 0) for _ in coding.uses()]
             continue
@@ -131,9 +136,9 @@ def _laid_out(own: Sequence[Coding]) -> tuple[Array, Array, Array]:
 def _shortcut(coding: Coding, has_zone: bool) -> Shortcut:
     if type(coding) is Categories and coding.source != "times":
         return _CategoryShortcut(coding)
-    if type(coding) is Binned and coding.reading == "time":
+    if _is_binned(coding) and coding.reading == "time":
         return lambda value: _time_parts(_seconds(coding, value, has_zone))
-    if type(coding) is Binned and coding.reading == "number":
+    if _is_binned(coding) and coding.reading == "number":
         return lambda value: None if (number := _number(coding, value)) is None else [number]
     if type(coding) is Scaled and not coding.is_array:
         return _ScaledShortcut(coding)
@@ -196,7 +201,7 @@ class _CategoryShortcut:
     def __init__(self, coding: Categories) -> None:
         order = np.argsort(coding.keys)
         self._coding, self._keys = coding, coding.keys[order].astype(np.int64).tolist()
-        self._slots = (order + 1).tolist()
+        self._slots = coding.slot_codes(order + 1).tolist()
 
     def __call__(self, value: object) -> list[float] | None:
         if isinstance(value, int | np.integer) and -_EXACT < value < _EXACT:

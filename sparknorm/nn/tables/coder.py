@@ -13,8 +13,10 @@ from sparknorm.core.context import Context, Pullback, no_pullback
 from sparknorm.core.fields import children, config
 from sparknorm.core.module import Module
 from sparknorm.core.signature import FLOAT, TABLE, TensorType, object_array
-from sparknorm.nn.tables.codings import Categories, Coding, Use
+from sparknorm.nn.tables.codings import Bag, Binned, Categories, Coding, Use
 from sparknorm.nn.tables.module_coding import ModuleCoding
+
+_NO_END = 2.0**100
 
 
 class Codes(NamedTuple):
@@ -33,7 +35,7 @@ class Layout:
     def __init__(self, codings: Sequence[Coding], views: Sequence[int] = ()) -> None:
         uses = [use for coding in codings for use in coding.uses()]
         self.code_count = len(uses)
-        sizes = np.array([size for _, size in uses], np.int64)
+        self.sizes = sizes = np.array([size for _, size in uses], np.int64)
         places = {use: np.flatnonzero([used is use for used, _ in uses]) for use in Use}
         self.plain, self.embedded, self.bags = (
             places[use] for use in (Use.PLAIN, Use.EMBEDDED, Use.BAG)
@@ -49,8 +51,19 @@ class Layout:
             [bins[own] / sizes[own] for bins, own in zip(by_view, ramps, strict=True)]
         ).astype(np.float32)
         self.view_widths = tuple(map(len, ramps))
-        self.one_hot, below = _widened(places[Use.ONE_HOT], sizes - 1)
-        self.one_hot_slots = below + 1
+        counts = [len(list(coding.uses())) for coding in codings]
+        # For each code: its column's first code, how many slots updates have added to it, and the
+        # least value that is no slot.
+        self.first_codes = np.repeat(np.cumsum([0, *counts[:-1]]), counts)
+        self.appended = np.array([n for coding in codings for n in _appended(coding)], np.int64)
+        self.slot_ends = np.full(len(uses), _NO_END)
+        for use in (Use.ONE_HOT, Use.EMBEDDED, Use.RAMPS):
+            ends = sizes + 1 + self.appended if use is Use.RAMPS else sizes
+            self.slot_ends[places[use]] = ends[places[use]]
+        categories, below = _widened(places[Use.ONE_HOT], sizes - 1)
+        numbers, past = _widened(places[Use.RAMPS], self.appended)
+        self.one_hot = np.append(categories, numbers)
+        self.one_hot_slots = np.append(below, past + sizes[numbers]).astype(np.float32) + 1
         # Each embedded column has its own run of rows in one table, and the bags come last.
         ends = np.cumsum([0, *sizes[self.embedded], *sizes[self.bags]])
         self.first_rows, self.first_bag_rows = np.split(ends[:-1], [len(self.embedded)])
@@ -96,10 +109,18 @@ def _output_scales(coding: Coding) -> list[float]:
     return [0.0 for _ in coding.uses()]
 
 
+def _appended(coding: Coding) -> list[int]:
+    counts = [0 for _ in coding.uses()]
+    if isinstance(coding, Binned | Categories | Bag):
+        counts[0] = len(coding.new_numbers) if isinstance(coding, Binned) else coding.appended
+    return counts
+
+
 def _slot_counts(coding: Coding) -> Array:
     """For an embedded column: how many rows of the fit had each slot."""
     if isinstance(coding, Categories) and next(coding.uses())[0] is Use.EMBEDDED:
-        return np.append(coding.counts, [coding.nulls] * bool(coding.nulls))
+        of_null = len(coding.counts) - coding.appended
+        return np.insert(coding.counts, of_null, [coding.nulls] * bool(coding.nulls))
     return np.empty(0)
 
 

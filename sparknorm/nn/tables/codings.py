@@ -158,6 +158,9 @@ class Binned(_Numeric):
 
     With `scales`, each part also gives its distance from the median in that unit, which levels
     off at 3. With `distinct`, the number of different values, the first part also gives a key.
+
+    `new_numbers` are ids above the last edge that updates have added, from `new_counts` rows. Each
+    has a position of its own past the bins, and a one-hot feature.
     """
 
     reading: str = config(checks.one_of("number", "time", "array"))
@@ -173,6 +176,10 @@ class Binned(_Numeric):
     )
     scales: Array | None = buffer(default=None)
     distinct: int = config(_COUNT, default=0, kw_only=True, omit_default=True)
+    new_numbers: tuple[float, ...] = config(
+        checks.sequence(checks.number()), default=(), kw_only=True, omit_default=True
+    )
+    new_counts: tuple[int, ...] = config(_COUNTS, default=(), kw_only=True, omit_default=True)
 
     def uses(self) -> Iterator[tuple[Use, int]]:
         yield from ((Use.RAMPS, count - 1) for count in self.edge_counts if count > 1)
@@ -193,12 +200,16 @@ class Binned(_Numeric):
         return self._numbers(column)
 
     def _code(self, column: RawColumn) -> Coded:
-        values = self.values(column)
+        return Coded(self.codes_of_values(self.values(column)))
+
+    def codes_of_values(self, values: Array) -> Array:
         is_null = np.isnan(values)
         filled = np.where(is_null, self.medians, values)
         by_part = np.split(self.edges, np.cumsum(self.edge_counts)[:-1])
         varied = [part for part, edges in enumerate(by_part) if len(edges) > 1]
         codes = [_positions(filled[:, part], by_part[part]) for part in varied]
+        for position, number in enumerate(self.new_numbers, len(self.edges)):
+            codes[0][values[:, 0] == number] = position
         codes.append(is_null[:, list(self.flagged)])
         if self.scales is not None:
             for part in varied:
@@ -207,8 +218,8 @@ class Binned(_Numeric):
                 codes.append(scores / np.sqrt(1 + np.square(scores / _SOFT_DEVIATIONS)))
         if self.distinct:
             whole = np.clip(np.nan_to_num(values[:, 0], nan=np.inf), -(2.0**62), 2.0**62)
-            codes.append(mix(whole.astype(np.int64).view(np.uint64)) >> np.uint64(64 - _KEY_BITS))
-        return Coded(np.column_stack(codes))
+            codes.append(key_codes(whole.astype(np.int64).view(np.uint64)))
+        return np.column_stack(codes)
 
     def account(self) -> str:
         bins = sum(max(count - 1, 0) for count in self.edge_counts)
@@ -261,7 +272,8 @@ class _Keyed(Coding):
     All others share slot 0. `counts` has the rows of each slot in the fit. `rules` is the version
     of the rules that made the keys. `source` is what the fit saw: "integers" in any type, typed
     "fractions", typed "times", or else "text". With `distinct`, the number of different values,
-    each value also gives a key code, however rare it is.
+    each value also gives a key code, however rare it is. The keys are sorted, but for the last
+    `appended` ones, which updates have added.
     """
 
     shift: int = config(_COUNT)
@@ -275,6 +287,7 @@ class _Keyed(Coding):
         omit_default=True,
     )
     distinct: int = config(_COUNT, default=0, kw_only=True, omit_default=True)
+    appended: int = config(_COUNT, default=0, kw_only=True, omit_default=True)
 
     def _as_fitted(self, column: RawColumn) -> RawColumn:
         """The column as the fit would have seen it."""
@@ -291,7 +304,8 @@ class _Keyed(Coding):
     def _known(self) -> Known | None:
         from sparknorm.nn.tables.raw import Known
 
-        return None if self.shift else Known(self.keys, self.source == "fractions")
+        keys = np.sort(self.keys, kind="stable") if self.appended else self.keys
+        return None if self.shift else Known(keys, self.source == "fractions")
 
     def is_null(self, column: RawColumn) -> Array:
         return self._as_fitted(column).is_null()
@@ -300,7 +314,9 @@ class _Keyed(Coding):
         keys = (hashes >> np.uint64(self.shift)).astype(np.float64)
         if not len(self.keys):
             return np.zeros(len(keys), np.int64)
-        places = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
+        order = np.argsort(self.keys, kind="stable") if self.appended else None
+        places = np.minimum(np.searchsorted(self.keys, keys, sorter=order), len(self.keys) - 1)
+        places = places if order is None else order[places]
         return np.where(self.keys[places] == keys, places + 1, 0)
 
     def _counted(self, what: str) -> str:
@@ -308,8 +324,9 @@ class _Keyed(Coding):
 
 
 class Categories(_Keyed):
-    """One category a row. Null has the last slot if the fit saw any, and else counts as unseen.
+    """One category a row. Null has a slot if the fit saw any, and else counts as unseen.
 
+    In the codes that slot comes before those of appended keys, so that an update changes no code.
     `category_names` has the text of each key, if there are few. Where those are not all the texts
     that have a slot or a key code of their own, `vocabulary` has them, up to a limit. It is
     for an export to a runtime that cannot hash them, and holds four bytes of JSON in each number.
@@ -338,7 +355,7 @@ class Categories(_Keyed):
 
     def uses(self) -> Iterator[tuple[Use, int]]:
         slots = 1 + len(self.keys) + bool(self.nulls)
-        yield Use.ONE_HOT if len(self.keys) <= MOST_ONE_HOT else Use.EMBEDDED, slots
+        yield Use.ONE_HOT if len(self.keys) - self.appended <= MOST_ONE_HOT else Use.EMBEDDED, slots
         if self.distinct:
             yield Use.KEY, self.distinct
 
@@ -349,8 +366,21 @@ class Categories(_Keyed):
         found = self.keys_in(column)
         slots = np.full(len(column), len(self.keys) + 1 if self.nulls else 0)
         slots[found.counts > 0] = self.slots(found.hashes)
-        keys = [_key_codes(found)] if self.distinct else []
-        return Coded(np.column_stack([slots, *keys]))
+        keys = [_keys_by_row(found)] if self.distinct else []
+        return Coded(np.column_stack([self.slot_codes(slots), *keys]))
+
+    def codes_of_slots(self, slots: Array) -> Array:
+        """The codes of a value in each of these slots, where null has the last."""
+        # The rare categories of slot 0 have no stored hash, so they count as unseen.
+        hashes = np.concatenate([[1], self.keys, [0]]).astype(np.uint64)[slots]
+        keys = [key_codes(hashes)] if self.distinct else []
+        return np.column_stack([self.slot_codes(slots), *keys])
+
+    def slot_codes(self, slots: Array) -> Array:
+        if not (self.nulls and self.appended):
+            return slots
+        of_null = len(self.keys) - self.appended + 1
+        return np.where(slots > len(self.keys), of_null, slots + (slots >= of_null))
 
     def account(self) -> str:
         return self._counted("categories")
@@ -399,7 +429,7 @@ class Bag(_Keyed):
             weights = times / np.sqrt(counts[rows])
             counts = np.bincount(rows, minlength=len(column))
         flags = [self.is_null(column)] if self.nulls else []
-        keys = [_key_codes(column.single_categories())] if self.distinct else []
+        keys = [_keys_by_row(column.single_categories())] if self.distinct else []
         return Coded(np.column_stack([counts, *flags, *keys]), np.column_stack([slots, weights]))
 
     def account(self) -> str:
@@ -408,9 +438,13 @@ class Bag(_Keyed):
         return self._counted(what or f"entries of {self.width:,}, sparse")
 
 
-def _key_codes(categories: Keys) -> Array:
+def key_codes(hashes: Array) -> Array:
+    return np.asarray(mix(hashes) >> np.uint64(64 - _KEY_BITS))
+
+
+def _keys_by_row(categories: Keys) -> Array:
     codes = np.zeros(len(categories.counts))
-    codes[categories.counts > 0] = mix(categories.hashes) >> np.uint64(64 - _KEY_BITS)
+    codes[categories.counts > 0] = key_codes(categories.hashes)
     return codes
 
 

@@ -183,6 +183,12 @@ class CodeEncoder(Module):
         """The input of `statistics` for these rows."""
         return self._codes(x).fixed
 
+    @internal
+    def has_appended_slot(self, fixed: Array) -> Array:
+        """Whether each row of `fixed_codes` has a value that an update gave its slot."""
+        layout = self._laid_out()
+        return np.asarray((fixed >= layout.slot_ends - layout.appended).any(axis=1))
+
     @property
     def view_widths(self) -> tuple[int, ...]:
         """The output begins with so many values for each of the `views`."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparknorm import kernels
 from sparknorm.arrays import Array
 from sparknorm.collective import Collective
 from sparknorm.core import checks
@@ -30,6 +31,8 @@ from sparknorm.summaries.exact import ExactMoments
 MOST_SUMS = 8
 
 _MOST_SINGLES = 12
+# Fewer groups of one row cannot tell whether rows have been counted before.
+_FEWEST_LONE_GROUPS = 50
 # A cross with more groups than this keeps none, which bounds the memory of a fit and of a model.
 _MOST_GROUPS, _MOST_GROUPS_OF_SEVERAL, _MOST_WHOLE_ROWS = 1 << 20, 1 << 16, 1 << 18
 # Nor does one in which too few rows share a group for a net to learn what that means.
@@ -109,6 +112,8 @@ class LabelStatistics(Module):
     # For each key: the rows, and the sums of their labels in deviations from the mean.
     totals: Array = buffer(default=None)
     prior_rows: Array = buffer(lambda m: (len(m.crosses) + 1,), initial=_MOST_PRIOR_ROWS)
+    # The mean and the deviation of what is averaged.
+    moments: Array = buffer(lambda m: (2, m.sums), initial=1)
     _groups: Groups | None = transient()
     _counted: _Counted | None = transient()
 
@@ -189,7 +194,7 @@ class LabelStatistics(Module):
         The fit trains on these counts alone, since earlier ones may hold the same rows' labels.
         For predictions, a group keeps its earlier totals if those are of more rows.
         """
-        mean, deviation = self._moments(scan, collective)
+        mean, deviation = self.moments[:] = self._moments(scan, collective)
         tables = []
         for cross, table in enumerate(self._tables(scan, mean, deviation, collective)):
             counts = table[:, 1]
@@ -205,6 +210,49 @@ class LabelStatistics(Module):
         kept = by_size[np.diff(keys[by_size], prepend=-1) > 0]
         self.keys, self.totals = keys[kept], totals[kept]
 
+    def add(self, scan: Scan, collective: Collective) -> None:
+        """Add new rows to the totals of the crosses that have any, and room for further groups."""
+        mean, deviation = self.moments
+        crosses, keys, totals = self._cross_of_keys(), [self.keys], [self.totals]
+        for cross, table in enumerate(self._tables(scan, mean, deviation, collective)):
+            known = self.keys[crosses == cross]
+            if len(known) and (table[:, 1] > 0).all():
+                if len(np.union1d(known, table[:, 0])) > self._limits[cross]:
+                    table = table[np.isin(table[:, 0], known)]
+                keys.append(table[:, 0])
+                totals.append(table[:, 1:-1] * np.array([1.0] + [_UNIT] * self.sums))
+        self.keys, places = np.unique(np.concatenate(keys), return_inverse=True)
+        self.totals = np.column_stack([np.bincount(places, x) for x in np.concatenate(totals).T])
+
+    def has_counted(self, scan: Scan, collective: Collective) -> bool:
+        """Whether these rows seem to include most of those that were counted.
+
+        Counted rows meet every group of one row again. New rows meet only a share of those groups,
+        which Good and Turing's estimate tells from the number of groups of two.
+        """
+        crosses, counts = self._cross_of_keys(), self.totals[:, 0]
+        cross = np.bincount(crosses[counts == 1], minlength=1).argmax()
+        counts = counts[crosses == cross]
+        lone = self.keys[crosses == cross][counts == 1].astype(np.int64)
+        if len(lone) < _FEWEST_LONE_GROUPS:
+            return False
+        met = np.zeros(len(lone) + 1, np.int64)  # The last entry counts the rows.
+        for codes, _ in scan():
+            met += np.append(np.isin(lone, self._keys_of(codes)[:, cross]), len(codes))
+        collective.all_reduce(met)
+        visits = 2 * (counts == 2).sum() / len(lone) * met[-1] / counts.sum()
+        # By Jensen's inequality, new rows miss a share of at least exp(-visits).
+        missed = kernels.active().exp(np.array([-visits]))[0]
+        return bool(np.mean(met[:-1] == 0) < missed / 2)
+
+    def _cross_of_keys(self) -> Array:
+        return self.keys.astype(np.int64) >> HASH_BITS - len(self.crosses).bit_length()
+
+    @property
+    def _limits(self) -> list[int]:
+        limits = [_MOST_GROUPS if len(c) == 1 else _MOST_GROUPS_OF_SEVERAL for c in self.crosses]
+        return [*limits, _MOST_WHOLE_ROWS]
+
     def _moments(self, scan: Scan, collective: Collective) -> tuple[Array, Array]:
         pieces = (ExactMoments.of(self._values(target)) for _, target in scan())
         mine = reduce(ExactMoments.merge, pieces, ExactMoments.empty(self.sums))
@@ -217,8 +265,7 @@ class LabelStatistics(Module):
     ) -> Iterator[Array]:
         """For each cross, a row for each group: its key, rows, sums, and sum of squares."""
         width = 3 + self.sums
-        limits = [_MOST_GROUPS if len(c) == 1 else _MOST_GROUPS_OF_SEVERAL for c in self.crosses]
-        merges = [partial(merged, width=width, capacity=n) for n in (*limits, _MOST_WHOLE_ROWS)]
+        merges = [partial(merged, width=width, capacity=n) for n in self._limits]
         tables = [np.empty(0, np.int64) for _ in merges]
         for codes, target in scan():
             scores = self._scores(target, mean, deviation).astype(np.int64)

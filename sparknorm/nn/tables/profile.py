@@ -19,9 +19,9 @@ import pyarrow.compute as pc
 
 from sparknorm.arrays import Array
 from sparknorm.arrow_tables import TEXT
-from sparknorm.errors import SchemaError
+from sparknorm.errors import InvalidRowsError, SchemaError
 from sparknorm.nn.tables import dates, numerals, raw
-from sparknorm.nn.tables.codings import NOTATIONS, time_parts
+from sparknorm.nn.tables.codings import NOTATIONS, Bag, Binned, Categories, Coding, time_parts
 from sparknorm.nn.tables.module_coding import MODULE
 from sparknorm.nn.tables.raw import Entries, RawColumn
 from sparknorm.nn.tables.tally import Tally
@@ -107,6 +107,9 @@ class Texts:
             return Texts(None)
         return Texts.of(pa.concat_arrays([self.values, other.values]))
 
+    def including(self, texts: list[str]) -> Texts:
+        return self.merge(Texts(pa.array(texts, TEXT)))
+
     def pack(self) -> bytes:
         return json.dumps(None if self.values is None else self.values.sort().to_pylist()).encode()
 
@@ -117,6 +120,8 @@ class Texts:
 
 
 Profile: TypeAlias = dict[str, Any]
+# The name of a treatment, None for any that suits, or the coding that a fit has chosen.
+Treatment: TypeAlias = str | Coding | None
 Parts: TypeAlias = Iterator[tuple[str, Any]]
 
 _PART_TYPES: tuple[Any, ...] = (Count, Names, Tally, ExactMoments, Texts)
@@ -137,7 +142,7 @@ def merge_into(profile: Profile, parts: Iterable[tuple[str, Any]]) -> Profile:
 
 
 def profiles_of(
-    table: Any, kept: Array | None, treatments: Mapping[str, str | None], most_keys: int
+    table: Any, kept: Array | None, treatments: Mapping[str, Treatment], most_keys: int
 ) -> dict[str, Profile]:
     """The profile of each column of a table in memory, over all rows or those that are `kept`."""
     found = {}
@@ -148,15 +153,53 @@ def profiles_of(
     return found
 
 
-def parts_of(column: RawColumn, treatment: str | None, most_keys: int) -> Parts:
+def parts_of(column: RawColumn, treatment: Treatment, most_keys: int) -> Parts:
     """The parts for some rows. A name may come more than once."""
     for rows in column.pieces():
+        if isinstance(treatment, Coding):
+            yield from _as_coded(rows, treatment, most_keys)
+            continue
         nulls = int(rows.is_null().sum())
         yield "rows", Count(len(rows))
         yield "nulls", Count(nulls)
         if nulls < len(rows) and treatment != MODULE:
             yield rows.holds, Count(len(rows))
             yield from _parts_of_values(rows, treatment, most_keys)
+
+
+def _as_coded(column: RawColumn, coding: Coding, most_keys: int) -> Parts:
+    """For an update: the rows in each slot or bin, and the values that have none."""
+    yield "rows", Count(len(column))
+    if isinstance(coding, Categories | Bag):
+        hashes = coding.keys_in(column).hashes
+        slots = coding.slots(hashes)
+        yield "nulls", Count(int(coding.is_null(column).sum()))
+        yield "slots", Tally.of(slots, len(coding.counts))
+        yield "unknown", Tally.of(hashes[slots == 0], most_keys)
+        if isinstance(coding, Categories) and len(hashes):
+            yield "names", Names(column.category_names(MOST_NAMES))
+            yield "texts", Texts.of(column.distinct[1])
+    elif isinstance(coding, Binned):
+        yield from _as_binned(column, coding, most_keys)
+    else:
+        yield "nulls", Count(int(column.is_null().sum()))
+
+
+def _as_binned(column: RawColumn, coding: Binned, most_keys: int) -> Parts:
+    try:
+        values = coding.values(column)
+    except InvalidRowsError as error:  # The training refuses these rows, or leaves them out.
+        values = coding.values(column.where(~np.isin(np.arange(len(column)), error.rows)))
+    yield "nulls", Count(len(column) - int((~np.isnan(values)).any(axis=1).sum()))
+    yield "moments", ExactMoments.of(np.where(np.isinf(values), np.nan, values)[:, :1])
+    ends = np.cumsum(coding.edge_counts)
+    for x, start, end in zip(values.T, ends - coding.edge_counts, ends, strict=True):
+        if start < end:
+            bins = start + coding.edges[start : end - 1].searchsorted(x[np.isfinite(x)])
+            yield "slots", Tally.of(bins, len(coding.counts))
+    if coding.reading == "number" and len(coding.edges):
+        above = values[(values > coding.edges[-1]) & (values == np.floor(values))]
+        yield "unknown", Tally.of_numbers(above[~np.isin(above, coding.new_numbers)], most_keys)
 
 
 def _parts_of_values(column: RawColumn, treatment: str | None, most_keys: int) -> Parts:

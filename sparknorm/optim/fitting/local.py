@@ -33,7 +33,7 @@ from sparknorm.optim.fitting.threads import train_on_threads
 from sparknorm.optim.fitting.trunk import Split
 
 if TYPE_CHECKING:
-    from sparknorm.nn.tables.profile import Profile
+    from sparknorm.nn.tables.profile import Profile, Treatment
 
 # These bound the memory of a trunk's activations. Coding a table has a fixed cost for each call.
 _ROWS_AT_ONCE, _TABLE_ROWS_AT_ONCE = 128, 1 << 15
@@ -138,7 +138,7 @@ class _Arrays:
 
         return column_names(self.x)
 
-    def profiles(self, treatments: Mapping[str, str | None], most_keys: int) -> dict[str, Profile]:
+    def profiles(self, treatments: Mapping[str, Treatment], most_keys: int) -> dict[str, Profile]:
         from sparknorm.nn.tables.profile import profiles_of
 
         kept = None if self.marks is None else ~self.marks

@@ -24,6 +24,7 @@ from sparknorm.optim.fitting.checkpoint import Checkpoint, CheckpointFiles
 from sparknorm.optim.fitting.gathering import gathered
 from sparknorm.optim.fitting.member_weights import weigh_members
 from sparknorm.optim.fitting.settings import FitSettings, History, Position
+from sparknorm.optim.step.rehearsal import Rehearsing, RehearsingTrainer
 from sparknorm.optim.step.trainer import Trainer
 from sparknorm.summaries.exact import ExactMoments
 
@@ -79,7 +80,9 @@ class Fit:
             raise DataError("early stopping (patience) needs validation rows, and there are none")
         module = self._sized(module)
         self._check_targets(module)
-        self._trainer = Trainer(module, settings.optimizer, settings.criterion, collective)
+        kind = RehearsingTrainer if isinstance(module, Rehearsing) else Trainer
+        self._trainer = kind(module, settings.optimizer, settings.criterion, collective)
+        self._adds_labels = False
         self._count_labels()
         buffers = self._trainer.prepare(training.types.inputs)
         self._current = tree.flatten(self._trainer.module).arrays
@@ -115,18 +118,32 @@ class Fit:
         return copy
 
     def _count_labels(self) -> None:
-        """Give a table's encoder the label statistics of the training rows."""
-        for layer in self._trainer.module.modules().values():
+        """Give a table's encoder the label statistics of the training rows.
+
+        An update adds them only afterwards, and so trains on its rows as unseen ones. But if the
+        old rows are among them, it counts anew and needs no echoes.
+        """
+        net = self._trainer.module
+        for layer in net.modules().values():
             if isinstance(layer, CodeEncoder) and layer.statistics and not layer.statistics.frozen:
-                layer.statistics.count(partial(self._labelled_codes, layer), self._collective)
+                scan = partial(self._labelled_codes, layer)
+                if isinstance(net, Rehearsing):
+                    self._adds_labels = not layer.statistics.has_counted(scan, self._collective)
+                    if self._adds_labels:
+                        return
+                    net.share = 1.0
+                layer.statistics.count(scan, self._collective)
 
     def _labelled_codes(self, encoder: CodeEncoder) -> Iterator[tuple[Array, Array]]:
         shard = self._training
         step = min(_COUNTED_BYTES // shard.mean_row_bytes + 1, _COUNTED_ROWS)
         for start in range(0, len(shard), step):
             rows = shard.take(np.arange(start, min(start + step, len(shard))))
-            counts = rows.weights > 0
-            yield encoder.fixed_codes(rows.x)[counts], rows.target[counts]
+            codes, counts = encoder.fixed_codes(rows.x), rows.weights > 0
+            # An appended slot has learned its whole effect, which would count twice.
+            if self._adds_labels:
+                counts &= ~encoder.has_appended_slot(codes)
+            yield codes[counts], rows.target[counts]
 
     def _check_targets(self, module: Module) -> None:
         output = empty_output(module, self._training.types.inputs)
@@ -150,6 +167,10 @@ class Fit:
         if position.best_loss is not None:
             _copy(self._best, self._current)
         module = self._trainer.module.clone()
+        if self._adds_labels:
+            encoder = next(m for m in module.modules().values() if isinstance(m, CodeEncoder))
+            assert encoder.statistics is not None
+            encoder.statistics.add(partial(self._labelled_codes, encoder), self._collective)
         if self._settings.precise_statistics and statistics.fitted_layers(module):
             module = statistics.fit_by_depth(module, self._scan_moments, ddof=1)
         if isinstance(self.criterion, Quantiles) and self._validates:

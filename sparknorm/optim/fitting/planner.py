@@ -40,7 +40,7 @@ from sparknorm.optim.fitting.wild_labels import tamed_labels
 from sparknorm.optim.rules.optimizers import Adam, Optimizer
 
 if TYPE_CHECKING:
-    from sparknorm.nn.tables.profile import Profile
+    from sparknorm.nn.tables.profile import Profile, Treatment
 
 DEFAULT_PATIENCE = 5
 _ROWS_TO_CALIBRATE, _MOST_TO_CALIBRATE = 3000, 0.25
@@ -109,7 +109,7 @@ class RowSource(Protocol):
     def feature_names(self, encoder: nn.TableEncoder) -> list[str]:
         """The columns that an encoder may learn from."""
 
-    def profiles(self, treatments: Mapping[str, str | None], most_keys: int) -> dict[str, Profile]:
+    def profiles(self, treatments: Mapping[str, Treatment], most_keys: int) -> dict[str, Profile]:
         """The profiles of columns, over the rows that have a label and are not marked."""
 
     def input_types(self, net: nn.Module, *, exact: bool = False) -> Value:
@@ -153,9 +153,9 @@ def plan_fit(request: FitRequest, rows: RowSource) -> FitPlan:
     types = rows.input_types(net)
     trial = trial_net(net, types)
     output = None if trial is None else probe(trial, types)
-    criterion = _criterion(request, net, types, output)
+    criterion = criterion_of(request, net, types, output)
     classification.check_class_count(net, output, target.classes)
-    settings = _settings(request, rows, defaults, criterion or nn.CrossEntropy())
+    settings = settings_of(request, rows, defaults, criterion or nn.CrossEntropy())
     return FitPlan(net, target, settings, criterion is None, copies if earlier is None else 1)
 
 
@@ -184,7 +184,7 @@ def run_fit(plan: FitPlan, rows: RowSource) -> Trained:
 def _target(request: FitRequest, rows: RowSource) -> Target:
     if request.classifies:
         return _class_target(request, rows)
-    return Target(scale=_label_scale(request, rows)) if request.adds_default_net else Target()
+    return Target(scale=label_scale(request, rows)) if request.adds_default_net else Target()
 
 
 def _class_target(request: FitRequest, rows: RowSource) -> Target:
@@ -211,7 +211,7 @@ def _class_target(request: FitRequest, rows: RowSource) -> Target:
     return Target(classes if names_classes else None, weights, None, pair, sizes)
 
 
-def _label_scale(request: FitRequest, rows: RowSource) -> TargetScale:
+def label_scale(request: FitRequest, rows: RowSource) -> TargetScale:
     """The label's mean and deviation, which are exact unless some labels are wild."""
     profile = rows.label_profile()
     found = [part for name, part in profile.items() if name == "number" or "scaled/" in name]
@@ -276,7 +276,7 @@ def _width(request: FitRequest, target: Target) -> int:
     return 1 if is_binary else len(target.classes or ())
 
 
-def _criterion(
+def criterion_of(
     request: FitRequest, net: nn.Module, types: Value, output: Value
 ) -> nn.Criterion | None:
     """The loss, or None where it depends on a width that only the rows can tell."""
@@ -290,7 +290,7 @@ def _criterion(
     return None if output is None else classification.criterion_for(meaning, output)
 
 
-def _settings(
+def settings_of(
     request: FitRequest, rows: RowSource, defaults: Mapping[str, Value], criterion: nn.Criterion
 ) -> FitSettings:
     """What the user set, then the default net's `defaults`, and then the usual ones."""

@@ -104,10 +104,14 @@ def single_net(encoder: nn.TableEncoder, outputs: int, *, classifies: bool) -> D
     return DefaultNet(net, _options(rows, steps, 8, AdamW(3e-3, schedule=Cosine()), decay=5.0))
 
 
+def batch_size_for(rows: int) -> int:
+    return min(max(1 << (2 * math.isqrt(rows)).bit_length() - 1, 32), 4096)
+
+
 def _options(
     rows: int, wanted_steps: int, fewest_epochs: int, optimizer: AdamW, decay: float
 ) -> dict[str, Any]:
-    batch_size = min(max(1 << (2 * math.isqrt(rows)).bit_length() - 1, 32), 4096)
+    batch_size = batch_size_for(rows)
     batches = math.ceil(rows / batch_size)
     fewest = max(math.ceil(_FEWEST_STEPS / batches), fewest_epochs if rows < 5_000_000 else 4)
     epochs = max(min(wanted_steps // batches, 30), fewest)

@@ -6,7 +6,7 @@ from functools import partial
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from sparknorm.nn.tables.profile import Profile, packed, parts_of, unpacked
+from sparknorm.nn.tables.profile import Profile, Treatment, packed, parts_of, unpacked
 from sparknorm.nn.tables.raw import RawColumn, columns_of
 from sparknorm.spark.columns.tables import table_source
 from sparknorm.spark.scoring.routes import Batches, RoutedRows
@@ -14,7 +14,7 @@ from sparknorm.spark.statistics.aggregation import Codec, aggregate
 
 
 def profiles_of(
-    df: DataFrame, treatments: Mapping[str, str | None], most_keys: int
+    df: DataFrame, treatments: Mapping[str, Treatment], most_keys: int
 ) -> dict[str, Profile]:
     """The profile of each column, from one pass."""
     names = list(treatments)
@@ -38,7 +38,7 @@ def raw_columns(names: list[str], batches: Batches) -> Iterator[tuple[int, RawCo
 
 
 def _profile_parts(
-    treatments: dict[str, str | None], most_keys: int, batches: Batches
+    treatments: dict[str, Treatment], most_keys: int, batches: Batches
 ) -> Iterator[tuple[str, object]]:
     for place, column in raw_columns(list(treatments), batches):
         for name, part in parts_of(column, treatments[column.name], most_keys):

@@ -22,7 +22,7 @@ from sparknorm.frames.scorer import column_per_tensor
 from sparknorm.models.features import ASSEMBLED, Roles
 from sparknorm.models.tasks import Classification
 from sparknorm.nn.layers.sparse_linear import taking_rows
-from sparknorm.nn.tables.profile import Profile
+from sparknorm.nn.tables.profile import Profile, Treatment
 from sparknorm.optim.data.inputs import trial_net
 from sparknorm.optim.fitting.checkpoint import or_as_stored
 from sparknorm.optim.fitting.labels import Label, Target
@@ -142,7 +142,7 @@ class SparkRows:
             (are_equal,) = rows.select(*tests).collect()
         return {name for name, is_equal in zip(atomic, are_equal, strict=True) if is_equal}
 
-    def profiles(self, treatments: Mapping[str, str | None], most_keys: int) -> dict[str, Profile]:
+    def profiles(self, treatments: Mapping[str, Treatment], most_keys: int) -> dict[str, Profile]:
         label, kind = find(self.df, self.label)
         has_label = (labels.text_label(label) if self.has_text_labels() else label).isNotNull()
         if isinstance(kind, st.FloatType | st.DoubleType):

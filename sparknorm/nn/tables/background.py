@@ -8,17 +8,14 @@ from collections.abc import Iterator
 from statistics import NormalDist
 
 import numpy as np
-import pyarrow as pa
 
 from sparknorm.arrays import Array
-from sparknorm.core import tree
 from sparknorm.errors import ConfigError
 from sparknorm.hashing import derive_keys, mix
 from sparknorm.nn.tables.coder import Codes
-from sparknorm.nn.tables.codings import Bag, Binned, Categories, Coded, Scaled, _key_codes
+from sparknorm.nn.tables.codings import Bag, Binned, Categories, Coded, Scaled, key_codes
 from sparknorm.nn.tables.encoder import TableEncoder
 from sparknorm.nn.tables.module_coding import ModuleCoding
-from sparknorm.nn.tables.raw import Keys, RawColumn
 
 _MOST_ENTRIES = 256
 
@@ -46,7 +43,8 @@ def _columns(encoder: TableEncoder, rows: int) -> Iterator[Coded]:
         if isinstance(coding, Binned):
             yield _binned(coding, levels, place)
         elif isinstance(coding, Categories):
-            yield _categories(coding, levels)
+            slots = _drawn(np.append(coding.counts, coding.nulls), levels)
+            yield Coded(coding.codes_of_slots(slots))
         elif isinstance(coding, Bag):
             yield _bag(coding, is_null, place)
         elif isinstance(coding, Scaled):
@@ -86,12 +84,12 @@ def _binned(coding: Binned, levels: Array, seed: int) -> Coded:
         if is_present.any():
             own = _levels(int(is_present.sum()), seed, part)
             values[is_present, part] = _quantiles(edges, counts, own, None if part else coding.mean)
-    # As an array the parts are coded as they are, however the column itself is written.
-    by_parts = tree.recast(coding, Binned)
-    by_parts.reading = "array"
-    offsets = np.arange(len(values) + 1, dtype=np.int32) * values.shape[1]
-    lists = pa.ListArray.from_arrays(offsets, pa.array(values.reshape(-1), from_pandas=True))
-    return by_parts.code(RawColumn(coding.column, lists))
+    if coding.new_numbers:  # The last bin has counted these rows, which are the highest.
+        highest_first = np.argsort(-values[:, 0], kind="stable")
+        counts = np.rint(np.array(coding.new_counts) * len(levels) / coding.rows).astype(np.int64)
+        numbers = np.repeat(coding.new_numbers, counts)[: len(levels)]
+        values[highest_first[: len(numbers)], 0] = numbers
+    return Coded(coding.codes_of_values(values))
 
 
 def _quantiles(edges: Array, counts: Array, levels: Array, mean: float | None) -> Array:
@@ -127,25 +125,12 @@ def _drawn(counts: Array, levels: Array) -> Array:
     return np.asarray(np.searchsorted(ends, levels * ends[-1]))
 
 
-def _categories(coding: Categories, levels: Array) -> Coded:
-    slots = _drawn(np.append(coding.counts, coding.nulls), levels)
-    if not coding.distinct:
-        return Coded(slots[:, None])
-    # The rare categories of slot 0 have no stored hash, so they count as unseen.
-    hashes = np.concatenate([[0], coding.keys, [0]]).astype(np.uint64)[slots]
-    return Coded(np.column_stack([slots, _keys(hashes, slots > len(coding.keys))]))
-
-
-def _keys(hashes: Array, is_null: Array) -> Array:
-    return _key_codes(Keys((~is_null).astype(np.int64), hashes[~is_null]))
-
-
 def _bag(coding: Bag, is_null: Array, seed: int) -> Coded:
     """Bags of the usual length, with entries that are drawn by their frequency."""
     usual = min(coding.counts[1:].sum() / max(coding.rows - coding.nulls, 1), _MOST_ENTRIES)
     lengths = (usual + _levels(len(is_null), seed, 0)).astype(np.int64) * ~is_null
     slots = _drawn(np.append(coding.counts[1:], 0), _levels(int(lengths.sum()), seed, 1))
     pairs = np.column_stack([slots, 1 / np.sqrt(np.repeat(lengths, lengths))])
-    unseen = mix(np.arange(len(is_null), dtype=np.uint64))
-    keys = [_keys(unseen, is_null)] if coding.distinct else []
+    unseen = key_codes(mix(np.arange(len(is_null), dtype=np.uint64)))
+    keys = [unseen * ~is_null] if coding.distinct else []
     return Coded(np.column_stack([lengths, *[is_null] * bool(coding.nulls), *keys]), pairs)
