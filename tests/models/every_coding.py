@@ -83,3 +83,23 @@ def _model(label, preset, with_bags):
         warnings.simplefilter("error")  # No column may be left out.
         encoder = nn.TableEncoder(TREATMENTS)
         return sparknorm.fit(rows, label, module=encoder, preset=preset, max_epochs=1)
+
+
+@cache
+def updated(preset):
+    """A model that an update gave new categories and new ids, with old and new rows."""
+    rng = np.random.default_rng(0)
+
+    def rows(count, more):
+        names = {"few": 3, "many": 80, "rare": 300}
+        ids = {name: rng.integers(n + more * (n // 3), size=count) for name, n in names.items()}
+        texts = {name: [f"v{i}" if i else None for i in own] for name, own in ids.items()}
+        return pd.DataFrame(texts).assign(id=ids["few"], label=rng.normal(size=count))
+
+    encoder = nn.TableEncoder({"many": "category", "rare": "category"})
+    old = sparknorm.fit(rows(900, 0), module=encoder, preset=preset, max_epochs=1)
+    later = rows(1500, 1)
+    new = old.update(later, max_steps=5)
+    few, number, many, _ = new.module[0].codings
+    assert min(few.appended, many.appended, len(number.new_numbers)) > 0
+    return new, later[:200].drop(columns="label")

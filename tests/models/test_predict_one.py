@@ -120,12 +120,18 @@ def test_rows_have_the_bits_of_predict(label, preset, with_bags):
         ([True, False], {"prediction_col": "", "raw_prediction_col": ""}),
         (["a", "b", "c"], {"probability_col": "p", "predicted_label_col": ""}),
         (list("abcdefghijklmnopqrst"), {}),
+        ([0, 1, 5], {"task": "regression", "criterion": "poisson", "quantiles": [0.1, 0.9]}),
         ([[0.5, 1.0], [1.5, 3.0]], {"task": "regression"}),
     ],
 )
 def test_every_decoding(labels, options):
     rows = loans().assign(repaid=labels * (120 // len(labels)))
     check_rows(sparknorm.fit(rows, "repaid", max_epochs=1, **options), rows[:6])
+
+
+@pytest.mark.parametrize("preset", ["accurate", "quick"])
+def test_an_updated_model(preset):
+    check_rows(*every_coding.updated(preset))
 
 
 def test_a_stored_net():

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, date, datetime
 from functools import lru_cache
 from itertools import count
-from typing import TypeAlias, TypeGuard
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -63,7 +63,7 @@ class RowCoder:
         # A column's module may change, unseen from here.
         self._remembered = [self._read if isinstance(c, ModuleCoding) else remembered for c in own]
         self._takes_floats = [
-            _is_binned(c) and c.reading == "number" and _number(c, 1.0) is not None for c in own
+            type(c) is Binned and c.reading == "number" and _number(c, 1.0) is not None for c in own
         ]
         self._parts = _laid_out(own)
         self._code_count = Layout(own).code_count
@@ -98,15 +98,10 @@ class RowCoder:
         coding = self._codings[place]
         table = in_time_zones(as_table({coding.column: [value]}), self._zones)
         (column,) = columns_of(table, [coding.column])
-        if _is_binned(coding):
+        if type(coding) is Binned:
             return coding.values(column)[0].tolist(), ()
         codes, pairs = coding.code(column)
         return codes[0].tolist(), () if pairs is None else pairs.reshape(-1).tolist()
-
-
-def _is_binned(coding: Coding) -> TypeGuard[Binned]:
-    """Whether the loops can code it. They know nothing of the ids that an update has added."""
-    return type(coding) is Binned and not coding.new_numbers
 
 
 def _laid_out(own: Sequence[Coding]) -> tuple[Array, Array, Array]:
@@ -116,29 +111,30 @@ def _laid_out(own: Sequence[Coding]) -> tuple[Array, Array, Array]:
     edges: list[float] = []
     places = count()
     for coding in own:
-        if not _is_binned(coding):
-            parts += [(0, 0, next(places), -1, -1, -1, -1) for _ in coding.uses()]
+        if type(coding) is not Binned:
+            parts += [(0, 0, next(places), -1, -1, -1, -1, 0, 0) for _ in coding.uses()]
             centers += [(0, 0) for _ in coding.uses()]
             continue
         ends = len(edges) + np.cumsum(coding.edge_counts)
-        rows = np.column_stack([ends - coding.edge_counts, ends, np.full((len(ends), 5), -1)])
+        rows = np.column_stack([ends - coding.edge_counts, ends, np.full((len(ends), 7), -1)])
         varied = [part for part, size in enumerate(coding.edge_counts) if size > 1]
         scored, keyed = varied * (coding.scales is not None), [0] * bool(coding.distinct)
         for column, used in enumerate([varied, coding.flagged, scored, keyed], start=3):
             rows[list(used), column] = [next(places) for _ in used]
+        rows[0, -2:] = ends[-1], ends[-1] + len(coding.new_numbers)
         parts += rows.tolist()
         scales = np.ones(len(ends)) if coding.scales is None else coding.scales
         centers += zip(coding.medians, scales, strict=True)
-        edges += coding.edges.tolist()
+        edges += [*coding.edges, *coding.new_numbers]
     return np.array(parts, np.int64), np.array(centers, np.float64), np.array(edges, np.float64)
 
 
 def _shortcut(coding: Coding, has_zone: bool) -> Shortcut:
     if type(coding) is Categories and coding.source != "times":
         return _CategoryShortcut(coding)
-    if _is_binned(coding) and coding.reading == "time":
+    if type(coding) is Binned and coding.reading == "time":
         return lambda value: _time_parts(_seconds(coding, value, has_zone))
-    if _is_binned(coding) and coding.reading == "number":
+    if type(coding) is Binned and coding.reading == "number":
         return lambda value: None if (number := _number(coding, value)) is None else [number]
     if type(coding) is Scaled and not coding.is_array:
         return _ScaledShortcut(coding)

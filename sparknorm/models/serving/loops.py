@@ -20,10 +20,11 @@ def code_parts(values: Array, parts: Array, centers: Array, edges: Array, codes:
     """Write the codes of each value.
 
     Its row of `parts` has the range of its edges, and the places of a copy, its position, its
-    flag, its score and its key, or -1 for none. Its row of `centers` has its median and scale.
+    flag, its score and its key, or -1 for none. Last comes the range of any new numbers, which
+    follow the edges. Its row of `centers` has its median and scale.
     """
     for i in range(len(values)):
-        start, end, copy, position, flag, score, key = parts[i]
+        start, end, copy, position, flag, score, key, first_new, end_new = parts[i]
         value, is_null = values[i], np.isnan(values[i])
         if copy >= 0:
             codes[copy] = value
@@ -40,6 +41,9 @@ def code_parts(values: Array, parts: Array, centers: Array, edges: Array, codes:
         while low < end - 2 and edges[low + 1] <= within:
             low += 1
         codes[position] = low - start + (within - edges[low]) / (edges[low + 1] - edges[low])
+        for new in range(first_new, end_new):
+            if edges[new] == value:
+                codes[position] = new - start
         if score >= 0:
             distance = min(max((within - median) / scale, -1e9), 1e9)
             softened = distance / _SOFT_DEVIATIONS

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import pyarrow as pa
 
 from sparknorm import kernels, nn
 from sparknorm.arrow_tables import as_table
@@ -20,6 +21,7 @@ from sparknorm.models.prediction import predicted
 from sparknorm.models.tasks import (
     Classification,
     FeatureExtraction,
+    Regression,
     SupervisedTask,
     Task,
 )
@@ -85,17 +87,21 @@ def _as_a_frame(model: Served, row: Row) -> dict[str, object]:
     table = as_table(
         {key: [v if read is None or str(key).lower() in read else None] for key, v in row.items()}
     )
-    (scored,) = predicted(net, task, inputs, table).to_pylist()
-    replaced = {name for name in _output_names(task) if name in row}
+    scored = predicted(net, task, inputs, table)
+    # An added column may replace an input of its name. No added column has the type null.
+    kept = {name for name in table.column_names if not _is_output(name, task)}
     return {
-        name: v for name, v in scored.items() if name in replaced or name not in table.column_names
+        name: column[0].as_py()
+        for name, column in zip(scored.column_names, scored.columns, strict=True)
+        if name not in kept and column.type != pa.null()
     }
 
 
-def _output_names(task: Task) -> list[str]:
+def _is_output(name: str, task: Task) -> bool:
     if isinstance(task, FeatureExtraction):
-        return list(task.output_cols or [task.output_col])
-    return task.output_names() if isinstance(task, SupervisedTask) else []
+        return name in (task.output_cols or [task.output_col])
+    is_quantiles = isinstance(task, Regression) and task.quantiles and name == task.quantiles_col
+    return bool(is_quantiles) or (isinstance(task, SupervisedTask) and name in task.output_names())
 
 
 def _columns_read(model: Served) -> set[str] | None:

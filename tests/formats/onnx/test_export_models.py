@@ -148,7 +148,13 @@ def test_thousands_of_texts_with_their_label_statistics(rng, tmp_path):
     check(model, pd.concat([rows, rows[:5].assign(user="new")]))
     later = rows[:300].assign(user="new", label=rng.normal(size=300))
     with pytest.raises(FormatError, match="'user' has statistics of categories that a later fit"):
-        onnx.serialize(sparknorm.fit(later, module=model.module, max_epochs=1))
+        onnx.serialize(sparknorm.fit(later, module=model.module, optimizer="Adam", max_epochs=1))
+
+
+@pytest.mark.parametrize("preset", ["accurate", "quick"])
+def test_an_updated_model(preset):
+    model, rows = every_coding.updated(preset)
+    check(model, rows)
 
 
 def test_a_bare_net_gives_its_output():
