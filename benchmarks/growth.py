@@ -124,9 +124,8 @@ def embedding_memory():
     spark, net = start_spark("local[2]", {"spark.log.level": "ERROR"}), pretrained(MINILM)
     stage = ModuleTransformer(module=net, inputCol="text")
     texts = sf.array(*map(sf.lit, sentences(np.random.default_rng(0), 200)["text"]))
-    print(
-        f"\nMiniLM has {net.net[0].files.nbytes >> 20} MB.\n\n| Sentences | Embedding |\n|---|---|"
-    )
+    size = sum(array.nbytes for array in net.parameters().values()) >> 20
+    print(f"\nMiniLM has {size} MB.\n\n| Sentences | Embedding |\n|---|---|")
     for name, rows in (("400, loading the model", 400), ("400", 400), ("4,000", 4000)):
         df = spark.range(rows, numPartitions=2).select(texts[sf.col("id") % 200].alias("text"))
         print(f"| {name} | {measured(partial(drain, stage.transform(df)))} |", flush=True)

@@ -19,7 +19,7 @@ def compile_with_onnxruntime(module: Module, input_types: Value) -> Callable[[Va
     if any(layer.never_learns for layer in module.modules().values()):
         return _in_parts(module)
     imported("onnxruntime", "onnx", "the onnxruntime engine")
-    from sparknorm.formats.onnx import serialize
+    from sparknorm.formats.onnx.writer import serialize
 
     input_shape = arrays_in(input_types)
     if any(kind.varies for kind in input_shape):

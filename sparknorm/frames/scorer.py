@@ -19,7 +19,7 @@ from sparknorm.core.module import Module
 from sparknorm.core.signature import TABLE, TensorType
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import output_types
-from sparknorm.errors import DataError, InvalidRowsError, ShapeError, invalid_message
+from sparknorm.errors import ConfigError, DataError, InvalidRowsError, ShapeError, invalid_message
 from sparknorm.frames.outputs import Output
 from sparknorm.frames.reader import ColumnSpec, Tile
 
@@ -149,6 +149,10 @@ class Scorer:
             return arrays
 
     def _plan(self, x: Value) -> Callable[[Value], Value]:
+        if self.engine == ONNXRUNTIME and self.spec.kind == TABLE:
+            raise ConfigError(
+                "the onnxruntime engine takes no raw table; leave out engine, or use onnx.save"
+            )
         key = map_arrays(TensorType.of, x) if self.engine == ONNXRUNTIME else None
         if key not in self._plans:
             if key is None:

@@ -10,6 +10,7 @@ import sparknorm
 from sparknorm import Model, nn, optim
 from sparknorm.core.type_inference import table_columns
 from sparknorm.errors import ConfigError, DataError, SchemaError, ShapeError
+from sparknorm.models.prediction import predicted
 from sparknorm.optim.fitting.labels import classes_among
 from tests.models.support import loans
 
@@ -204,3 +205,9 @@ def test_predict_reads_an_index_and_replaces_no_column():
 def test_a_default_classifier_has_a_head_to_cut():
     model = sparknorm.fit(loans(), "repaid", max_epochs=1)
     assert sparknorm.without_head(model.module).predict(loans()[:2]).shape == (2, 384)
+
+
+def test_the_onnxruntime_engine_refuses_a_raw_table():
+    model = sparknorm.fit(loans(), "repaid", max_epochs=1)
+    with pytest.raises(ConfigError, match="takes no raw table"):
+        predicted(model.module, model.task, model.inputs, loans(), engine="onnxruntime")

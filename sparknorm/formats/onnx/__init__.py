@@ -13,6 +13,5 @@ from sparknorm.formats.onnx.rules import reads, writes
 from sparknorm.formats.onnx.values import Trace
 from sparknorm.formats.onnx.wrapping import wrap
 from sparknorm.formats.onnx.writer import save
-from sparknorm.formats.onnx.writer import serialize as serialize
 
 __all__ = ["Builder", "Trace", "Wire", "input_shape", "load", "reads", "save", "wrap", "writes"]

@@ -25,7 +25,7 @@ from sparknorm.nn.tables.raw import RawColumn
 from sparknorm.nn.tables.texts import NULL_SPELLINGS, matches
 
 # The key code of a category that the fit did not see. No hash is so large.
-_UNSEEN_KEY = 1 << codings._KEY_BITS
+_UNSEEN_KEY = 1 << codings.KEY_BITS
 
 _NULL_INTEGER = np.iinfo(np.int64).min
 _SECONDS_A_DAY = 86_400
@@ -138,13 +138,13 @@ def _binned(out: Builder, coding: Binned) -> Term:
             positions[0] = positions[0].replaced(values.test("Equal", number), position)
         if coding.scales is not None:
             far = ((within - coding.medians[varied]) / coding.scales[varied]).clipped(-1e9, 1e9)
-            softened = far / codings._SOFT_DEVIATIONS
+            softened = far / codings.SOFT_DEVIATIONS
             scores = [far / (softened * softened + 1).node("Sqrt")]
     if coding.flagged:
         flags = [is_null.columns(coding.flagged).cast(np.float64)]
     if coding.distinct:
         whole = values.replaced(is_null, np.inf).columns([0]).clipped(-(2.0**62), 2.0**62)
-        keys = [(mixed(whole.cast(np.int64)) >> 64 - codings._KEY_BITS).cast(np.float64)]
+        keys = [(mixed(whole.cast(np.int64)) >> 64 - codings.KEY_BITS).cast(np.float64)]
     return side_by_side(*positions, *flags, *scores, *keys)
 
 
@@ -167,7 +167,7 @@ def _scaled(out: Builder, coding: Scaled) -> Term:
     values = _input(out, coding, np.float64, width) if coding.is_array else _numbers(out, coding)
     is_null, varies = values.test("IsNaN"), coding.deviation > 0
     scores = ((values - coding.mean) / np.where(varies, coding.deviation, 1)).replaced(is_null, 0)
-    scores = scores.clipped(-codings._MOST_DEVIATIONS, codings._MOST_DEVIATIONS) * varies
+    scores = scores.clipped(-codings.MOST_DEVIATIONS, codings.MOST_DEVIATIONS) * varies
     if not coding.nulls:
         return scores
     return side_by_side(scores, is_null.cast(np.float64).along("ReduceMin", [1]))

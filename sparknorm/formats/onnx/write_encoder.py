@@ -56,7 +56,7 @@ def _unlisted_groups(encoder: nn.TableEncoder, coding: Coding) -> str | None:
     if (key_code,) not in layer.crosses:
         return None
     cross, bits = layer.crosses.index((key_code,)), HASH_BITS - len(layer.crosses).bit_length()
-    listed = np.rint(lookup(coding).codes[:, -1] / label_statistics._CODE_UNIT).astype(np.uint64)
+    listed = np.rint(lookup(coding).codes[:, -1] / label_statistics.CODE_UNIT).astype(np.uint64)
     hashes = mix(listed + np.array([key_code + 1], np.uint64) * GOLDEN_GAMMA) >> np.uint64(
         64 - bits
     )
@@ -68,7 +68,7 @@ def _unlisted_groups(encoder: nn.TableEncoder, coding: Coding) -> str | None:
 
 def _statistics(layer: LabelStatistics, codes: Term, code_count: int) -> Term:
     """The layer's hashes in int64, whose sums and products wrap round as those of uint64 do."""
-    whole = (codes.clipped(-(2.0**32), 2.0**32) / label_statistics._CODE_UNIT).node("Round")
+    whole = (codes.clipped(-(2.0**32), 2.0**32) / label_statistics.CODE_UNIT).node("Round")
     places = np.arange(1, code_count + 1, dtype=np.uint64) * GOLDEN_GAMMA
     hashes = mixed(whole.cast(np.int64) + places.view(np.int64))
     crosses = [*layer.crosses, range(code_count)]

@@ -105,12 +105,14 @@ def _flat(out: Builder, wire: Wire) -> Term:
     return Term(out, wire.name, dtype).rows_of(math.prod(wire.shape[1:]))
 
 
-def _main(criterion: nn.Criterion, results: Value) -> tuple[nn.Criterion, Wire]:
+def main_criterion(criterion: nn.Criterion, results: Value) -> tuple[nn.Criterion, Wire]:
     """The criterion and the output from which predictions are made."""
     if not isinstance(criterion, nn.MultiCriterion):
         return criterion, arrays_in(results)[0]
-    main = criterion._main()
-    return _main(criterion.criteria[main], results[main] if isinstance(results, dict) else results)
+    main = criterion.main_name()
+    return main_criterion(
+        criterion.criteria[main], results[main] if isinstance(results, dict) else results
+    )
 
 
 def _reads_as(criterion: nn.Criterion, method: str, kind: type[nn.Criterion]) -> bool:
@@ -128,7 +130,7 @@ def _classes(out: Builder, head: Classes, results: Value) -> tuple[Term, Term, T
     """The three results of `Classes`."""
     sample = map_arrays(lambda wire: wire.type.no_rows(), results)
     stated = head.criterion or criterion_for(head.meaning, sample)
-    criterion, wire = _main(stated, results)
+    criterion, wire = main_criterion(stated, results)
     scores, width = _flat(out, wire), math.prod(wire.shape[1:])
     raw, shares = scores.cast(np.float64), _probabilities(criterion, scores).cast(np.float64)
     if head.binary_classes is not None:
@@ -155,7 +157,7 @@ def _probabilities(criterion: nn.Criterion, scores: Term) -> Term:
     if _reads_as(criterion, "probabilities", nn.NegativeLogLikelihood):
         return scores.node("Exp")
     if _reads_as(criterion, "probabilities", nn.ProbabilityCrossEntropy):
-        return scores.node("Max", losses._LEAST_PROBABILITY)
+        return scores.node("Max", losses.LEAST_PROBABILITY)
     if _reads_as(criterion, "probabilities", nn.BinaryCrossEntropy):
         assert isinstance(criterion, nn.BinaryCrossEntropy)
         positive = scores.node("Sigmoid") if criterion.from_logits else scores
@@ -171,7 +173,7 @@ def _names(chosen: Term, labels: list[str | int | bool]) -> Term:
 
 
 def _estimates(out: Builder, criterion: nn.Criterion, results: Value) -> Iterator[Term]:
-    main, wire = _main(criterion, results)
+    main, wire = main_criterion(criterion, results)
     values = _flat(out, wire)
     if not isinstance(main, nn.Quantiles):
         yield _in_units(main, values)
@@ -193,6 +195,6 @@ def _in_units(criterion: nn.Criterion, values: Term) -> Term:
     if _reads_as(criterion, "estimates", nn.Poisson):
         assert isinstance(criterion, nn.Poisson)
         if criterion.from_log:
-            return values.node("Min", regression._LARGEST_LOG).node("Exp")
+            return values.node("Min", regression.LARGEST_LOG).node("Exp")
         return values.node("Max", 0)
     raise _refused(criterion)

@@ -10,7 +10,7 @@ from sparknorm.kernels.jit.compiler import inlined, kernel
 
 
 @inlined
-def _mix(key: Any) -> Any:
+def mix_word(key: Any) -> Any:
     key = (key ^ (key >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     key = (key ^ (key >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return key ^ (key >> np.uint64(31))
@@ -21,7 +21,7 @@ def dropout_mask(row_keys: Array, threshold: Any, kept: Any, mask: Array) -> Non
     for n in range(mask.shape[0]):
         row_key = row_keys[n]
         for i in range(mask.shape[1]):
-            key = _mix(row_key + np.uint64(i) * hashing.GOLDEN_GAMMA)
+            key = mix_word(row_key + np.uint64(i) * hashing.GOLDEN_GAMMA)
             mask[n, i] = kept if key >> np.uint64(32) >= threshold else np.float32(0)
 
 
@@ -35,12 +35,12 @@ def feistel(values: Array, bits: int, round_keys: Array, out: Array) -> None:
         high_key, low_key = round_keys[turn, 0], round_keys[turn, 1]
         for i in range(len(out)):
             high, low = out[i] >> low_bits, out[i] & low_mask
-            high ^= _mix(low + high_key) & high_mask
-            low ^= _mix(high + low_key) & low_mask
+            high ^= mix_word(low + high_key) & high_mask
+            low ^= mix_word(high + low_key) & low_mask
             out[i] = high << low_bits | low
 
 
 @kernel
 def derive_keys(keys: Array, label: Any, out: Array) -> None:
     for i in range(len(keys)):
-        out[i] = _mix(_mix(keys[i] + hashing.GOLDEN_GAMMA) ^ label)
+        out[i] = mix_word(mix_word(keys[i] + hashing.GOLDEN_GAMMA) ^ label)

@@ -12,7 +12,7 @@ import numpy as np
 from sparknorm.arrays import Array
 
 # Two keys of so many bits and a sign fit in one integer.
-_KEY_BITS = 30
+KEY_BITS = 30
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Histogram:
     def of_values(cls, limit: int, values: Array) -> Histogram:
         """With bins of equal width. `values` are finite, with a column for each axis."""
         values = values + 0.0  # Else -0.0 or 0.0 would be kept, whichever came first.
-        exponent = math.frexp(np.abs(values).max(initial=math.ulp(0)))[1] - _KEY_BITS
+        exponent = math.frexp(np.abs(values).max(initial=math.ulp(0)))[1] - KEY_BITS
         keys = np.floor(np.ldexp(values, -exponent)).astype(np.int64)
         counts = np.ones((len(values), 1), np.int64)
         return cls(limit, exponent, keys, values, values, counts)._grouped()

@@ -189,7 +189,7 @@ class _ScaledShortcut:
         number = _number(self._coding, value)
         if number is None or not self._deviation > 0:
             return None
-        score, most = (number - self._mean) / self._deviation, codings._MOST_DEVIATIONS
+        score, most = (number - self._mean) / self._deviation, codings.MOST_DEVIATIONS
         return [min(max(score, -most), most), *[0.0] * bool(self._coding.nulls)]
 
 
@@ -214,7 +214,7 @@ class _CategoryShortcut:
         if self._keys[first:end] not in ([], [key]):  # The fit saw other spellings of a number.
             return None
         slot = self._slots[first] if end > first else 0
-        return [slot, _mixed(hashed) >> 64 - codings._KEY_BITS] if self._coding.distinct else [slot]
+        return [slot, _mixed(hashed) >> 64 - codings.KEY_BITS] if self._coding.distinct else [slot]
 
 
 def _mixed(key: int) -> int:

@@ -9,10 +9,10 @@ from sparknorm.arrays import Array
 from sparknorm.hashing import GOLDEN_GAMMA
 from sparknorm.kernels.jit import functions
 from sparknorm.kernels.jit.compiler import kernel
-from sparknorm.kernels.jit.draws import _mix
+from sparknorm.kernels.jit.draws import mix_word
 from sparknorm.kernels.jit.row_sums import sum_along
-from sparknorm.nn.tables.codings import _KEY_BITS, _SOFT_DEVIATIONS
-from sparknorm.nn.tables.label_statistics import _CODE_UNIT
+from sparknorm.nn.tables.codings import KEY_BITS, SOFT_DEVIATIONS
+from sparknorm.nn.tables.label_statistics import CODE_UNIT
 
 
 @kernel
@@ -32,7 +32,7 @@ def code_parts(values: Array, parts: Array, centers: Array, edges: Array, codes:
             codes[flag] = is_null
         if key >= 0:
             whole = np.int64(2.0**62 if is_null else min(max(value, -(2.0**62)), 2.0**62))
-            codes[key] = np.float64(_mix(np.uint64(whole)) >> np.uint64(64 - _KEY_BITS))
+            codes[key] = np.float64(mix_word(np.uint64(whole)) >> np.uint64(64 - KEY_BITS))
         if position < 0:
             continue
         median, scale = centers[i]
@@ -46,7 +46,7 @@ def code_parts(values: Array, parts: Array, centers: Array, edges: Array, codes:
                 codes[position] = new - start
         if score >= 0:
             distance = min(max((within - median) / scale, -1e9), 1e9)
-            softened = distance / _SOFT_DEVIATIONS
+            softened = distance / SOFT_DEVIATIONS
             codes[score] = distance / np.sqrt(1 + softened * softened)
 
 
@@ -86,8 +86,8 @@ def look_up_statistics(
     sums, width = np.zeros(len(members), np.uint64), totals.shape[1]
     for code in range(len(codes)):
         rounded = np.float32(min(max(codes[code], -(2.0**32)), 2.0**32))
-        whole = np.uint64(np.int64(np.rint(rounded / _CODE_UNIT)))
-        hashed = _mix(whole + np.uint64(code + 1) * GOLDEN_GAMMA)
+        whole = np.uint64(np.int64(np.rint(rounded / CODE_UNIT)))
+        hashed = mix_word(whole + np.uint64(code + 1) * GOLDEN_GAMMA)
         for cross in range(len(members)):
             if members[cross, code]:
                 sums[cross] += hashed

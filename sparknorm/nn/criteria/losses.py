@@ -18,7 +18,7 @@ from sparknorm.nn.layers.activations import log_softmax, sigmoid, softmax
 from sparknorm.nn.layers.sums import sum_over
 
 # Keeps a logarithm and its slope finite in float32.
-_LEAST_PROBABILITY = 1e-30
+LEAST_PROBABILITY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -165,13 +165,13 @@ class ProbabilityCrossEntropy(_OverClasses):
     """
 
     def apply(self, output: Array, target: Array) -> tuple[Array, Array]:
-        floored = np.maximum(output, _LEAST_PROBABILITY)
+        floored = np.maximum(output, LEAST_PROBABILITY)
         shares = floored / sum_over(floored, [1])
         losses, slope = self._picked(kernels.active().log(shares), target, shares)
         return losses, slope / floored
 
     def probabilities(self, output: Array) -> Array:
-        floored = np.maximum(output, _LEAST_PROBABILITY)
+        floored = np.maximum(output, LEAST_PROBABILITY)
         return np.asarray(floored / sum_over(floored, [1]))
 
 
@@ -272,17 +272,18 @@ class MultiCriterion(Criterion):
             raise ShapeError(f"MultiCriterion needs the outputs {', '.join(self.criteria)}")
         return output
 
-    def _main(self) -> str:
+    @internal
+    def main_name(self) -> str:
         return max(sorted(self.criteria), key=self._weight)
 
     def main_output(self, output: Value) -> Array:
-        return self._named(output)[self._main()]
+        return self._named(output)[self.main_name()]
 
     def estimates(self, output: Value) -> Array:
-        return self.criteria[self._main()].estimates(self.main_output(output))
+        return self.criteria[self.main_name()].estimates(self.main_output(output))
 
     def probabilities(self, output: Value) -> Array | None:
-        return self.criteria[self._main()].probabilities(self.main_output(output))
+        return self.criteria[self.main_name()].probabilities(self.main_output(output))
 
     def check_targets(self, output: Value, target: Array) -> None:
         for name, criterion in self.criteria.items():
@@ -294,7 +295,7 @@ class MultiCriterion(Criterion):
             losses, gradient = _applied(criterion, self._named(output)[name], target)
             total += self._weight(name) * losses
             gradients[name] = self._weight(name) * gradient
-        return total, gradients if isinstance(output, dict) else gradients[self._main()]
+        return total, gradients if isinstance(output, dict) else gradients[self.main_name()]
 
 
 def _row_totals(values: Array) -> Array:

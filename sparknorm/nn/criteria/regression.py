@@ -15,7 +15,7 @@ from sparknorm.nn.criteria.losses import MSE, Criterion, ElementwiseLoss
 from sparknorm.nn.layers.sums import sum_over
 
 # These keep a rate, its logarithm and their slopes finite in float32.
-_LEAST_RATE, _LARGEST_LOG = 1e-30, 60.0
+_LEAST_RATE, LARGEST_LOG = 1e-30, 60.0
 
 
 def quantile_levels(value: object) -> tuple[float, ...]:
@@ -43,7 +43,7 @@ class Poisson(ElementwiseLoss):
     def estimates(self, output: Value) -> Array:
         values = self.main_output(output)
         if self.from_log:
-            return kernels.active().exp(np.minimum(values, _LARGEST_LOG))
+            return kernels.active().exp(np.minimum(values, LARGEST_LOG))
         return np.maximum(values, 0)
 
     def _each(self, output: Array, target: Array) -> tuple[Array, Array]:

@@ -38,10 +38,10 @@ MOST_NAME_LENGTH = 80
 KEY_RULES = 2
 
 _SECONDS_A_DAY = 86_400
-_MOST_DEVIATIONS = 8.0
-_SOFT_DEVIATIONS = 3.0
+MOST_DEVIATIONS = 8.0
+SOFT_DEVIATIONS = 3.0
 # A key travels as a float32, which holds whole numbers of so many bits.
-_KEY_BITS = 24
+KEY_BITS = 24
 _COUNT = checks.integer(0)
 _COUNTS = checks.sequence(_COUNT)
 
@@ -215,7 +215,7 @@ class Binned(_Numeric):
             for part in varied:
                 within = np.clip(filled[:, part], by_part[part][0], by_part[part][-1])
                 scores = np.clip((within - self.medians[part]) / self.scales[part], -1e9, 1e9)
-                codes.append(scores / np.sqrt(1 + np.square(scores / _SOFT_DEVIATIONS)))
+                codes.append(scores / np.sqrt(1 + np.square(scores / SOFT_DEVIATIONS)))
         if self.distinct:
             whole = np.clip(np.nan_to_num(values[:, 0], nan=np.inf), -(2.0**62), 2.0**62)
             codes.append(key_codes(whole.astype(np.int64).view(np.uint64)))
@@ -257,7 +257,7 @@ class Scaled(_Numeric):
     def _code(self, column: RawColumn) -> Coded:
         values = self.values(column)
         scores = (values - self.mean) / np.where(self.deviation > 0, self.deviation, 1)
-        scores = np.clip(np.nan_to_num(scores), -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        scores = np.clip(np.nan_to_num(scores), -MOST_DEVIATIONS, MOST_DEVIATIONS)
         flags = [np.isnan(values).all(axis=1)] if self.nulls else []
         return Coded(np.column_stack([np.where(self.deviation > 0, scores, 0), *flags]))
 
@@ -439,7 +439,7 @@ class Bag(_Keyed):
 
 
 def key_codes(hashes: Array) -> Array:
-    return np.asarray(mix(hashes) >> np.uint64(64 - _KEY_BITS))
+    return np.asarray(mix(hashes) >> np.uint64(64 - KEY_BITS))
 
 
 def _keys_by_row(categories: Keys) -> Array:

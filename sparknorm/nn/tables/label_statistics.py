@@ -38,7 +38,7 @@ _MOST_GROUPS, _MOST_GROUPS_OF_SEVERAL, _MOST_WHOLE_ROWS = 1 << 20, 1 << 16, 1 <<
 # Nor does one in which too few rows share a group for a net to learn what that means.
 _LEAST_SHARED = 0.01
 # Codes count as equal if they round to the same multiple of this.
-_CODE_UNIT = 2.0**-12
+CODE_UNIT = 2.0**-12
 # Labels are summed as integers, in this unit of their deviation, so that no order changes a bit.
 _UNIT = 2.0**-16
 _MOST_DEVIATIONS = 4.0
@@ -168,7 +168,7 @@ class LabelStatistics(Module):
         places = np.arange(1, codes.shape[1] + 1, dtype=np.uint64) * GOLDEN_GAMMA
         # A net that trained in float32 may predict in float64.
         rounded = np.clip(codes, -(2.0**32), 2.0**32).astype(np.float32, copy=False)
-        whole = np.rint(rounded / _CODE_UNIT).astype(np.int64)
+        whole = np.rint(rounded / CODE_UNIT).astype(np.int64)
         hashes = mix(whole.view(np.uint64) + places).T.copy()
         by_cross = [reduce(np.add, [hashes[code] for code in cross]) for cross in self.crosses]
         sums = np.array([*by_cross, hashes.sum(axis=0)]).T.copy()

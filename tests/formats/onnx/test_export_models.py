@@ -23,12 +23,13 @@ onnx_package = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
 from sparknorm.formats import onnx  # noqa: E402
+from sparknorm.formats.onnx import writer  # noqa: E402
 
 DATA = Path(__file__).parents[2] / "data"
 
 
 def session_of(model, **options):
-    content = onnx.serialize(model, **options)
+    content = writer.serialize(model, **options)
     onnx_package.checker.check_model(content, full_check=True)
     domains = {opset.domain for opset in onnx_package.load_from_string(content).opset_import}
     assert domains <= {"", "ai.onnx.ml"}
@@ -148,7 +149,7 @@ def test_thousands_of_texts_with_their_label_statistics(rng, tmp_path):
     check(model, pd.concat([rows, rows[:5].assign(user="new")]))
     later = rows[:300].assign(user="new", label=rng.normal(size=300))
     with pytest.raises(FormatError, match="'user' has statistics of categories that a later fit"):
-        onnx.serialize(sparknorm.fit(later, module=model.module, optimizer="Adam", max_epochs=1))
+        writer.serialize(sparknorm.fit(later, module=model.module, optimizer="Adam", max_epochs=1))
 
 
 @pytest.mark.parametrize("preset", ["accurate", "quick"])
@@ -164,7 +165,7 @@ def test_a_bare_net_gives_its_output():
         session_of(net).run(["output"], feeds)[0], net.predict(rows), atol=1e-5
     )
     with pytest.raises(ConfigError, match="takes a raw table"):
-        onnx.serialize(net, (2,))
+        writer.serialize(net, (2,))
 
 
 def test_stored_categories_keep_their_rules():
@@ -180,12 +181,12 @@ def test_columns_that_onnx_cannot_express_are_named(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
     rows = pd.DataFrame({"x": [f"s{i % 300}" for i in range(900)], "y": 1.0})
     with pytest.raises(FormatError, match="'x' has its categories hashed"):
-        onnx.serialize(fitted(rows[["x"]], {"x": "category"}, max_categories=16))
+        writer.serialize(fitted(rows[["x"]], {"x": "category"}, max_categories=16))
     with pytest.raises(FormatError, match="'y' is read by a module"):
-        onnx.serialize(fitted(rows[["y"]], {"y": nn.Linear(1, 2).freeze()}))
+        writer.serialize(fitted(rows[["y"]], {"y": nn.Linear(1, 2).freeze()}))
     monkeypatch.setattr(profile, "MOST_TEXTS", 299)
     with pytest.raises(FormatError, match="'x' has categories whose texts the model does not"):
-        onnx.serialize(fitted(rows[["x"]], {"x": "category"}))
+        writer.serialize(fitted(rows[["x"]], {"x": "category"}))
 
 
 def test_what_else_is_refused():
@@ -196,9 +197,9 @@ def test_what_else_is_refused():
 
     model = sparknorm.fit(loans(), "repaid", max_epochs=1)
     with pytest.raises(FormatError, match="how Tempered reads an output"):
-        onnx.serialize(replace(model, task=replace(model.task, criterion=Tempered())))
+        writer.serialize(replace(model, task=replace(model.task, criterion=Tempered())))
     with pytest.raises(FormatError, match="both an input and an output named 'years'"):
-        onnx.serialize(replace(model, task=replace(model.task, prediction_col="years")))
+        writer.serialize(replace(model, task=replace(model.task, prediction_col="years")))
 
 
 def test_the_command_converts_a_model_of_a_table(tmp_path):
@@ -208,4 +209,4 @@ def test_the_command_converts_a_model_of_a_table(tmp_path):
     model.save(tmp_path / "m.safetensors")
     with pytest.raises(SystemExit, match="0"):
         main(["convert", str(tmp_path / "m.safetensors"), str(tmp_path / "m.onnx")])
-    assert (tmp_path / "m.onnx").read_bytes() == onnx.serialize(model)
+    assert (tmp_path / "m.onnx").read_bytes() == writer.serialize(model)

@@ -14,6 +14,7 @@ from onnx import TensorProto
 from sparknorm import nn
 from sparknorm.errors import FormatError
 from sparknorm.formats import guards, onnx
+from sparknorm.formats.onnx.writer import serialize
 from tests.formats.onnx.models import assert_same, model_of, node, run, written
 
 IMAGES = ("N", 2, 5, 4)
@@ -272,7 +273,7 @@ def sound_file():
         nn.Linear(8, 1),
         nn.Normalize(3, scale=2),
     )
-    return onnx.serialize(net, (1, 2, 2))
+    return serialize(net, (1, 2, 2))
 
 
 def test_every_truncation_is_refused(sound_file, tmp_path):
