@@ -16,6 +16,8 @@ PACKAGES = ["", ".ml", ".spark", ".nn", ".nn.init", ".optim", *FORMATS, ".testin
 # The packages that a page of the manual explains. The reference only sums their names up.
 GUIDES = {name: name for name in ("bigdl", "caffe", "onnx", "mlflow")}
 GUIDES |= {"pytorch": "onnx", "testing": "extending"}
+# Layers that importers and fits build. Few users construct one, so `help()` has their arguments.
+BRIEF = ("ColumnScaler", "DetectionOutput", "PriorBox", "TransformerEncoder", "EnsembleLinear")
 # Base classes whose methods serve the package, or are described once for all stages.
 UNLISTED = ("Record", "KeywordParams")
 TARGET = Path(__file__).with_name("api.md")
@@ -123,7 +125,7 @@ def section(package, described):
             is_bare = issubclass(value, (Params, enum.Enum, Exception))
             call = name if is_bare else signature(name, value, base)
             parent = "" if base in (None, Module) else f" ({base.__name__})"
-            yield f"**`{call}`**{parent} {prose(value, not guide)}"
+            yield f"**`{call}`**{parent} {prose(value, not guide and name not in BRIEF)}"
             yield member_list(name, value, base, described)
     if stages := [kind for kind in classes if issubclass(kind, Params)]:
         yield from params(stages)

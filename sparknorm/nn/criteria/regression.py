@@ -11,6 +11,7 @@ from sparknorm.core import checks
 from sparknorm.core.context import Value
 from sparknorm.core.records import setting
 from sparknorm.errors import DataError, ShapeError
+from sparknorm.internal import internal
 from sparknorm.nn.criteria.losses import MSE, Criterion, ElementwiseLoss
 from sparknorm.nn.layers.sums import sum_over
 
@@ -79,6 +80,7 @@ class Quantiles(Criterion):
     def estimates(self, output: Value) -> Array:
         return self.criterion.estimates(output[:, :1])
 
+    @internal
     def uncalibrated(self, output: Array) -> Array:
         """The quantiles as the net gives them."""
         return self.criterion.estimates(np.ascontiguousarray(output[:, 1:]))

@@ -72,10 +72,12 @@ class EnsembleLinear(Module):
             raise ConfigError(f"{self.label}: own and sparsity need a number for each member")
 
     @property
+    @internal
     def shared(self) -> int:
         return max((self.in_features or 0) - sum(self.own), 0)
 
     @property
+    @internal
     def width(self) -> int:
         return len(self.own) * self.out_features
 
@@ -88,6 +90,7 @@ class EnsembleLinear(Module):
         if shape[1:] != (expected,):
             raise ShapeError(f"{self.label}: expected rows of {expected} features, got {shape}")
 
+    @internal
     def blocks(self) -> Iterator[Blocks]:
         read = written = 0
         for inputs, run in groupby(self.own):
@@ -170,6 +173,7 @@ class EnsembleMean(Module):
     def output_type(self, x: TensorType) -> TensorType:
         return x.reshaped((x.batch_shape[0], self.outputs(x.batch_shape)))
 
+    @internal
     def outputs(self, shape: tuple[int, ...]) -> int:
         """How many outputs each member has in a batch of this shape."""
         if len(shape) != 2 or shape[1] % self.members:

@@ -190,6 +190,7 @@ class CodeEncoder(Module):
         return np.asarray((fixed >= layout.slot_ends - layout.appended).any(axis=1))
 
     @property
+    @internal
     def view_widths(self) -> tuple[int, ...]:
         """The output begins with so many values for each of the `views`."""
         return self._laid_out().view_widths if self.views else ()
