@@ -18,7 +18,11 @@ from typing import Any
 RELEASED = "0641b58444de9d21e0ccedb8daff424295cdd26f"
 ROOT = Path(__file__).resolve().parents[1]
 # Breaks that were made on purpose: a line of this check's report, and the reason.
-DELIBERATE: dict[str, str] = {}
+DELIBERATE = {
+    "sparknorm.nn.TableEncoder: parameter default was changed: treatments, from {} to None": (
+        "both mean no treatments"
+    ),
+}
 # The special methods through which users call an object, index it or loop over it.
 PROTOCOLS = {"__call__", "__getitem__", "__iter__", "__len__"}
 
