@@ -1,5 +1,6 @@
 """The BERT family on our own kernels, against transformers, on tiny models with random weights."""
 
+import json
 import shutil
 import string
 import sys
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
-from tokenizers import pre_tokenizers
+from tokenizers import Tokenizer, pre_tokenizers
 
 import sparknorm
 from sparknorm import nn, optim
@@ -17,6 +18,7 @@ from sparknorm.foreign.features import gives_features
 from tests.formats.tiny_models import rewrite
 
 torch = pytest.importorskip("torch")
+safetensors_torch = pytest.importorskip("safetensors.torch")
 transformers = pytest.importorskip("transformers")
 
 FAMILIES = ["Bert", "DistilBert", "Roberta", "XLMRoberta", "MPNet"]
@@ -98,6 +100,42 @@ def test_classifiers_and_cross_encoders_match_transformers(family, pretrained, t
     trunk = sparknorm.without_head(net)
     assert trunk.predict(TEXTS).shape == (5, 24)
     assert (gives_features(net), gives_features(trunk)) == (False, True)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_tokenizer_has_the_steps_of_its_class_and_not_of_its_file(family, pretrained, tmp_path):
+    saved(tmp_path, family)
+    steps = {"normalizer": {"type": "NFD"}, "pre_tokenizer": {"type": "Whitespace"}}
+    rewrite(tmp_path / "tokenizer.json", post_processor=None, **steps)
+    ours = Tokenizer.from_buffer(pretrained(tmp_path).tokenizer.tobytes())
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer
+    for texts in [("A b",), (TEXTS[3], "É c")]:
+        found, wanted = ours.encode(*texts), theirs.encode(*texts)
+        assert (found.ids, found.type_ids) == (wanted.ids, wanted.type_ids)
+
+
+def test_a_dense_module_may_be_in_bfloat16(bert, pretrained, tmp_path):
+    folder = shutil.copytree(bert, tmp_path / "dense")
+    kinds = {"": "Transformer", "1": "Pooling", "2": "Dense"}
+    modules = [{"path": p, "type": f"sentence_transformers.models.{k}"} for p, k in kinds.items()]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    for name, settings in {"1": {"pooling_mode": "mean"}, "2": {"bias": False}}.items():
+        (folder / name).mkdir()
+        rewrite(folder / name / "config.json", **settings)
+    weight = torch.randn(3, 24).bfloat16()
+    safetensors_torch.save_file({"linear.weight": weight}, folder / "2/model.safetensors")
+    wanted = np.tanh(pretrained(bert).predict(TEXTS) @ weight.float().numpy().T)
+    np.testing.assert_allclose(pretrained(folder).predict(TEXTS), wanted, atol=1e-5)
+
+
+def test_relative_positions_are_not_exported_as_absolute_ones(bert, tmp_path):
+    folder = shutil.copytree(bert, tmp_path / "relative")
+    rewrite(folder / "config.json", position_embedding_type="relative_key")
+    weights = safetensors.numpy.load_file(folder / "model.safetensors")
+    weights["encoder.layer.0.attention.self.distance_embedding.weight"] = np.ones((279, 8), "f4")
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    with pytest.raises(FormatError, match="position_embedding_type"):
+        sparknorm.pretrained(folder)
 
 
 def test_old_names_of_weights_and_a_bare_vocabulary_are_read(bert, pretrained, tmp_path):

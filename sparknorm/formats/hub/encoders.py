@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import safetensors
@@ -115,7 +116,7 @@ def encoder_layers(
     """The encoder with this pooling, or without one the encoder and its classifier."""
     config = repository.settings("config.json")
     family = _FAMILIES[config["model_type"]]
-    weights, settings = _Weights(repository, family.prefix), _settings(config, family)
+    weights, settings = Weights(repository, family.prefix), _settings(config, family)
     blocks = [_block(weights, family, settings, i) for i in range(settings["num_hidden_layers"])]
     for block in blocks if precision == "int8" else ():
         int8.quantize(block)
@@ -148,7 +149,7 @@ def _settings(config: Settings, family: _Family) -> Settings:
     return own | shared | family.fixed
 
 
-def _block(weights: "_Weights", family: _Family, settings: Settings, index: int) -> nn.EncoderBlock:
+def _block(weights: "Weights", family: _Family, settings: Settings, index: int) -> nn.EncoderBlock:
     names = [f"{family.blocks}.{index}.{name}" for name in family.block]
     hidden, width = weights.shape(f"{names[5]}.weight")
     block = nn.EncoderBlock(
@@ -167,11 +168,11 @@ def _block(weights: "_Weights", family: _Family, settings: Settings, index: int)
     return block
 
 
-class _Weights:
+class Weights:
     """A repository's tensors, by their names in the bare model. Each can be taken once."""
 
-    def __init__(self, repository: Repository, prefix: str) -> None:
-        files = ["model.safetensors"]
+    def __init__(self, repository: Repository, prefix: str, folder: str = "") -> None:
+        files = [str(Path(folder, "model.safetensors"))]
         if not repository.path(files[0]).is_file():
             files = sorted({*repository.settings(f"{files[0]}.index.json")["weight_map"].values()})
         self._tensors: dict[str, Settings] = {}
@@ -184,6 +185,9 @@ class _Weights:
             for name, tensor in tensors:
                 name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
                 self._tensors[name.removeprefix(f"{prefix}.")] = tensor
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
 
     def shape(self, name: str) -> list[int]:
         if name not in self._tensors:
@@ -212,6 +216,6 @@ class _Weights:
         table = self.take(f"embeddings.{kind}_embeddings.weight")
         return nn.Embedding(table.shape[0], table.shape[1], weight_init=table)
 
-    def linear(self, name: str) -> nn.Linear:
-        weight, bias = self.take(f"{name}.weight"), self.take(f"{name}.bias")
-        return nn.Linear(weight.shape[1], len(weight), weight_init=weight, bias_init=bias)
+    def linear(self, name: str, has_bias: bool = True) -> nn.Linear:
+        weight, bias = self.take(f"{name}.weight"), self.take(f"{name}.bias") if has_bias else None
+        return nn.Linear(weight.shape[1], len(weight), has_bias, weight_init=weight, bias_init=bias)

@@ -66,6 +66,8 @@ def torch_model(repository: Repository, auto_class: str) -> tuple[Any, bool]:
             local_files_only=True,
             output_loading_info=True,
         )
+    if any("distance_embedding" in key for key in report["unexpected_keys"]):
+        raise FormatError("transformers ignores its relative position_embedding_type")
     missing = sorted(report["missing_keys"])
     if needed := [key for key in missing if auto_class != "AutoModel" or "pooler" not in key]:
         raise FormatError(f"its weights lack {needed[0]}, which would be random")

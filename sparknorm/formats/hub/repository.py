@@ -26,7 +26,7 @@ _SETTINGS = (
 )
 _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
 # Part of the key of a cached export. Raise it whenever the same files would give another model.
-_EXPORT_VERSION = 2
+_EXPORT_VERSION = 3
 
 
 @dataclass(frozen=True)

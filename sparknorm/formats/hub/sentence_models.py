@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import safetensors.numpy
-
 from sparknorm import nn
 from sparknorm.errors import FormatError
 from sparknorm.foreign import PoolTokens
+from sparknorm.formats.hub.encoders import Weights
 from sparknorm.formats.hub.repository import Repository
 from sparknorm.formats.hub.settings import ANY, Known, Settings, any_value, refuse_unknown
 
@@ -206,12 +205,9 @@ def _pooling_modes(settings: Settings) -> list[str]:
 
 
 def _dense(repository: Repository, folder: str) -> nn.Linear:
-    path = repository.path(f"{folder}/model.safetensors")
-    if not path.is_file():
+    if not repository.path(f"{folder}/model.safetensors").is_file():
         raise FormatError(
             f"{folder} has no model.safetensors, and pickled weights are never opened"
         )
-    arrays = safetensors.numpy.load_file(path)
-    weight, bias = arrays["linear.weight"], arrays.get("linear.bias")
-    outputs, inputs = weight.shape
-    return nn.Linear(inputs, outputs, bias is not None, weight_init=weight, bias_init=bias)
+    weights = Weights(repository, "", folder)
+    return weights.linear("linear", has_bias="linear.bias" in weights)

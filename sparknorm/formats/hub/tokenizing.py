@@ -96,32 +96,72 @@ def _as_its_class_builds_it(
     model = (definition.get("model") or {}).get("type")
     if not definition or kind not in _MODELS or model not in (None, _MODELS[kind]):
         return {}, settings
-    if _MODELS[kind] == "Unigram":  # Of the file's steps, this class keeps the map of characters.
-        steps = _parts(definition["normalizer"], "normalizers")
-        definition["normalizer"] = next((s for s in steps if s["type"] == "Precompiled"), None)
-        scheme = "always" if settings.get("add_prefix_space", True) else "never"
-        spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme}
-        steps = [{"type": "WhitespaceSplit"}, spaces]
-        definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    special = repository.settings("special_tokens_map.json") | settings
+    if not (ends := _post_processor(kind, definition, special)):
+        return {}, settings
+    definition |= _steps(_MODELS[kind], definition, special) | {"post_processor": ends}
     inputs = [*TOKEN_INPUTS] if kind == "bert" else ["input_ids"]
     return definition, {"model_input_names": inputs} | settings
+
+
+def _steps(model: str, definition: Settings, settings: Settings) -> Settings:
+    """A class keeps the file's vocabulary and map of characters, and sets up the rest anew."""
+    adds_space = settings.get("add_prefix_space", model == "Unigram")
+    options: Settings
+    if model == "WordPiece":
+        unknown = next(_contents(settings.get("unk_token")), "[UNK]")
+        options = {"unk_token": unknown, "continuing_subword_prefix": "##"}
+        options["max_input_chars_per_word"] = 100
+        splitter: Settings = {"type": "BertPreTokenizer"}
+        normalizer: Settings | None = {
+            "type": "BertNormalizer",
+            "clean_text": True,
+            "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
+            "strip_accents": settings.get("strip_accents"),
+            "lowercase": settings.get("do_lower_case", True),
+        }
+    elif model == "BPE":
+        options = {"unk_token": None, "byte_fallback": False, "ignore_merges": False}
+        splitter = {"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": True}
+        normalizer = None
+    else:
+        options, scheme = {"unk_id": 3, "byte_fallback": False}, "always" if adds_space else "never"
+        spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme}
+        splitter = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spaces]}
+        steps = _parts(definition["normalizer"], "normalizers")
+        normalizer = next((step for step in steps if step["type"] == "Precompiled"), None)
+    vocabulary = definition["model"] | options
+    return {"model": vocabulary, "normalizer": normalizer, "pre_tokenizer": splitter}
+
+
+def _post_processor(kind: str, definition: Settings, settings: Settings) -> Settings:
+    """What a class puts round a text. It is empty if the file lacks those tokens."""
+    is_bert = kind in ("bert", "distilbert")
+    keys = ("bos_token", "eos_token") if _MODELS[kind] == "Unigram" else ("cls_token", "sep_token")
+    usual = ("[CLS]", "[SEP]") if is_bert else ("<s>", "</s>")
+    first, last = (next(_contents(settings.get(k)), u) for k, u in zip(keys, usual, strict=True))
+    ids = {token["content"]: token["id"] for token in definition["added_tokens"]}
+    if not {first, last} <= ids.keys():
+        return {}
+    ends = {"cls": [first, ids[first]], "sep": [last, ids[last]]}
+    if is_bert:
+        return {"type": "BertProcessing", **ends}
+    return {"type": "RobertaProcessing", **ends, "trim_offsets": True, "add_prefix_space": False}
 
 
 def _word_pieces(repository: Repository, settings: Settings) -> Settings:
     """The definition of BERT's tokenizer for a vocab.txt with the usual special tokens, if any."""
     if not (path := repository.path("vocab.txt")).is_file():
         return {}
-    words = path.read_text(encoding="utf-8").removesuffix("\n").split("\n")
+    lines = path.read_bytes().decode().removesuffix("\n").split("\n")
+    words = [line.rstrip() for line in lines]
     special = repository.settings("special_tokens_map.json") | settings
     usual = {f"{name.lower()}_token": f"[{name}]" for name in ("UNK", "SEP", "CLS", "PAD", "MASK")}
     given = [text for key, token in usual.items() for text in _contents(special.get(key, token))]
     if given != [*usual.values()] or not set(given) <= set(words):
         return {}
     tokenizer = imported("tokenizers", "pretrained", "a model of text").BertWordPieceTokenizer(
-        {word: index for index, word in enumerate(words)},
-        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-        strip_accents=settings.get("strip_accents"),
-        lowercase=settings.get("do_lower_case", True),
+        {word: index for index, word in enumerate(words)}
     )
     return dict(json.loads(tokenizer.to_str()))
 
