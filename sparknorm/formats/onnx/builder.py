@@ -72,9 +72,14 @@ class Builder:
 
     def constant(self, role: str, values: ArrayLike, dtype: DTypeLike = np.float32) -> str:
         """Add a stored tensor, and return its name."""
-        name = _unique(f"{self._layer}.{role}", self._values)
+        name = self.fresh_name(role)
         self.initializers.append(numpy_helper.from_array(np.asarray(values, dtype), name))
         return name
+
+    @internal
+    def fresh_name(self, role: str) -> str:
+        """A name for a value that no node gives, such as an input of a loop's body."""
+        return _unique(f"{self._layer}.{role}", self._values)
 
     def integers(self, role: str, values: Iterable[int]) -> str:
         return self.constant(role, list(values), np.int64)

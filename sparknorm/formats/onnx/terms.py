@@ -64,9 +64,9 @@ class Term:
         """Zeros come in at the top. Only this is done in uint64, which runtimes seldom multiply."""
         return self.cast(np.uint64).node("BitShift", bits, direction="RIGHT").cast(self.dtype)
 
-    def test(self, operator: str, *others: Operand) -> "Term":
+    def test(self, operator: str, *others: Operand, **attributes: str) -> "Term":
         """A node that gives booleans."""
-        return self.node(operator, *others, gives=np.bool_)
+        return self.node(operator, *others, gives=np.bool_, **attributes)
 
     def replaced(self, where: "Term", other: Operand) -> "Term":
         """This, with the `other` value wherever the booleans are true."""

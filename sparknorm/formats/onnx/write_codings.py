@@ -4,8 +4,9 @@ Label statistics are found by a hash of the codes, so these must have the bits o
 The formulas therefore work in double, in the coding's order.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from itertools import product
 from typing import NamedTuple
 
@@ -18,10 +19,12 @@ from sparknorm.arrow_tables import TEXT
 from sparknorm.errors import InvalidRowsError
 from sparknorm.formats.onnx.builder import Builder
 from sparknorm.formats.onnx.terms import Term, side_by_side
+from sparknorm.formats.onnx.write_texts import parsed, trimmed
 from sparknorm.nn.tables import codings
 from sparknorm.nn.tables.codings import Bag, Binned, Categories, Coding, Scaled
 from sparknorm.nn.tables.profile import MOST_NAMES
 from sparknorm.nn.tables.raw import RawColumn
+from sparknorm.nn.tables.spellings import spelled
 from sparknorm.nn.tables.texts import NULL_SPELLINGS, matches
 
 # The key code of a category that the fit did not see. No hash is so large.
@@ -32,6 +35,7 @@ _SECONDS_A_DAY = 86_400
 # The calendar repeats after 400 years. One such era began so many days before 1970, on 1 March.
 _DAYS_OF_AN_ERA, _DAYS_BEFORE_1970 = 146_097, 719_468
 _MOST_ZEROS = 8
+_WHOLE, _WITH_EXPONENT = r"[-+]?0*\d{1,18}(\.0*)?", r"-?[1-9](\.\d+)?[eE][-+]?\d\d?"
 _OTHER_BOOLEANS = ("True", "TRUE", "False", "FALSE")
 
 
@@ -44,6 +48,8 @@ class Lookup(NamedTuple):
 
 def refusal(coding: Coding) -> str | None:
     """Why ONNX cannot express this column and what to do, or None if it can."""
+    if not coding.column:
+        return "has no name, which an input needs; rename it before the fit"
     if isinstance(coding, Bag):
         remedy = 'the treatment "category" if its texts repeat, or ' * (
             coding.reading in ("words", "characters")
@@ -75,14 +81,20 @@ def _is_complete(coding: Categories) -> bool:
     )
 
 
-def written_codes(out: Builder, coding: Coding) -> Term:
-    """Declare the column's input, and give its (rows, codes) in double."""
-    if isinstance(coding, Categories):
-        return _categories(out, coding)
-    if isinstance(coding, Binned):
-        return _binned(out, coding)
-    assert isinstance(coding, Scaled)
-    return _scaled(out, coding)
+def written_codes(out: Builder, columns: Sequence[Coding]) -> Iterator[Term]:
+    """Declare each column's input, and give its (rows, codes) in double."""
+    lookups = {c.column: lookup(c) for c in columns if isinstance(c, Categories)}
+    texts = trimmed(out, [name for name in lookups if lookups[name].values.dtype == object])
+    for coding in columns:
+        if isinstance(coding, Categories):
+            found = lookups[coding.column]
+            given = _input(out, coding, found.values.dtype)
+            yield _categories(texts.get(coding.column, given), coding, found)
+        elif isinstance(coding, Binned):
+            yield _binned(out, coding)
+        else:
+            assert isinstance(coding, Scaled)
+            yield _scaled(out, coding)
 
 
 def _input(out: Builder, coding: Coding, dtype: DTypeLike, *row_shape: int) -> Term:
@@ -180,22 +192,30 @@ def mixed(keys: Term) -> Term:
     return keys ^ keys >> 31
 
 
-def _categories(out: Builder, coding: Categories) -> Term:
-    values, codes = lookup(coding)
-    given = _input(out, coding, values.dtype)
-    if values.dtype == object:
-        given = _trimmed(given)
-    unseen = [0, _UNSEEN_KEY][: codes.shape[1]]
-    table = np.vstack([codes, unseen]).astype(np.float32)
-    return given.place_among(values).among(table).cast(np.float64)
+def _categories(given: Term, coding: Categories, listed: Lookup) -> Term:
+    unseen = [0, _UNSEEN_KEY][: listed.codes.shape[1]]
+    places, codes = given.place_among(listed.values), listed.codes
+    for read, found in _by_value(given, coding):
+        is_unlisted = places.test("Equal", len(codes))
+        places = places.replaced(is_unlisted, read.place_among(found.values) + len(codes))
+        codes = np.vstack([codes, found.codes])
+    return places.among(np.vstack([codes, unseen]).astype(np.float32)).cast(np.float64)
 
 
-def _trimmed(texts: Term) -> Term:
-    """Without outer spaces. A further row keeps the axis of pieces, should all texts be empty."""
-    texts.out.require_opset(20)
-    longer = texts.node("Concat", ["x"], axis=0)
-    pieces = longer.node("StringSplit", maxsplit=0)
-    return pieces.columns(0).rows(0, -1)
+def _by_value(given: Term, coding: Categories) -> Iterator[tuple[Term, Lookup]]:
+    """Texts read as numbers, with the codes of each known number in a spelling that is new."""
+    if np.dtype(given.dtype) != object or coding.rules == 1:
+        return
+    known = pa.array(coding.texts(), TEXT)
+    values = {Decimal(text) for text in known.filter(spelled(known).is_number).to_pylist()}
+    if whole := sorted(int(x) for x in values if x == int(x) and abs(x) < 10**18):
+        texts = [f"{number:+}.{'0' * 14}" for number in whole]
+        found = Lookup(np.array(whole, np.int64), _codes(coding, pa.array(texts, TEXT)))
+        yield parsed(given, _WHOLE, np.int64, str(10**18)), found
+    if floats := sorted({float(x) for x in values if x}):
+        texts = [np.format_float_scientific(number, trim="-") for number in floats]
+        found = Lookup(np.array(floats), _codes(coding, pa.array(texts, TEXT)))
+        yield parsed(given, _WITH_EXPONENT, np.float64, "0"), found
 
 
 def lookup(coding: Categories) -> Lookup:
@@ -204,20 +224,23 @@ def lookup(coding: Categories) -> Lookup:
     with suppress(InvalidRowsError, pa.ArrowInvalid):  # Only text tells such categories apart.
         if (found := _typed_lookup(coding, texts)) is not None:
             return found
-    others = [*_respelled_numbers(texts), "", *_OTHER_BOOLEANS, *NULL_SPELLINGS]
+    others = [*_respelled_numbers(coding, texts), "", *_OTHER_BOOLEANS, *NULL_SPELLINGS]
     values = dict.fromkeys([*texts.to_pylist(), *others])
     return Lookup(np.array(list(values), object), _codes(coding, pa.array(list(values), TEXT)))
 
 
-def _respelled_numbers(texts: pa.Array) -> Iterator[str]:
-    """The numbers among the texts with fewer zeros, and if they are few also with more."""
-    numerals = texts.filter(matches(texts, r"^\d+(\.\d+)?$")).to_pylist()
+def _respelled_numbers(coding: Categories, texts: pa.Array) -> Iterator[str]:
+    """The numbers that `_by_value` does not find, with fewer zeros, and if few also with more."""
+    usual = r"^[-+]?\d+(\.\d+)?$"
+    if coding.rules > 1 and coding.source != "fractions":
+        usual = r"^[-+]?\d{19,}(\.0+)?$"
+    numerals = texts.filter(matches(texts, usual)).to_pylist()
     zeros = range(_MOST_ZEROS + 1 if len(numerals) <= MOST_NAMES else 1)
     for numeral in numerals:
-        whole, _, fraction = numeral.partition(".")
+        whole, _, fraction = numeral.lstrip("+-").partition(".")
         whole, fraction = whole.lstrip("0") or "0", fraction.rstrip("0")
-        for before, after in product(zeros, zeros):
-            yield f"{'0' * before}{whole}.{fraction}{'0' * after}".removesuffix(".")
+        for sign, before, after in product(["-"] if "-" in numeral else ["", "+"], zeros, zeros):
+            yield f"{sign}{'0' * before}{whole}.{fraction}{'0' * after}".removesuffix(".")
 
 
 def _typed_lookup(coding: Categories, texts: pa.Array) -> Lookup | None:

@@ -1,5 +1,10 @@
 """The ONNX nodes of a `TableEncoder`, which begin at an input for each raw column."""
 
+import math
+from collections.abc import Iterator
+from functools import reduce
+from itertools import accumulate
+
 import numpy as np
 
 from sparknorm import nn
@@ -12,18 +17,20 @@ from sparknorm.formats.onnx.write_codings import lookup, mixed, refusal, written
 from sparknorm.hashing import GOLDEN_GAMMA, mix
 from sparknorm.nn.tables import label_statistics
 from sparknorm.nn.tables.coder import Layout
-from sparknorm.nn.tables.codings import Categories, Coding
+from sparknorm.nn.tables.codings import Categories
 from sparknorm.nn.tables.label_statistics import LabelStatistics
 from sparknorm.nn.tables.tally import HASH_BITS
+
+_MOST_COMBINATIONS = 1 << 22
 
 
 @writes(nn.TableEncoder)
 def _table_encoder(out: Builder, encoder: nn.TableEncoder, table: Wire) -> str:
-    reasons = {c.column: refusal(c) or _unlisted_groups(encoder, c) for c in encoder.codings}
-    refused = [f"{column!r} {reason}" for column, reason in reasons.items() if reason]
+    refused = [f"{c.column!r} {reason}" for c in encoder.codings if (reason := refusal(c))]
+    refused = refused or list(_unlisted_groups(encoder))
     if refused:
         raise FormatError(f"ONNX cannot express these columns:{guards.listing(refused)}")
-    by_column = [written_codes(out, coding) for coding in encoder.codings]
+    by_column = written_codes(out, encoder.codings)
     layout, fixed = (
         Layout(encoder.codings, encoder.views),
         side_by_side(*by_column).cast(np.float32),
@@ -46,24 +53,34 @@ def _table_encoder(out: Builder, encoder: nn.TableEncoder, table: Wire) -> str:
     return side_by_side(*blocks).name
 
 
-def _unlisted_groups(encoder: nn.TableEncoder, coding: Coding) -> str | None:
-    """A further fit of a fitted net counts new categories too, but does not keep their texts."""
-    layer = encoder.statistics
-    if layer is None or not isinstance(coding, Categories):
-        return None
-    columns = encoder.codings[: encoder.columns.index(coding.column) + 1]
-    key_code = sum(len(list(each.uses())) for each in columns) - 1
-    if (key_code,) not in layer.crosses:
-        return None
-    cross, bits = layer.crosses.index((key_code,)), HASH_BITS - len(layer.crosses).bit_length()
-    listed = np.rint(lookup(coding).codes[:, -1] / label_statistics.CODE_UNIT).astype(np.uint64)
-    hashes = mix(listed + np.array([key_code + 1], np.uint64) * GOLDEN_GAMMA) >> np.uint64(
-        64 - bits
-    )
-    keys = layer.keys.astype(np.int64)
-    if np.isin(keys[keys >> bits == cross] % (1 << bits), hashes.astype(np.int64)).all():
-        return None
-    return "has statistics of categories that a later fit added without their texts; fit it anew"
+def _unlisted_groups(encoder: nn.TableEncoder) -> Iterator[str]:
+    """A further fit of a fitted net counts new categories too, but does not keep their texts.
+
+    They show as groups that no combination of the listed categories gives.
+    """
+    if (layer := encoder.statistics) is None:
+        return
+    names, hashes = {}, {}
+    ends = accumulate(len(list(coding.uses())) for coding in encoder.codings)
+    for coding, end in zip(encoder.codings, ends, strict=True):
+        if isinstance(coding, Categories) and coding.distinct:
+            listed = np.rint(np.unique(lookup(coding).codes[:, -1]) / label_statistics.CODE_UNIT)
+            names[end - 1] = repr(coding.column)
+            hashes[end - 1] = mix(
+                listed.astype(np.uint64) + np.array([end], np.uint64) * GOLDEN_GAMMA
+            )
+    keys, bits = layer.keys.astype(np.int64), HASH_BITS - len(layer.crosses).bit_length()
+    for number, cross in enumerate(layer.crosses):
+        groups = keys[keys >> bits == number] % (1 << bits)
+        if not len(groups) or not set(cross) <= set(hashes):
+            continue
+        if math.prod(len(hashes[code]) for code in cross) > _MOST_COMBINATIONS:
+            continue
+        sums = reduce(np.add.outer, (hashes[code] for code in cross)) >> np.uint64(64 - bits)
+        if not np.isin(groups, sums.astype(np.int64)).all():
+            columns = " or ".join(names[code] for code in cross)
+            yield f"{columns} has statistics of categories that a later fit added; fit it anew"
+            return
 
 
 def _statistics(layer: LabelStatistics, codes: Term, code_count: int) -> Term:

@@ -88,6 +88,27 @@ def test_every_coding_with_nulls_and_unseen_values(label, preset):
     check(model, odd.assign(town="", street=""))
 
 
+def test_texts_are_trimmed_and_their_numbers_read_as_in_predict():
+    known = ["7", "-3", "0", "1.5", "01", "1", "2e3", "a", "a\tb", "9" * 17, "8" * 20]
+    others = ["+7", "7e0", "7.", "0" * 12 + "7", "-03.0", "-3E+0", "-0", "+1", "1e0", "1.50"]
+    others += ["15e-1", "1.5e0", "2000", "2.0E3", "+" + "9" * 17, "9" * 16 + "8", "+" + "8" * 20]
+    others += [
+        "\ta",
+        "a\r\n",
+        " \n\n a\tb \t ",
+        "\t",
+        "a\nb",
+        "\xa0+7\u3000",
+        "\x1fa\x85",
+        "\u200ba",
+    ]
+    rows = pd.DataFrame({"a/b: c": known * 9, "größe": ["x", "y", "z"] * 33})
+    model = Model(fitted(rows, dict.fromkeys(rows, "category")))
+    check(model, pd.DataFrame({"a/b: c": [*known, *others], "größe": "y\n"}))
+    with pytest.raises(FormatError, match="'' has no name"):
+        writer.serialize(fitted(rows.rename(columns={"größe": ""})))
+
+
 def test_the_calendar():
     starts = [datetime(year, 1, 1, 6, tzinfo=UTC) for year in (1899, 1968, 1999, 2099)]
     rows = pd.DataFrame(
@@ -149,6 +170,17 @@ def test_thousands_of_texts_with_their_label_statistics(rng, tmp_path):
     check(model, pd.concat([rows, rows[:5].assign(user="new")]))
     later = rows[:300].assign(user="new", label=rng.normal(size=300))
     with pytest.raises(FormatError, match="'user' has statistics of categories that a later fit"):
+        writer.serialize(sparknorm.fit(later, module=model.module, optimizer="Adam", max_epochs=1))
+
+
+def test_a_refit_with_a_new_category_in_a_small_column_is_refused(rng):
+    rows = pd.DataFrame(
+        {"user": [f"u{i % 70}" for i in range(2100)], "size": ["s", "m", "l"] * 700}
+    )
+    model = sparknorm.fit(rows.assign(label=rng.normal(size=2100)), max_epochs=1)
+    check(model, rows[:50])
+    later = rows[:300].assign(size="xl", label=rng.normal(size=300))
+    with pytest.raises(FormatError, match="'user' or 'size' has statistics"):
         writer.serialize(sparknorm.fit(later, module=model.module, optimizer="Adam", max_epochs=1))
 
 
