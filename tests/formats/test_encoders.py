@@ -204,3 +204,19 @@ def test_an_int8_model_serves_a_head_or_a_table_but_cannot_be_trained(bert):
         embedder.unfreeze()
     with pytest.raises(ConfigError, match="Int8Linear was unfrozen"):
         fitted(nn.Sequential(embedder).unfreeze())
+
+
+def test_without_an_optimizer_an_encoder_learns_at_a_low_rate_and_its_head_at_a_high_one(bert):
+    table = pd.DataFrame({"ticket": list(LONG[:80:2]), "y": np.arange(40) % 2})
+
+    def tuned(head_multiplier=1, **options):
+        head = nn.Linear(24, 2, weight_init=0).set_multipliers(lr_mult=head_multiplier)
+        net = nn.Sequential(sparknorm.pretrained(bert).unfreeze(), head)
+        head.bias = np.zeros(2, np.float32)
+        return sparknorm.fit(table, "y", module=net, features_col="ticket", **options).module
+
+    schedule = optim.Cosine(warmup=0.5, unit="epoch")
+    recipe = {"optimizer": optim.Adam(1.5e-4, schedule=schedule), "batch_size": 32, "max_epochs": 4}
+    assert tuned() == tuned(10, **recipe).set_multipliers(lr_mult=1)
+    assert tuned(3) == tuned(3, **recipe)
+    assert tuned(learning_rate=1.5e-4) == tuned(**recipe)

@@ -32,6 +32,7 @@ from sparknorm.optim.fitting.recipe import (
     VIEWS,
     TargetScale,
     ensemble_net,
+    fine_tuning,
     single_net,
 )
 from sparknorm.optim.fitting.settings import FitSettings, History
@@ -74,6 +75,8 @@ class FitPlan:
     settings: FitSettings
     chooses_criterion: bool = False
     copies_together: int = USUAL_COPIES
+    # The multipliers of the net are the recipe's, and must not steer a later fit.
+    resets_multipliers: bool = False
 
 
 class Trained(NamedTuple):
@@ -150,13 +153,17 @@ def plan_fit(request: FitRequest, rows: RowSource) -> FitPlan:
             # The share of new rows that a range holds is only as certain as there are such rows.
             share = min(_MOST_TO_CALIBRATE, _ROWS_TO_CALIBRATE / table_rows)
             defaults["validation_fraction"] = max(share, defaults["validation_fraction"] or 0)
+    given = net
+    if not request.adds_default_net and not request.settings.get("optimizer"):
+        net, defaults = fine_tuning(net, request.learning_rate)
     types = rows.input_types(net)
     trial = trial_net(net, types)
     output = None if trial is None else probe(trial, types)
     criterion = criterion_of(request, net, types, output)
     classification.check_class_count(net, output, target.classes)
     settings = settings_of(request, rows, defaults, criterion or nn.CrossEntropy())
-    return FitPlan(net, target, settings, criterion is None, copies if earlier is None else 1)
+    copies = copies if earlier is None else 1
+    return FitPlan(net, target, settings, criterion is None, copies, net is not given)
 
 
 def run_fit(plan: FitPlan, rows: RowSource) -> Trained:
@@ -175,6 +182,8 @@ def run_fit(plan: FitPlan, rows: RowSource) -> Trained:
         trained = (
             after_trunk() if takes_table else or_as_stored(after_trunk, lambda: rows.train(plan))
         )
+    if plan.resets_multipliers:
+        trained.module.set_multipliers(lr_mult=1)
     target = plan.target
     return Trained(
         target.finished(trained.module), trained.history, target.final(trained.criterion)

@@ -1,4 +1,4 @@
-"""The net and the training options for a table, where the user gives neither."""
+"""The net and the options for a table, and those for fine-tuning, where the user gives none."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +10,10 @@ import numpy as np
 from sparknorm import nn
 from sparknorm.arrays import Array
 from sparknorm.errors import ConfigError
+from sparknorm.foreign.text import Tokenized
 from sparknorm.nn.tables.label_statistics import LabelStatistics
 from sparknorm.optim.fitting.wild_labels import Tamed
-from sparknorm.optim.rules.optimizers import AdamW
+from sparknorm.optim.rules.optimizers import Adam, AdamW
 from sparknorm.optim.rules.schedules import Cosine
 
 PRESETS = ACCURATE, QUICK = "accurate", "quick"
@@ -28,6 +29,10 @@ _FEWEST_ROWS_TO_VALIDATE = 1000
 _FEWEST_ROWS_TO_STOP = 200
 _MOST_VALIDATION_ROWS = 50_000
 _FEWEST_STEPS = 200
+# Width times depth of MiniLM, and its rate. The published rates of BERT and of BERT-large are
+# lower by about as much as those are larger.
+_SMALL_ENCODER, _SMALL_ENCODER_RATE = 384 * 6, 1.5e-4
+_HEAD_RATE = 1.5e-3
 
 
 class DefaultNet(NamedTuple):
@@ -102,6 +107,29 @@ def single_net(encoder: nn.TableEncoder, outputs: int, *, classifies: bool) -> D
     net = nn.Sequential(*layers, nn.Linear(None, outputs))
     steps = 1500 if classifies and outputs <= 2 else 3600
     return DefaultNet(net, _options(rows, steps, 8, AdamW(3e-3, schedule=Cosine()), decay=5.0))
+
+
+def fine_tuning(net: nn.Module, rate: float | None) -> tuple[nn.Module, dict[str, Any]]:
+    """The net to train and its options, since the usual rate would ruin a pretrained encoder.
+
+    The net is a copy in which the head learns faster, unless the user chose a rate or multipliers.
+    """
+    sizes = [
+        part.tokens.dim * len(part.layers)
+        for part in net.modules().values()
+        if isinstance(part, nn.TransformerEncoder)
+        and not all(layer.frozen for _, layer, _ in part.parameter_slots())
+    ]
+    if not sizes:
+        return net, {}
+    low = _SMALL_ENCODER_RATE * min(_SMALL_ENCODER / max(sizes), 1)
+    if rate is None and not any(part.multipliers for part in net.modules().values()):
+        net = net.clone().set_multipliers(lr_mult=_HEAD_RATE / low)
+        for part in net.modules().values():
+            if isinstance(part, nn.TransformerEncoder | Tokenized):
+                part.set_multipliers(lr_mult=1)
+    optimizer = Adam(low, schedule=Cosine(warmup=0.5, unit="epoch"))
+    return net, {"optimizer": optimizer, "batch_size": 32, "max_epochs": 4}
 
 
 def batch_size_for(rows: int) -> int:
