@@ -245,6 +245,8 @@ def _types(module: Module, x: Value) -> None:
 def _engines(module: Module, x: Value) -> None:
     """The compiled kernels, the reference kernels and the fused plan agree."""
     x = _cast(x, np.float64)
+    if all(part.dtype.kind != "f" for part in arrays_in(x)):  # Then the weights decide the type.
+        module = module.clone().astype(np.float64)
     results = []
     for name in ("numpy", "auto"):
         with engine(name):

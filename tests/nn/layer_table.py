@@ -115,7 +115,7 @@ TABLE = {
             padding_id=1,
             relative_bias=np.zeros((32, 2), "f4"),
             dropout=0.1,
-        ).astype(np.float64),  # With ids for input, the weights decide the precision.
+        ),
         inputs=lambda rng: (ids(rng), ids(rng) % 2),
     ),
     "ids_beside_floats": Row(

@@ -228,10 +228,10 @@ def _contents(model: Model, path: AnyPath, notes: dict[str, Any]) -> list[bytes]
             return [draft.read_bytes() for draft in drafts]
     if path.suffix.lower() == ".onnx":
         if table_columns(model.module) is not None:
-            return [_format("onnx").serialize(model)]
+            return [_format("onnx.writer").serialize(model)]
         if model.inputs.shape is None:
             raise ConfigError("ONNX needs the shape of one row; give it with --shape")
-        return [_format("onnx").serialize(model.module, model.inputs.shape)]
+        return [_format("onnx.writer").serialize(model.module, model.inputs.shape)]
     return [model.to_bytes(**notes)]
 
 

@@ -12,6 +12,6 @@ from sparknorm.formats.onnx.reader import input_shape, load
 from sparknorm.formats.onnx.rules import reads, writes
 from sparknorm.formats.onnx.values import Trace
 from sparknorm.formats.onnx.wrapping import wrap
-from sparknorm.formats.onnx.writer import save, serialize  # noqa: F401 (the commands use it)
+from sparknorm.formats.onnx.writer import save
 
 __all__ = ["Builder", "Trace", "Wire", "input_shape", "load", "reads", "save", "wrap", "writes"]
