@@ -64,7 +64,7 @@ class Port(Record):
         # A lone number comes from Spark as a scalar or as a vector, whichever its type suggests.
         return {*row, *self.shape} <= {1}
 
-    def fed(self, parts: Sequence[Array]) -> Array:
+    def to_tensor(self, parts: Sequence[Array]) -> Array:
         """The model's tensor, from the batch of each of `names`."""
         if self.kind == TEXT:
             return np.stack(parts, 1).reshape(len(parts[0]), *(size or 1 for size in self.shape))
@@ -76,7 +76,7 @@ class Port(Record):
             )
         return tensor if tensor.ndim == len(self.shape) + 1 else tensor.reshape(-1, *self.shape)
 
-    def given(self, tensor: Array) -> list[Array]:
+    def from_tensor(self, tensor: Array) -> list[Array]:
         """The batch of each of `names`, from the model's tensor."""
         if self.kind == TEXT:
             return list(tensor.reshape(len(tensor), self.text_count).T)
@@ -153,7 +153,7 @@ class OnnxModel(Wrapped):
         if len(parts[0]):
             self.output_type(tuple(map(TensorType.of, parts)))
         remaining = iter(parts)
-        tensors = [port.fed([next(remaining) for _ in port.names]) for port in self.inputs]
+        tensors = [port.to_tensor([next(remaining) for _ in port.names]) for port in self.inputs]
         runs = [
             self._checked_run([tensor[rows] for tensor in tensors])
             for rows in chunks(len(parts[0]), self._rows_per_run(tensors))
@@ -191,7 +191,7 @@ class OnnxModel(Wrapped):
                     f"{self.label}: {port.name} has shape {result.shape} for {expected} rows, "
                     f"where each should have shape {port.shape}"
                 )
-            batches += port.given(tensor[:rows])
+            batches += port.from_tensor(tensor[:rows])
         return batches
 
     def run(self, tensors: Sequence[Array]) -> list[Array]:

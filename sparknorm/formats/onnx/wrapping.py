@@ -163,7 +163,7 @@ def _as_batch(layer: OnnxModel, example: Value) -> probing.Batch:
         replace(kind, shape=None).batch(part)
         for kind, part in zip(layer.input_type, parts, strict=True)
     )
-    return [port.fed([next(arrays) for _ in port.names]) for port in layer.inputs]
+    return [port.to_tensor([next(arrays) for _ in port.names]) for port in layer.inputs]
 
 
 def _output(
