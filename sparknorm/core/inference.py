@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from operator import itemgetter
 from types import MappingProxyType
@@ -77,19 +78,25 @@ def ragged_values(graph: OperationGraph) -> set[int]:
 
 
 class _Prepared(NamedTuple):
-    plan: Plan
+    graph: OperationGraph
+    plan: Plan | None
     types: list[TensorType]
     # The places of the inputs whose rows may differ in length, though a layer needs them equal.
     grouped_by: list[int]
 
 
 class Predictor:
-    """A net's inference, prepared once for each form of input. Threads may share it."""
+    """A net's inference, prepared once for each form of input. Threads may share it.
 
-    def __init__(self, net: Layer) -> None:
+    A plan holds copies of weights. Without `keeps_plans` each call builds its own, and so sees
+    writes into the net's arrays.
+    """
+
+    def __init__(self, net: Layer, *, keeps_plans: bool = True) -> None:
         for layer in unsized_layers(net):
             require_sizes(layer)
         self._net = net
+        self._keeps_plans = keeps_plans
         self._prepared: dict[object, _Prepared] = {}
 
     def __call__(self, x: Value) -> Value:
@@ -97,7 +104,9 @@ class Predictor:
         form = tuple(x) if isinstance(x, dict) else len(x) if isinstance(x, tuple) else None
         if form not in self._prepared:
             self._prepared[form] = self._prepare(x)
-        plan, types, grouped_by = self._prepared[form]
+        graph, plan, types, grouped_by = self._prepared[form]
+        if plan is None:
+            plan = plan_of(graph)
         x = converted(x, types)
         if grouped_by and (keys := [i for i in grouped_by if arrays_in(x)[i].dtype == object]):
             return _by_equal_lengths(plan, x, keys, types)
@@ -110,7 +119,7 @@ class Predictor:
         types: list[TensorType] = arrays_in(wanted)
         places = enumerate(zip(numbers_in(graph.inputs), types, strict=True))
         grouped_by = [i for i, (value, kind) in places if kind.varies and value not in ragged]
-        return _Prepared(plan_of(graph), types, grouped_by)
+        return _Prepared(graph, plan_of(graph) if self._keeps_plans else None, types, grouped_by)
 
 
 def in_accepted_form(net: Layer, x: Value) -> Value:
@@ -126,7 +135,7 @@ def in_accepted_form(net: Layer, x: Value) -> Value:
                     f"{net.label} takes the input {missing[0]!r}, but no column has that name"
                 )
             return {name: np.asarray(x[name]) for name in net.input_names}
-        return tuple(x) if isinstance(x, list) else x
+        return _by_input(net, x) if isinstance(x, list | tuple) else x
     is_records = isinstance(x, list) and x and all(isinstance(row, dict) for row in x)
     if is_records and wanted_types(trace(net)).kind == TABLE:
         names = dict.fromkeys(name for row in x for name in row)
@@ -138,6 +147,23 @@ def in_accepted_form(net: Layer, x: Value) -> Value:
             raise ShapeError(f"{net.label} takes one input, but got {', '.join(map(str, x))}")
         (x,) = x.values()
     return list(x) if isinstance(x, tuple) else x
+
+
+def _by_input(net: Layer, x: Sequence[Value]) -> tuple[Value, ...]:
+    """A batch for each input, from either such batches or rows with a value for each input."""
+    count = len(net.input_names or ())
+    if not count or not all(isinstance(row, list | tuple) and len(row) == count for row in x):
+        return tuple(x)
+    if isinstance(x, tuple) and all(isinstance(batch, list) for batch in x):
+        return x
+    # A square fits both readings, so only its brackets can tell.
+    is_list_of_tuples = isinstance(x, list) and all(isinstance(row, tuple) for row in x)
+    if len(x) == count and not is_list_of_tuples:
+        raise ShapeError(
+            f"{net.label}: {count} by {count} values could be rows or inputs; give a list with a "
+            "tuple for each row, or a tuple with a list for each input"
+        )
+    return tuple([row[index] for row in x] for index in range(count))
 
 
 def converted(x: Value, types: list[TensorType]) -> Value:

@@ -105,8 +105,8 @@ class Module(Layer):
         """
         kept = self._kept_plan
         if kept is None or not kept[0].still_holds():
-            kept = Snapshot(self.modules().values()), Predictor(self)
-            self._kept_plan = kept if kept[0].is_small else None
+            snapshot = Snapshot(self.modules().values())
+            kept = self._kept_plan = snapshot, Predictor(self, keeps_plans=snapshot.is_small)
         return kept[1](x)
 
     def compile(self) -> Callable[[Value], Value]:

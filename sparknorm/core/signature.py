@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparknorm.arrays import Array, Shape, as_float
+from sparknorm.arrays import Array, Shape, as_float, is_frame
 from sparknorm.core import checks
 from sparknorm.core.records import Record, setting
 from sparknorm.errors import ConfigError, DataError, ShapeError
@@ -107,8 +107,15 @@ class TensorType(Record):
         """A caller's rows, as the array that layers get."""
         if self.kind == TABLE:
             return values
+        # Iterating over a mapping or a frame would give its keys in place of its rows.
+        if isinstance(values, Mapping):
+            raise ShapeError(f"expected rows of {self.kind} values, got a mapping")
         if self.kind in _PYTHON_TYPES:
             return self._strings(values)
+        if self.varies and is_frame(values):
+            values = np.asarray(values)
+            if values.dtype == object and values.shape[1] == 1:
+                values = values[:, 0]
         convert = as_float if self.kind == FLOAT else as_integers
         if self.varies and getattr(values, "dtype", object) == object:  # noqa: E721
             return object_array([convert(row) for row in values])
@@ -120,7 +127,13 @@ class TensorType(Record):
     def _strings(self, values: Any) -> Array:
         if isinstance(values, str | bytes):
             raise ShapeError(f"expected {self.kind} for each row, got one value; put it in a list")
-        rows = object_array(list(values))
+        if is_frame(values):
+            values = np.asarray(values)
+        if isinstance(values, np.ndarray) and values.ndim == 2:
+            if (width := values.shape[1]) != 1:
+                raise ShapeError(f"expected one column of {self.kind}, got {width}; select one")
+            values = values[:, 0]
+        rows = object_array(values.to_pylist() if hasattr(values, "to_pylist") else list(values))
         for row in rows:
             if not isinstance(row, _PYTHON_TYPES[self.kind]):
                 raise DataError(f"expected {self.kind} for each row, got {row!r:.80}")

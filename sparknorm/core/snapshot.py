@@ -40,4 +40,4 @@ class Snapshot(FieldSnapshot):
         return [array.tobytes() for array in self._arrays]
 
     def still_holds(self) -> bool:
-        return super().still_holds() and self._read() == self._contents
+        return super().still_holds() and (not self.is_small or self._read() == self._contents)

@@ -1,6 +1,7 @@
 """Running a net of tokens on texts."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -39,6 +40,7 @@ TOKEN_INPUTS = {
 # Texts are tokenized and grouped this many at a time, and run this many tokens at a time.
 _WINDOW = 4096
 _TOKENS_PER_RUN = 512
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Tokenized(Module):
@@ -165,6 +167,9 @@ class Tokenized(Module):
         if self._parsed is None or self._parsed[0] is not self.tokenizer:
             self._parsed = self.tokenizer, parsed_tokenizer(self.tokenizer.tobytes())
         tokenizer, fields = self._parsed[1], self._token_inputs
+        broken = [i for i, row in enumerate(texts, first_row) if any(map(_SURROGATE.search, row))]
+        if broken:
+            raise InvalidRowsError("holds a text with a surrogate, which is not Unicode", broken)
         # One at a time, since `encode_batch` would start a thread for every core in each worker.
         encodings = (tokenizer.encode(self.prefix + text, *second) for text, *second in texts)
         tokens = [np.array([getattr(e, field) for field in fields], np.int64) for e in encodings]

@@ -4,16 +4,18 @@ import json
 import shutil
 import string
 import sys
+from collections import UserDict
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import safetensors.numpy
 from tokenizers import Tokenizer, pre_tokenizers
 
 import sparknorm
 from sparknorm import nn, optim
-from sparknorm.errors import ConfigError, FormatError
+from sparknorm.errors import ConfigError, FormatError, InvalidRowsError, ShapeError
 from sparknorm.foreign.features import gives_features
 from tests.formats.tiny_models import rewrite
 
@@ -174,6 +176,34 @@ def test_a_text_has_the_same_bits_alone_and_after_saving(precision, bert, tmp_pa
     assert np.array_equal(y, [loaded.predict([text])[0] for text in TEXTS] * 3)
     np.testing.assert_allclose(y[:5], sparknorm.pretrained(bert).predict(TEXTS), atol=0.1)
     assert net.predict([]).shape == (0, 24)
+
+
+def test_a_column_of_texts_is_read_from_any_container(bert):
+    net, columns = sparknorm.pretrained(bert), {"ticket": TEXTS}
+    frames = pd.DataFrame(columns), pa.table(columns), pa.record_batch(columns)
+    for x in (*frames, pa.array(TEXTS), pa.chunked_array([TEXTS]), np.array(TEXTS)[:, None]):
+        assert np.array_equal(net.predict(x), net.predict(TEXTS))
+    with pytest.raises(ShapeError, match="one column of text, got 2"):
+        net.predict(pd.DataFrame({"a": TEXTS, "b": TEXTS}))
+    with pytest.raises(ShapeError, match="got a mapping"):
+        net.predict(UserDict(columns))
+    with pytest.raises(InvalidRowsError, match="row 1 holds a text with a surrogate"):
+        net.predict(["🙂", "a\ud800b"])
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 3])
+def test_a_list_of_pairs_has_a_pair_in_each_row(count, bert):
+    net = sparknorm.pretrained(bert, pairs=True)
+    firsts, seconds = ["a", "b c", "d"][:count], ["e f", "g", ""][:count]
+    wanted = net.predict({"text": firsts, "text_pair": seconds})
+    assert np.array_equal(net.predict(list(zip(firsts, seconds, strict=True))), wanted)
+    assert np.array_equal(net.predict((firsts, seconds)), wanted)
+
+
+def test_a_compiled_model_keeps_its_bits_from_call_to_call(bert):
+    net = sparknorm.pretrained(bert)
+    compiled = net.compile()
+    assert np.array_equal([compiled(["a b"])[0] for _ in range(3)], net.predict(["a b"] * 3))
 
 
 def fitted(embedder, texts=None, **options):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.numpy
 from hypothesis import given
@@ -91,6 +92,34 @@ def test_a_kept_plan_notices_every_kind_of_change():
     assert net.predict(x) == -3
     inner.add(nn.ReLU())
     assert net.predict(x) == 0
+
+
+def test_predict_notices_changes_to_a_large_net():
+    net, x = nn.Sequential(nn.Linear(400, 400, weight_init=1, bias_init=0)), np.ones((9, 400), "f4")
+    assert (net.predict(x) == 400).all()
+    net[0].weight[:] = -1
+    assert (net.predict(x) == -400).all()
+    net.add(nn.ReLU())
+    assert (net.predict(x) == 0).all()
+
+
+def test_a_frame_of_ids_is_read_by_its_rows():
+    net, ids = nn.Embedding(6, 2, pooling="sum"), [[2, 3], [4, 5], [1, 1]]
+    for frame in pd.DataFrame(ids), pd.DataFrame({0: ids}):
+        assert_array_equal(net.predict(frame), net.predict(ids))
+
+
+def test_rows_of_several_inputs_are_told_from_their_batches():
+    net = nn.Graph(["user", "item"])
+    net.add(nn.Reshape([1]), "user", "u").add(nn.Reshape([1]), "item", "i")
+    net.add(nn.Concat(), ["u", "i"])
+    for x in [(1, 2), (3, 4)], ([1, 3], [2, 4]), [np.array([1, 3]), np.array([2, 4])]:
+        assert net.predict(x).tolist() == [[1, 2], [3, 4]]
+    rows = [[1, 2], [3, 4], [5, 6]]
+    assert net.predict(rows).tolist() == net.predict([[1, 3, 5], [2, 4, 6]]).tolist() == rows
+    for x in [[1, 2], [3, 4]], ((1, 2), (3, 4)):
+        with pytest.raises(ShapeError, match="could be rows or inputs"):
+            net.predict(x)
 
 
 def test_threads_share_a_plan(rng):

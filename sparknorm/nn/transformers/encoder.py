@@ -34,7 +34,7 @@ from sparknorm.plan import Instructions
 
 # Inference takes about this many tokens at a time for each thread, which stay in its cache.
 _TOKENS_PER_RUN = 256
-# Up to here a product costs less than copying the weights into panels.
+# Up to here one product costs less than copying the weights into panels.
 _FEW_TOKENS = 64
 # MPNet's distances at which a new bucket begins. Keys after the query have buckets of their own.
 _BUCKET_STARTS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 23, 32, 46, 64, 91)
@@ -211,11 +211,12 @@ def _runs(offsets: Array) -> Iterator[tuple[int, int]]:
 
 
 class _Prepared(InferenceContext):
-    """Keeps each layer's weights in panels, from the first product that is worth the copy."""
+    """Keeps each layer's weights in panels, from its first large product or its second one."""
 
     def __init__(self) -> None:
         super().__init__()
         self._panels: dict[int, PackedWeights] = {}
+        self._used: set[int] = set()
 
     def call(self, module: Runnable, x: Value) -> tuple[Value, Pullback]:
         if type(module) is not Linear or not len(x) or not is_fused(module, x, self):
@@ -223,7 +224,8 @@ class _Prepared(InferenceContext):
         assert module.bias is not None
         engine = kernels.active()
         if id(module) not in self._panels:
-            if len(x) <= _FEW_TOKENS:
+            if len(x) <= _FEW_TOKENS and id(module) not in self._used:
+                self._used.add(id(module))
                 # The transposed product has the same bits, and reads the weights where they lie.
                 y = engine.linear(module.weight, engine.pack_weights(x)).T
                 return np.add(y, module.bias, order="C"), no_pullback
