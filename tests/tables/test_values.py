@@ -283,3 +283,26 @@ def test_a_model_of_the_first_rules_gives_the_numbers_that_it_gave():
     encoder = sparknorm.load(stored)
     np.testing.assert_array_equal(encoder.predict(awkward(18)), expected)
     assert encoder.fingerprint().startswith("19e7def17d8039e8")
+
+
+@pytest.mark.parametrize("treatment", [None, "scaled"])
+def test_durations_may_come_as_text_but_not_as_bare_numbers(treatment):
+    waits = pd.Series(pd.to_timedelta([*range(-90_000, 200_000, 1999), 0.25, -0.1, None], "s"))
+    coding = coding_of(waits, treatment)
+    iso = [None if pd.isna(wait) else wait.isoformat() for wait in waits]
+    for texts in iso, waits.astype(str).mask(waits.isna()):
+        assert slots(coding, texts) == slots(coding, waits)
+    assert slots(coding, ["PT24H", "1 days", "1 day, 0:00:00"]) == slots(coding, ["P1D"]) * 3
+    with pytest.raises(SchemaError, match="holds numbers, where durations"):
+        slots(coding, [3600])
+    for text in "3600", "P1M", "PT", "-1:00:00":
+        with pytest.raises(InvalidRowsError, match="not a duration"):
+            slots(coding, [text])
+
+
+@pytest.mark.parametrize("other", ["<0.01", "?", None])
+def test_a_bound_does_not_share_the_flag_of_missing_cells(other):
+    amounts = list(map(str, AMOUNTS))
+    assert coding_of([*amounts, ">100"]).missing == (">100",)
+    with pytest.raises(DataError, match="a bound that would count as missing"):
+        coding_of([*amounts, ">100", other])

@@ -3,7 +3,7 @@
 Spark takes the schema of one file for all, and gives nulls for a column that another file lacks.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from urllib.parse import unquote
 
@@ -18,7 +18,7 @@ from pyspark.sql.pandas.functions import pandas_udf
 from sparknorm.cli.job import config
 from sparknorm.cli.job.sources import FileSource, check_columns
 from sparknorm.errors import DataError
-from sparknorm.spark.columns.sources import element_of, quoted
+from sparknorm.spark.columns.sources import element_of, quoted, type_of
 from sparknorm.spark.internals import has_plain_local_files
 from sparknorm.spark.platform.hadoop_files import parquet_footers
 from sparknorm.spark.storage.paths import files_of
@@ -26,9 +26,36 @@ from sparknorm.spark.storage.paths import files_of
 # The type of each column of a file, by its name.
 Columns = Mapping[str, pa.DataType]
 
+_MICROS_A_TICK = {"s": 10**6, "ms": 10**3, "us": 1}
 
-def read_parquet(files: FileSource, *, stream: bool) -> DataFrame:
-    """Columns are matched by name. Where files hold different numbers, the widest type wins."""
+
+def read_parquet(
+    files: FileSource, keeps_duration: Callable[[str], bool], *, stream: bool
+) -> DataFrame:
+    """Columns are matched by name. Where files hold different numbers, the widest type wins.
+
+    Durations are intervals in the columns that `keeps_duration` chooses, and else bare counts.
+    """
+    df, columns = _merged(files, stream)
+    for name, kind in columns.items():
+        if pa.types.is_duration(kind) and keeps_duration(name):
+            df = df.withColumn(name, _interval(df, name, kind.unit))
+    return df
+
+
+def _interval(df: DataFrame, name: str, unit: str) -> Column:
+    ticks = quoted(name)
+    if type_of(df, name) != st.LongType():  # The file told Spark the type.
+        return ticks
+    micros = _micros(ticks) if unit == "ns" else ticks * _MICROS_A_TICK[unit]
+    return sf.expr("INTERVAL '0 00:00:00.000001' DAY TO SECOND") * micros
+
+
+def _micros(nanos: Column) -> Column:
+    return sf.call_function("div", nanos - sf.pmod(nanos, 1000), sf.lit(1000))
+
+
+def _merged(files: FileSource, stream: bool) -> tuple[DataFrame, Columns]:
     # Given a schema, Spark opens no file, and adds the columns of partition folders.
     listing = files.batch(st.StructType([st.StructField("\x01", st.StringType())]))
     folders = listing.columns[1:]
@@ -57,11 +84,11 @@ def read_parquet(files: FileSource, *, stream: bool) -> DataFrame:
         if not stream and (len(variants) > len(schema) or has_untyped):
             df = reduce(lambda a, b: a.unionByName(b, allowMissingColumns=True), typed.values())
             names = {name.lower(): name for name in [*merged, *folders]}
-            return df.select(*map(quoted, names.values()))
+            return df.select(*map(quoted, names.values())), merged
     df = files.batch(schema)
     if stream:
         df = files.stream(df.schema).where(_file_is_like(merged, folders, files.source))
-    return _with_timestamps(df, merged)
+    return _with_timestamps(df, merged), merged
 
 
 def _columns_by_file(listing: DataFrame) -> Iterator[tuple[str, Columns]]:
@@ -156,9 +183,7 @@ def _with_timestamps(df: DataFrame, columns: Columns) -> DataFrame:
     """`df` with timestamps for counts of nanoseconds. Spark's finest unit is the microsecond."""
     for name in df.columns:
         if name in columns and _counts_nanoseconds(columns[name]):
-            micros = sf.call_function(
-                "div", quoted(name) - sf.pmod(quoted(name), 1000), sf.lit(1000)
-            )
+            micros = _micros(quoted(name))
             since_1970 = sf.expr("INTERVAL '0.000001' SECOND") * micros
             local = sf.lit("1970-01-01").cast("timestamp_ntz") + since_1970
             df = df.withColumn(name, sf.timestamp_micros(micros) if columns[name].tz else local)

@@ -1,6 +1,6 @@
 """Reading a job's input through Spark, with its feature columns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from pyspark.ml.linalg import VectorUDT
@@ -41,12 +41,13 @@ def read_table(
     stream: bool = False,
     to_learn_from: bool = False,
     partitioning: Partitioning = UNPARTITIONED,
+    keeps_duration: Callable[[str], bool] = lambda name: False,
 ) -> Table:
     """In a CSV file the features, `numbers` and `flags` are parsed, and the rest stays text."""
     files = replace(FileSource.of(spark, source, path, stream=stream), partitioning=partitioning)
     folders = partitioning.columns if partitioning.stamps else ()
     as_text = csv_typing._replace(texts=[*csv_typing.texts, *folders])
-    table = _table(files, as_text, numbers, flags, stream, to_learn_from)
+    table = _table(files, as_text, numbers, flags, stream, to_learn_from, keeps_duration)
     df = table.df
     for name in folders:
         df = df.withColumn(folder_text(name), quoted(name))
@@ -71,6 +72,7 @@ def _table(
     flags: Sequence[str],
     stream: bool,
     to_learn_from: bool,
+    keeps_duration: Callable[[str], bool],
 ) -> Table:
     if files.format == "csv":
         df, features, most_rows = read_csv(
@@ -87,7 +89,7 @@ def _table(
         return Table(
             _images(files, stream).select("path", "content", *labels), ["content"], "images"
         )
-    df = read_parquet(files, stream=stream)
+    df = read_parquet(files, keeps_duration, stream=stream)
     reserved = [*filter(None, [csv_typing.label]), *numbers, *flags]
     by_default = ["*"] if csv_typing.features is None else _only_tensor(df)
     features = chosen(files.source.columns or by_default, df.columns, reserved)

@@ -17,7 +17,7 @@ from sparknorm.core.type_inference import named_inputs
 from sparknorm.errors import ConfigError
 from sparknorm.frames.inputs import Inputs
 from sparknorm.models.model import Model
-from sparknorm.nn.tables.codings import Binned, Scaled
+from sparknorm.nn.tables.codings import DURATION, KEY_RULES, Binned, Categories, Scaled
 from sparknorm.nn.tables.encoder import encoder_of
 
 # Reads the table, given its feature columns and the csv_typing that they have in a CSV file.
@@ -54,6 +54,7 @@ def read_features(
         )
 
     if takes_raw_columns(section, model):
+        options["keeps_duration"] = lambda name: name != label and _takes_duration(model, name)
         return _raw(read, section, source, model)
     if section.treatments:
         raise ConfigError("--treat needs a net that begins with a TableEncoder")
@@ -62,6 +63,17 @@ def read_features(
     table = read(source.columns or (columns_of(model) if model else None), CsvTyping())
     inputs = tensor_inputs(table, source, model.inputs if model else Inputs())
     return Features(table, inputs, is_tensor=True)
+
+
+def _takes_duration(model: Model | None, name: str) -> bool:
+    """A fit learns durations as such. A fitted model may have learned them as bare counts."""
+    encoder = encoder_of(model.module) if model else None
+    if encoder is None or not encoder.codings:
+        return True
+    coding = next((c for c in encoder.codings if c.column.lower() == name.lower()), None)
+    if isinstance(coding, Categories):
+        return coding.rules == KEY_RULES
+    return isinstance(coding, Binned | Scaled) and coding.unit == DURATION
 
 
 def _raw(read: _Read, section: config.Model, source: config.Input, model: Model | None) -> Features:

@@ -142,7 +142,7 @@ def _shortcut(coding: Coding, has_zone: bool) -> Shortcut:
 
 
 def _number(coding: Binned | Scaled, value: object) -> float | None:
-    if coding.origin or coding.unit == "%":
+    if coding.origin or coding.unit in ("%", codings.DURATION):
         return None
     if type(value) is str:
         is_plain = coding.notation in (None, DECIMAL_POINT) and _PLAIN_NUMBER.fullmatch(value)

@@ -32,6 +32,8 @@ DATE_ORDERS = DAY_FIRST, MONTH_FIRST = "day first", "month first"
 NOTATIONS = DECIMAL_POINT, DECIMAL_COMMA = "decimal point", "decimal comma"
 # Where the fit saw no number that tells, as in "5 €", each cell must tell by itself.
 EITHER_NOTATION = "decimal point or comma"
+# The unit of a column that held durations, which count seconds.
+DURATION = "duration"
 # A coding keeps so many characters of a cell's text.
 MOST_NAME_LENGTH = 80
 # The version of the rules by which a value gets its key.
@@ -117,7 +119,8 @@ class _Numeric(Coding):
     """How the fit found the column's values to be written.
 
     Numbers as text are in the `notation`, and may carry the `unit`, a currency or percent sign.
-    The texts in `missing` count as null. Integers too close for floats count from `origin`.
+    The unit `DURATION` takes only durations. The texts in `missing` count as null. Integers too
+    close for floats count from `origin`.
     """
 
     notation: str | None = config(
@@ -137,6 +140,8 @@ class _Numeric(Coding):
     )
 
     def _numbers(self, column: RawColumn) -> Array:
+        if self.unit == DURATION:
+            return column.durations()[:, None]
         numbers = column.numbers(self.notation, self.unit or "", self.missing)
         return (column.offsets(int(self.origin), numbers) if self.origin else numbers)[:, None]
 

@@ -31,6 +31,13 @@ _DATES = (
     rf"{_YEAR}[-/ ]{_MONTH}[-/ ]{_DAY}",
     rf"{_YEAR}年(?P<month>\d\d?)月{_DAY}日",
 )
+# As pandas and Python write them: only the days may be negative.
+_ISO_DURATION = re.compile(
+    r"P(?:(-?\d{1,9})D)?(?:T(?:(\d{1,9})H)?(?:(\d{1,9})M)?(?:(\d{1,12})(?:\.(\d+))?S)?)?"
+)
+_CLOCK_DURATION = re.compile(
+    r"(?:(-?\d{1,9}) days?,? ?)?(?:\+?(\d{1,9}):(\d\d):(\d\d)(?:\.(\d+))?)?"
+)
 _PATTERNS = (
     *(rf"{date}(?:(?:t|,? +){_TIME})?" for date in _DATES),
     rf"{_WEEKDAY}{_MONTH} +{_DAY} {_TIME} {_YEAR}",
@@ -88,6 +95,21 @@ def read_in_each_order(texts: pa.Array) -> dict[str, Array]:
             has_month = is_open & matches(texts, rf"^{day}(?:0?\d|1[0-2])[-/.]")
             seconds[has_month] = read(pc.filter(texts, has_month), order)
     return found
+
+
+def read_durations(texts: pa.Array) -> Array:
+    """The seconds of each, as `seconds_of` gives them, with NaN for what is no duration."""
+    return np.array(list(map(_duration, texts.to_pylist())), np.float64)
+
+
+def _duration(text: str) -> float:
+    parts = _ISO_DURATION.fullmatch(text) or _CLOCK_DURATION.fullmatch(text)
+    if not parts or not any(parts.groups()):
+        return np.nan
+    *whole, fraction = parts.groups("0")
+    days, hours, minutes, seconds = map(int, whole)
+    micros = int(fraction[:6].ljust(6, "0"))
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds + micros / 10**6
 
 
 def seconds_of(array: pa.Array) -> Array:

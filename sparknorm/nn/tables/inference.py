@@ -13,6 +13,7 @@ from sparknorm.nn.tables import raw
 from sparknorm.nn.tables.codings import (
     DATE_ORDERS,
     DECIMAL_POINT,
+    DURATION,
     EITHER_NOTATION,
     NOTATIONS,
     TIME_PARTS,
@@ -26,6 +27,7 @@ _MOST_ODD_SPELLINGS = 20
 _MOST_ODD_SHARE = 0.05
 # Among so few values, a word that repeats is a level of its own, as in 2, 4 and "more".
 _MOST_LEVELS = 32
+_BELOW, _ABOVE = re.compile(r"[<≤].*\d"), re.compile(r"[>≥].*\d")
 _POINT_CURRENCIES = {"$", "US$", "£", "¥", "₹", "USD", "GBP"}
 _OVERRULE = "or give the column a treatment such as 'category' or 'drop'"
 _REMEDIES = {
@@ -52,6 +54,8 @@ def are_categories(tally: Tally, min_count: int) -> bool:
 
 
 def inferred(name: str, profile: Profile, treatment: str | None, min_count: int) -> Inferred:
+    if "durations" in profile:
+        return Inferred(profile, {"unit": DURATION})
     if raw.TEXTS not in profile or treatment in ("category", "text"):
         return _from_origin(Inferred(profile, {}), profile)
     if treatment is not None:
@@ -173,7 +177,17 @@ class _Reading:
         remedy = f"{_REMEDIES[self.kind]}, {_OVERRULE}"
         raise DataError(f"column {self.name!r} holds {cell!r}, {reason}; {remedy}")
 
+    def _check_bounds(self) -> None:
+        """All odd cells and nulls share one flag, so a bound such as >100 must have it alone."""
+        cells = self._cells("odd")
+        for side in _BELOW, _ABOVE:
+            bounds = list(filter(side.match, cells))
+            if bounds and (len(bounds) < len(cells) or count_of(self.profile, "nulls")):
+                reason = "a bound that would count as missing, like other cells that mean otherwise"
+                self._refuse(bounds[0], reason)
+
     def typed(self) -> Inferred:
+        self._check_bounds()
         written: dict[str, Any] = {"missing": tuple(self._cells("odd"))}
         if self.kind == raw.TIMES:
             style = written["date_order"] = self._date_order()

@@ -224,6 +224,8 @@ def _parts_of_values(column: RawColumn, treatment: str | None, most_keys: int) -
         numbers = column.numbers()
         yield from _numbers(numbers)
         yield from _offsets(column, numbers)
+        if pa.types.is_duration(column.array.type):
+            yield "durations", Count(len(column))
 
 
 def _categories(column: RawColumn, most_keys: int) -> Parts:

@@ -201,6 +201,15 @@ class RawColumn:
             array = array.cast(pa.string())  # Arrow's direct cast may be off in the last bit.
         return _floats(array)
 
+    def durations(self) -> Array:
+        """Seconds, with NaN for null. A bare number is refused, as its unit is unknown."""
+        if pa.types.is_duration(self.array.type):
+            return dates.seconds_of(self.array)
+        if not self._expect("durations, or texts such as PT1H30M,", TEXTS):
+            return np.full(len(self), np.nan)
+        seconds = dates.read_durations(self.distinct[1])
+        return self._checked(seconds, (), "a duration such as PT1H30M or 1 days 01:30:00")
+
     def offsets(self, origin: int, numbers: Array) -> Array:
         """The column's `numbers` less `origin`, subtracted before they are rounded to floats."""
         texts = self.distinct[1]
