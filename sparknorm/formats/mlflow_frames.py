@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, wraps
+from importlib import import_module
 from typing import IO, Any
 
 import pandas as pd
@@ -18,10 +19,13 @@ from mlflow.types.schema import Array as ArrayType
 
 from sparknorm.core.module import Module
 from sparknorm.core.signature import TABLE
+from sparknorm.errors import DataError
 from sparknorm.frames.inputs import float_type_of
 from sparknorm.models.model import Model
 from sparknorm.models.stored import sized_regression
 from sparknorm.models.tasks import Classification, Regression
+from sparknorm.nn.tables.codings import Binned, Scaled
+from sparknorm.nn.tables.encoder import encoder_of
 
 _ORDER = ("predictedLabel", "prediction", "probability", "quantiles")
 # Up to so many rows of a table are scored sooner one by one.
@@ -76,6 +80,7 @@ class FramePyfunc:
     def predict(self, model_input: pd.DataFrame, params: object = None) -> pd.DataFrame:
         model, zone = self._model, _zone_of_spark_udf()
         if zone is not None:
+            _check_not_rounded(model.module, model_input)
             known = model.inputs.time_zones
             zones = dict.fromkeys(self._columns if known is None else known, zone)
             model = replace(model, inputs=replace(model.inputs, time_zones=zones))
@@ -98,6 +103,20 @@ def _row_by_row(model: Model, frame: pd.DataFrame, names: list[str]) -> pd.DataF
     return pd.DataFrame({name: [row[name] for row in scored] for name in names}, frame.index)
 
 
+def _check_not_rounded(net: Module, frame: pd.DataFrame) -> None:
+    """Spark hands `spark_udf` floats for the integers of a batch that has a null."""
+    encoder = encoder_of(net)
+    for coding in encoder.codings if encoder else ():
+        if not (isinstance(coding, Binned | Scaled) and coding.origin):
+            continue
+        values = frame[coding.column]
+        if values.dtype.kind == "f" and values.hasnans and values.notna().any():
+            raise DataError(
+                f"column {coding.column!r} has nulls and large integers, which Spark rounds for "
+                "spark_udf; cast it to string, or use as_stage(model).transform"
+            )
+
+
 def _zone_of_spark_udf() -> str | None:
     """In MLflow's `spark_udf`: the session's time zone, in which Spark hands over naive times.
 
@@ -118,15 +137,18 @@ def keep_requests_exact() -> None:
     """Stop MLflow from guessing the types of columns whose signature leaves them open.
 
     It has pandas infer them, which rounds large integers beside a null and takes "NA" for null,
-    and it refuses CSV for such a signature. MLflow has no setting for this, so its three readers
+    and it refuses CSV for such a signature. MLflow has no setting for this, so its readers
     are wrapped. They work as before for every signature that has a typed column.
     """
+    # The attribute mlflow.pyfunc may be a lazy stand-in for the module.
+    _wrap(import_module("mlflow.pyfunc"), "_enforce_schema", _enforce_on_frame)
     _wrap(enforcement, "_enforce_named_col_schema", _select)
     _wrap(scoring_server, "parse_csv_input", _read_csv)
     _wrap(scoring_server, "dataframe_from_parsed_json", _read_json)
+    _wrap(scoring_server, "parse_tf_serving_input", _read_instances)
 
 
-def _wrap(module: object, name: str, exact: Callable[..., pd.DataFrame]) -> None:
+def _wrap(module: object, name: str, exact: Callable[..., object]) -> None:
     original = getattr(module, name)
 
     @wraps(original)
@@ -137,6 +159,25 @@ def _wrap(module: object, name: str, exact: Callable[..., pd.DataFrame]) -> None
         return original(*arguments, **named)
 
     setattr(module, name, read)
+
+
+def _enforce_on_frame(original: Callable[..., object], given: Any, *others: object) -> object:
+    """Make the frame of a list of rows, or of a dict of columns, before pandas infers types."""
+    is_columns = isinstance(given, dict) and all(isinstance(v, list) for v in given.values())
+    is_table = is_columns or _is_rows(given)
+    return original(pd.DataFrame(given, dtype=object) if is_table else given, *others)
+
+
+def _is_rows(given: object) -> bool:
+    return isinstance(given, list) and all(isinstance(row, dict) for row in given)
+
+
+def _read_instances(
+    original: Callable[..., object], request: Mapping[str, object], schema: Schema
+) -> object:
+    """MLflow would join the values of each key, and so shift them where a row lacks one."""
+    rows = request.get("instances")
+    return rows if len(request) == 1 and _is_rows(rows) else original(request, schema)
 
 
 def _select(original: object, frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:

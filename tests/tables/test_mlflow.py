@@ -6,6 +6,7 @@ import pytest
 
 import sparknorm
 from sparknorm import nn, optim
+from sparknorm.errors import DataError
 from sparknorm.ml import NNClassificationModel
 from tests.models.support import loans
 from tests.spark.support import needs_classic
@@ -72,3 +73,44 @@ def test_a_few_rows_give_what_they_give_among_many(label):
     )
     rows["years"] = rows["years"].astype(str).mask(rows.index == 8, "many")
     assert repr(served.predict(rows[3:6]).to_dict()) == repr(served.predict(rows)[3:6].to_dict())
+
+
+@pytest.fixture(scope="module")
+def with_ids(tmp_path_factory):
+    from sparknorm.formats import mlflow as tracking
+
+    rows = loans()[["town", "repaid"]].assign(
+        code=pd.array([None, 2**60 + 1, 2**60 + 2, 2**60 + 3] * 30, "Int64"),
+        wait=pd.to_timedelta([1, 30, 2] * 40, "h"),
+    )
+    model, path = sparknorm.fit(rows, "repaid", max_epochs=1), tmp_path_factory.mktemp("ids")
+    tracking.save(model, path)
+    return model, mlflow.pyfunc.load_model(path), rows.drop(columns="repaid")
+
+
+@pytest.mark.parametrize("count", [4, 12])
+def test_each_form_of_request_keeps_large_integers_and_durations(with_ids, count):
+    from mlflow.pyfunc import scoring_server
+
+    model, served, rows = with_ids
+    rows = rows[:count].assign(town=rows.town.mask(rows.index == 1))
+    expected = np.stack(model.predict(rows).probability).tolist()
+    records = json.loads(rows.to_json(orient="records", date_format="iso"))
+    columns = {name: [row[name] for row in records] for name in rows}
+    sparse = [{key: value for key, value in row.items() if value is not None} for row in records]
+    bodies = [{"inputs": records}, {"inputs": columns}, {"instances": sparse}]
+    requests = [(json.dumps(body), "application/json") for body in bodies]
+    for request in *requests, (rows.to_csv(index=False), "text/csv"):
+        answer = scoring_server.invocations(*request, served, served.metadata.get_input_schema())
+        found = json.loads(answer.response)["predictions"]
+        assert [row["probability"] for row in found] == expected
+    assert served.predict(records).probability.tolist() == expected
+
+
+def test_a_spark_udf_refuses_integers_that_spark_has_rounded(with_ids, monkeypatch):
+    monkeypatch.setattr("sparknorm.formats.mlflow_frames._zone_of_spark_udf", lambda: "UTC")
+    model, served, rows = with_ids
+    with pytest.raises(DataError, match="'code' has nulls and large integers"):
+        served.predict(rows.astype({"code": float}))
+    found = served.predict(rows.astype({"code": "string"})).probability.tolist()
+    assert found == np.stack(model.predict(rows).probability).tolist()
