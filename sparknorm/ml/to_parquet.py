@@ -9,6 +9,7 @@ from pyspark.sql import DataFrame
 from sparknorm.core import checks
 from sparknorm.errors import ConfigError
 from sparknorm.frames.inputs import column_names
+from sparknorm.ml.table_types import in_types_of_table
 from sparknorm.spark.scoring.parquet_table import write_parquet
 from sparknorm.spark.storage.partitions import Partitioning
 
@@ -36,7 +37,8 @@ class ToParquet:
         input is never replaced, nor is a folder that holds anything but a table.
 
         `partitionBy` makes a folder for each value of these columns. With `replacePartitions`, the
-        partitions that get rows are replaced, each whole, and the others stay as they are.
+        partitions that get rows are replaced, each whole, and the others stay as they are. Numbers
+        get the types that the table has, and one that does not fit is an error.
         """
         if not isinstance(path, str | os.PathLike):
             raise ConfigError(f"transformToParquet takes the path of a folder, not {path!r:.80}")
@@ -49,6 +51,5 @@ class ToParquet:
         if replacePartitions and not columns:
             raise ConfigError("replacePartitions needs partitionBy")
         partitioning = Partitioning(columns, replacePartitions)
-        write_parquet(
-            self.transform(df), os.fspath(path), overwrite=overwrite, partitioning=partitioning
-        )
+        scored = in_types_of_table(self.transform(df), os.fspath(path), partitioning)
+        write_parquet(scored, os.fspath(path), overwrite=overwrite, partitioning=partitioning)

@@ -5,7 +5,9 @@ import shutil
 import pandas as pd
 import pytest
 
+import sparknorm
 from sparknorm import nn
+from sparknorm.ml import ModuleTransformer
 
 pytestmark = pytest.mark.usefixtures("spark")
 
@@ -96,3 +98,54 @@ def test_a_model_may_read_the_partition_column(nightly, run, tmp_path, ending):
     nightly()
     assert sorted(path.name for path in out.glob("dt=*")) == ["dt=01", "dt=02"]
     assert pd.read_parquet(out).x_scaled.tolist() == [0, 1, 0, 1]
+
+
+def test_a_new_partition_gets_the_types_of_the_table(nightly, spark, tmp_path):
+    source, out = tmp_path / "in", tmp_path / "out"
+    put(source / "dt=1", [1])
+    nightly()
+    put(source / "dt=2", [2, None])
+    assert "1 to score" in nightly()
+    table = spark.read.parquet(str(out))
+    assert dict(table.dtypes)["x"] == "bigint"
+    assert sorted(row.x for row in table.collect()) == [1, 2]
+    put(source / "dt=3", [2.5])
+    assert "'x' holds double values that do not fit the bigint" in nightly(code=1)
+    assert scores(out) == {"dt=1": [2], "dt=2": [4]}
+    stage = ModuleTransformer(module=nn.ReLU(), inputCol="x", outputType="array<float>")
+    for x, dt in (1, "a"), (2.0, "b"):
+        df = spark.createDataFrame([(x, dt)], ["x", "dt"])
+        stage.transformToParquet(df, tmp_path / "own", partitionBy="dt", replacePartitions=True)
+    assert sorted(row.x for row in spark.read.parquet(str(tmp_path / "own")).collect()) == [1, 2]
+
+
+def test_durations_are_scored_as_in_memory(run, tmp_path):
+    waits = pd.to_timedelta([*range(-5, 54), None], "h")
+    rows = pd.DataFrame({"wait": waits, "brief": waits.as_unit("ms"), "y": range(60)})
+    (tmp_path / "in/dt=1").mkdir(parents=True)
+    rows.to_parquet("in/dt=1/rows.parquet")
+    # The second has learned bare counts, which is how Spark reads such a file.
+    for table in rows, rows.assign(wait=[*waits[:-1].asi8, None]):
+        model = sparknorm.fit(table, "y", max_epochs=1)
+        model.save("m.safetensors")
+        places = (
+            "--model",
+            "m.safetensors",
+            "--input",
+            tmp_path / "in",
+            "--output",
+            tmp_path / "out",
+        )
+        run("predict", *places, "--partition-by", "dt", "--incremental")
+        found = pd.read_parquet("out").sort_values("y")
+        assert found.prediction.tolist() == model.predict(table).prediction.tolist()
+
+
+@pytest.mark.slow
+def test_durations_train_as_in_memory(run, tmp_path):
+    rows = pd.DataFrame({"wait": pd.to_timedelta([*range(59), None], "h"), "y": range(60)})
+    rows.to_parquet("rows.parquet")
+    flags = "--label", "y", "--epochs", "1", "--save", "m.safetensors"
+    run("train", "--input", tmp_path / "rows.parquet", *flags)
+    expected = sparknorm.fit(rows, "y", max_epochs=1)
+    assert sparknorm.Model.load("m.safetensors").fingerprint() == expected.fingerprint()

@@ -12,6 +12,7 @@ from sparknorm.cli.job import config, terminal
 from sparknorm.cli.job.sources import format_by_name
 from sparknorm.errors import SchemaError
 from sparknorm.files import AnyPath, located
+from sparknorm.ml.table_types import in_types_of_table
 from sparknorm.spark.scoring.parquet_table import table_writer, write_parquet
 from sparknorm.spark.storage.outputs import OutputFolder
 from sparknorm.spark.storage.partitions import UNPARTITIONED, Partitioning
@@ -71,6 +72,7 @@ class TableTarget:
 
     def write(self, df: DataFrame, kind: str, partitioning: Partitioning = UNPARTITIONED) -> None:
         if kind == "parquet":
+            df = in_types_of_table(df, self.folder.path, partitioning)
             write_parquet(
                 df, self.folder.path, overwrite=self._overwrite, partitioning=partitioning
             )
