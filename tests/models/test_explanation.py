@@ -11,7 +11,7 @@ import pytest
 
 import sparknorm
 from sparknorm import Model, nn
-from sparknorm.errors import ConfigError, DataError
+from sparknorm.errors import ConfigError, DataError, SchemaError
 from sparknorm.models.explanation import importance
 from sparknorm.models.tasks import Regression
 from sparknorm.nn.tables.background import background
@@ -192,3 +192,9 @@ def test_what_cannot_be_explained_is_refused(of_orders):
         Model(of_orders.module).importance(orders(2))
     with pytest.raises(ConfigError, match="number of reasons"):
         of_orders.explain(orders(2), top_k=0)
+
+
+def test_a_column_that_is_no_input_is_not_replaced():
+    model = sparknorm.fit(loans(), "repaid", max_epochs=1)
+    with pytest.raises(SchemaError, match="'reasons' already exists"):
+        model.explain(loans(2).assign(reasons="by the clerk"))

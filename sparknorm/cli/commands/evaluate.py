@@ -58,6 +58,9 @@ def run(job: config.Job) -> None:
         with terminal.working("ranking the columns"):
             importance = stage.importance(df) if is_table and is_scalar else None
         facts = {"Model": model_path, "Rows from": path} | lines
+        if threshold is not None:
+            positive, negative = _costs(job.output)
+            facts["Costs"] = f"{positive:g} for a false positive, {negative:g} for a false negative"
         write_atomically(page_path, evaluation_page(report, facts, drift, importance))
         lines["Report"] = str(page_path)
     if plot_path is not None:
@@ -110,10 +113,14 @@ def _page_path(output: config.Output) -> AnyPath | None:
 
 
 def _best_threshold(output: config.Output, report: Report) -> float | None:
-    costs = output.false_positive_cost, output.false_negative_cost
-    if costs == (None, None):
+    if output.false_positive_cost is None and output.false_negative_cost is None:
         return None
-    return report.best_threshold(*(1 if cost is None else cost for cost in costs))
+    return report.best_threshold(*_costs(output))
+
+
+def _costs(output: config.Output) -> list[float]:
+    given = output.false_positive_cost, output.false_negative_cost
+    return [1 if cost is None else cost for cost in given]
 
 
 def _as_json(report: Report, threshold: float | None) -> dict[str, object]:

@@ -105,7 +105,7 @@ class ClassificationReport(Report):
     """For two classes, F1 and calibration are those of the second.
 
     For more, AUC and F1 are means over the classes, and calibration is that of the likeliest
-    class. A label that the model does not know counts as wrong.
+    class. Labels that the model does not know count as wrong, and in F1 as one more class.
     """
 
     class_names: Sequence[Label] | None = None

@@ -100,6 +100,7 @@ def labels_by_prediction(axes: Axes, label: str, pairs: Histogram) -> None:
     x, y = pairs.middles[order].T
     axes.scatter(x, y, 12, shades, cmap="Blues", vmin=-1.2 * most, vmax=most, linewidths=0)
     axes.axline((x[-1], x[-1]), slope=1, linestyle=":", color="gray")
+    axes.locator_params(axis="x", nbins=5)  # More would overlap for amounts of six digits.
 
 
 def residuals(axes: Axes, found: Histogram) -> None:
@@ -116,6 +117,7 @@ def residuals(axes: Axes, found: Histogram) -> None:
     edges = np.arange(np.floor(low / width), np.floor(high / width) + 2) * width
     axes.hist(values, edges.tolist(), weights=counts * (low <= values) * (values <= high))
     axes.axvline(0, linestyle=":", color="gray")
+    axes.locator_params(axis="x", nbins=5)
 
 
 def coverage(axes: Axes, levels: Sequence[float], shares: Array, covered: float) -> None:

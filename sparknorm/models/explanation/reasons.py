@@ -11,7 +11,7 @@ import pyarrow as pa
 from sparknorm.arrays import Array
 from sparknorm.core import checks
 from sparknorm.core.module import Module
-from sparknorm.frames.columns import Frame, InputColumns, with_columns
+from sparknorm.frames.columns import Frame, InputColumns, check_new_columns, with_columns
 from sparknorm.frames.inputs import Inputs, float_type_of
 from sparknorm.frames.outputs import Output
 from sparknorm.frames.scorer import Scorer, chosen_engine
@@ -50,6 +50,7 @@ def explained(net: Module, task: Task, inputs: Inputs, frame: Frame, top_k: int)
         net, task, replace(inputs, handle_invalid="keep") if skips else inputs, frame
     )
     columns = InputColumns.of(frame, net, inputs, float_type_of(net))
+    check_new_columns(frame, COLUMNS, columns.spec.names)
     scorer = Scorer(head.explainer.coder, columns.spec, OUTPUTS, head, chosen_engine(None))
     base, values, top = columns.scored(scorer).values()
     names = pa.array(head.explainer.columns)
