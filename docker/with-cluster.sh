@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# with-cluster.sh standalone|connect COMMAND...
-# Starts a master with two workers, or a Spark Connect server, on loopback. Runs the command with
-# the URL in SPARKNORM_TEST_MASTER, and stops what it started.
+# with-cluster.sh standalone|connect|connect-dynamic COMMAND...
+# Starts, on loopback, a master with two workers, a Spark Connect server, or one that gets up to two
+# executors on demand. Runs the command with the URL in SPARKNORM_TEST_MASTER, and stops it all.
 set -euo pipefail
 
 entrypoint=$(dirname "$0")/entrypoint.sh
@@ -43,9 +43,14 @@ standalone)
     done
     await 2 'Successfully registered with master'
     ;;
-connect)
+connect | connect-dynamic)
+    executors=(--master 'local[4,2]')
+    if [ "$1" = connect-dynamic ]; then
+        executors=(--master 'local-cluster[2,1,1024]' --conf spark.executor.cores=1
+            --conf spark.dynamicAllocation.enabled=true)
+    fi
     url=sc://127.0.0.1:$port
-    start connect --master 'local[4,2]' --driver-memory 2g \
+    start connect "${executors[@]}" --driver-memory 2g \
         --conf spark.driver.host=127.0.0.1 --conf spark.ui.enabled=false \
         --conf spark.sql.warehouse.dir="$scratch/warehouse" \
         --conf spark.connect.grpc.binding.address=127.0.0.1 \
@@ -53,7 +58,7 @@ connect)
     await 1 'Spark Connect server started'
     ;;
 *)
-    echo "usage: $0 standalone|connect COMMAND..." >&2
+    echo "usage: $0 standalone|connect|connect-dynamic COMMAND..." >&2
     exit 2
     ;;
 esac

@@ -1,5 +1,9 @@
-"""python -m tests.deployment.dynamic_job FOLDER: ask two executors on demand for three workers."""
+"""python -m tests.deployment.dynamic_job FOLDER: ask two executors on demand for three workers.
 
+SPARKNORM_TEST_MASTER may name a Spark Connect server that has such executors.
+"""
+
+import os
 import sys
 from pathlib import Path
 
@@ -16,7 +20,8 @@ settings = {
     "spark.executor.cores": "1",
     "spark.log.level": "ERROR",
 }
-spark = start_spark("local-cluster[2,1,1024]", settings)
+server = os.environ.get("SPARKNORM_TEST_MASTER")
+spark = start_spark(server) if server else start_spark("local-cluster[2,1,1024]", settings)
 net = mlp().add(saboteur(folder / "struck", executor_killer()))
 estimator = classifier(net, numWorkers=3, workerWait=60, checkpointDir=folder, checkpointInterval=4)
 model = estimator.fit(table(spark, X, label=Y))

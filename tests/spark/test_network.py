@@ -115,6 +115,18 @@ def test_an_address_from_another_host_opens_no_other_file(tmp_path):
 
 
 @pytest.mark.parametrize("on_one_host", [False, True])
+def test_a_peer_that_has_gone_is_named_long_before_the_timeout(mesh, on_one_host, monkeypatch):
+    monkeypatch.setattr("sparknorm.spark.training.peers._SECONDS_FOR_LAST_MESSAGE", 0)
+    ranks, endpoints = mesh(2, Credentials())
+    assert summed(ranks, 1) == [{3}] * 2
+    if on_one_host:
+        share_memory(ranks)
+    ranks[1]._inbox.close()
+    with pytest.raises(CommunicationError, match=rf"lost \(worker 1 of 2, at {endpoints[1]}"):
+        ranks[0].all_gather(np.zeros(1))
+
+
+@pytest.mark.parametrize("on_one_host", [False, True])
 def test_a_silent_peer_is_named_with_the_settings(mesh, on_one_host):
     ranks, endpoints = mesh(2, Credentials(), timeout=1)
     if on_one_host:

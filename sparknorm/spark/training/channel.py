@@ -136,6 +136,11 @@ class Channel:
         self._context.term()
 
 
+def is_closed(link: Socket) -> bool:
+    """Whether the other end of a link has gone. One that never answered still counts as open."""
+    return link.closed or not link.poll(0, zmq.POLLOUT)
+
+
 def host_of(endpoint: str) -> str:
     return endpoint.removeprefix("tcp://").rpartition(":")[0].strip("[]")
 

@@ -49,17 +49,10 @@ def most_workers(
     spark: SparkSession, network: Network, wanted: int, at_barrier: bool
 ) -> tuple[int, str]:
     """How many of the `wanted` workers are worth asking Spark for, and if fewer, why."""
-    if wanted == 1:
-        return 1, ""
-    if at_barrier:
-        available = settled_slots(spark, wanted, enough=wanted)
-        return max(min(wanted, available), 1), f"Spark has {available} task slots"
-    if network.driver_host is None:
-        return 1, (
-            "without barrier stages, as under dynamic allocation, workers meet at the driver, "
-            "which they cannot reach under Spark Connect"
-        )
-    return wanted, ""
+    if wanted == 1 or not at_barrier:
+        return wanted, ""
+    available = settled_slots(spark, wanted, enough=wanted)
+    return max(min(wanted, available), 1), f"Spark has {available} task slots"
 
 
 def network_of(spark: SparkSession, timeout: float) -> Network:

@@ -5,6 +5,7 @@ import re
 from sparknorm.errors import CommunicationError, SparknormError, TrainingError
 from sparknorm.spark.internals import full_text
 from sparknorm.spark.platform.remote_errors import remote_cause
+from sparknorm.spark.training.roll_call import TooFewWorkersError
 
 _LOSS = re.compile(
     r"(?:Python worker exited unexpectedly|ExecutorLostFailure|FetchFailed)[^\n]{0,200}"
@@ -12,6 +13,7 @@ _LOSS = re.compile(
 # Of a barrier task Spark names the partition, which is the worker's rank. Of others, the host.
 _BARRIER_TASK = re.compile(r"barrier task ResultTask\((?P<stage>\d+), (?P<rank>\d+)\)")
 _OTHER_TASK = re.compile(r"Lost task [^\n]*?\((?P<host>\S+) executor (?P<executor>[^)]+)\)")
+_SHORTAGE = re.compile(r"(\d+) arrived within .* \(workerWait\)")
 _NO_BARRIER = re.compile(r"Barrier execution mode does not (?:support|allow)[^\n.]*")
 
 
@@ -24,7 +26,8 @@ def explained(error: Exception, workers: int) -> SparknormError | None:
     if isinstance(error, SparknormError):
         return error
     if (cause := remote_cause(error)) is not None:
-        return cause
+        shortage = _SHORTAGE.fullmatch(str(cause))
+        return TooFewWorkersError(max(int(shortage[1]), 1), str(cause)) if shortage else cause
     text = full_text(error)
     if refusal := _NO_BARRIER.search(text):
         return BarrierRefusedError(refusal[0])

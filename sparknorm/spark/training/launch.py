@@ -13,6 +13,7 @@ from sparknorm.spark.training.background import in_background
 from sparknorm.spark.training.failures import explained
 from sparknorm.spark.training.meeting import Network
 from sparknorm.spark.training.roll_call import RollCall, TooFewWorkersError
+from sparknorm.spark.training.roll_call_host import on_an_executor
 
 T = TypeVar("T")
 
@@ -41,13 +42,18 @@ def run_together(
 
     roll_call = None
     with ExitStack() as stack:
-        if worker_wait is not None and workers > 1:
+        if worker_wait is None or workers == 1:
+            endpoint = None
+        elif network.driver_host is None:
+            endpoint = stack.enter_context(on_an_executor(spark, network, workers, worker_wait))
+        else:
             channel = stack.enter_context(closing(network.driver_channel()))
             roll_call = RollCall(channel, workers, worker_wait, network.timeout)
             stack.enter_context(roll_call.running())
             roll_call.trouble.add_done_callback(end)
-            network = dataclasses.replace(network, roll_call=channel.endpoint)
-        action = action_for(network, workers > 1 and roll_call is None)
+            endpoint = channel.endpoint
+        network = dataclasses.replace(network, roll_call=endpoint)
+        action = action_for(network, workers > 1 and endpoint is None)
         stack.enter_context(in_background(spark, action)).add_done_callback(end)
         wait_for(ended)
     try:

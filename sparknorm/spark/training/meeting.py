@@ -1,4 +1,4 @@
-"""The tasks of a fit finding each other: at Spark's barrier, or else at the driver's roll call."""
+"""The tasks of a fit finding each other: at Spark's barrier, or else at a roll call."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -51,7 +51,9 @@ def meeting(network: Network) -> Iterator[Callable[[], Collective]]:
     joined: list[Peers] = []
     with closing(Channel(network.credentials, _address(network, rank), network.ports)) as channel:
         place = (
-            Attendance(channel, network.roll_call, rank) if network.roll_call else _Barrier(channel)
+            Attendance(channel, network.roll_call, rank, network.timeout)
+            if network.roll_call
+            else _Barrier(channel)
         )
 
         def join() -> Collective:
@@ -76,7 +78,7 @@ def meeting(network: Network) -> Iterator[Callable[[], Collective]]:
 def _address(network: Network, rank: int) -> str:
     if network.local:
         return LOOPBACK
-    if network.roll_call:  # Only barrier tasks know their hosts, so take the way to the driver.
+    if network.roll_call:  # Only barrier tasks know their hosts: take the way to the roll call.
         return own_address(LOOPBACK, [host_of(network.roll_call)])
     hosts = [info.address.rpartition(":")[0] for info in BarrierTaskContext.get().getTaskInfos()]
     return own_address(hosts[rank], hosts)

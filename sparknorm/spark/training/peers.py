@@ -16,7 +16,7 @@ from sparknorm.errors import CommunicationError, SparknormError
 from sparknorm.spark.platform.remote_errors import error_named
 from sparknorm.spark.training import shared_memory
 from sparknorm.spark.training.addresses import SETTING
-from sparknorm.spark.training.channel import PORTS_SETTING, Channel, host_of
+from sparknorm.spark.training.channel import PORTS_SETTING, Channel, host_of, is_closed
 
 # The sender's rank, and whether an error follows instead of numbers. Eight bytes keep the
 # numbers aligned.
@@ -25,6 +25,8 @@ _HEADER = struct.Struct("<i?3x")
 _SECONDS_AWAKE = 0.005
 # On a busy host, yielding gives the core away for a whole time slice. Most waits end before this.
 _SECONDS_BEFORE_YIELDING = 0.0005
+# A worker that has finished closes its inbox while its last message is still on the way.
+_SECONDS_FOR_LAST_MESSAGE = 10
 
 
 class Peers(Collective):
@@ -40,6 +42,7 @@ class Peers(Collective):
         self._inbox = channel.inbox
         self._early: list[deque[memoryview]] = [deque() for _ in endpoints]
         self._links = {peer: channel.connect(e) for peer, e in enumerate(endpoints) if peer != rank}
+        self._closed_at: dict[int, float] = {}
         self._pipes_in: dict[int, shared_memory.MemoryPipe] = {}
         self._pipes_out: dict[int, shared_memory.MemoryPipe] = {}
 
@@ -75,9 +78,10 @@ class Peers(Collective):
             self._watch(pipe, peer)
             if (message := pipe.read()) is not None:
                 return message
+        started = time.monotonic()
         while not self._early[peer]:
-            if not self._listen(self._timeout):
-                raise self._silence(peer)
+            if not self._listen(min(self._timeout, 1)):
+                self._check_on(peer, started)
         return self._early[peer].popleft()
 
     def _watch(self, pipe: shared_memory.MemoryPipe, peer: int) -> None:
@@ -88,10 +92,9 @@ class Peers(Collective):
                 continue
             if waited < _SECONDS_AWAKE:
                 os.sched_yield()
-            elif waited < self._timeout:
-                self._listen(0.001)  # A peer's error still comes by socket.
             else:
-                raise self._silence(peer)
+                self._check_on(peer, started)
+                self._listen(0.001)  # A peer's error still comes by socket.
 
     def _listen(self, seconds: float) -> bool:
         """Take one message from the inbox, if one comes in time."""
@@ -107,12 +110,19 @@ class Peers(Collective):
         self._early[sender].append(body)
         return True
 
-    def _silence(self, peer: int) -> CommunicationError:
-        return CommunicationError(
-            f"worker {self.rank} heard nothing from worker {peer} at {self._endpoints[peer]} "
-            f"for {self._timeout:g} s. If it is only slow, raise timeout; if it cannot be "
-            f"reached, check {SETTING} on both hosts and open {PORTS_SETTING}"
-        )
+    def _check_on(self, peer: int, started: float) -> None:
+        """End the wait that began at `started`, if `peer` has gone or has been silent too long."""
+        now = time.monotonic()
+        if now - started >= self._timeout:
+            raise CommunicationError(
+                f"worker {self.rank} heard nothing from worker {peer} at {self._endpoints[peer]} "
+                f"for {self._timeout:g} s. If it is only slow, raise timeout; if it cannot be "
+                f"reached, check {SETTING} on both hosts and open {PORTS_SETTING}"
+            )
+        if is_closed(self._links[peer]):
+            closed_at = self._closed_at.setdefault(peer, now)
+            if now - closed_at > _SECONDS_FOR_LAST_MESSAGE:
+                raise lost_worker(peer, self.size, self._endpoints[peer])
 
     def abort(self, error: SparknormError) -> None:
         """Make every peer raise `error` too, so that Spark reports it whoever fails first."""
@@ -120,3 +130,7 @@ class Peers(Collective):
         for link in self._links.values():
             with suppress(zmq.Again):
                 link.send(message, zmq.DONTWAIT)
+
+
+def lost_worker(rank: int, workers: int, endpoint: str) -> CommunicationError:
+    return CommunicationError(f"a worker was lost (worker {rank} of {workers}, at {endpoint})")

@@ -1,9 +1,10 @@
-"""Ordinary tasks meeting at the driver, for a Spark that will not start them together.
+"""Ordinary tasks meeting each other, for a Spark that will not start them together.
 
 Under dynamic allocation there are no barrier stages. Spark then starts each task when it has a
-slot, and retries a failed one by itself, though it could never catch up with the others. So the
-driver takes over: it tells the workers of each other once all have arrived, and gives the job up
-if they do not arrive in time, or if one fails or disappears.
+slot, and retries a failed one by itself, though it could never catch up with the others. So a roll
+call takes over: it tells the workers of each other once all have arrived, and gives the job up
+if they do not arrive in time, or if one fails or disappears. Every task that comes after that
+fails with the same error.
 """
 
 import json
@@ -17,7 +18,8 @@ import zmq
 
 from sparknorm.errors import CommunicationError, SparknormError, TrainingError
 from sparknorm.spark.platform.remote_errors import error_named
-from sparknorm.spark.training.channel import PORTS_SETTING, Channel
+from sparknorm.spark.training.channel import PORTS_SETTING, Channel, is_closed
+from sparknorm.spark.training.peers import lost_worker
 
 _HERE, _DONE, _FAILED, _GOODBYE = b"here", b"done", b"failed", b"goodbye"
 _SECONDS_BETWEEN_PINGS = 0.1
@@ -34,7 +36,7 @@ class TooFewWorkersError(TrainingError):
 
 
 class RollCall:
-    """The driver's end. `trouble` gets the error with which the job must be given up, if any.
+    """The host's end. `trouble` gets the error with which the job must be given up, if any.
 
     The wait for `workers` begins when the first arrives, and lasts `worker_wait` seconds.
     """
@@ -51,6 +53,18 @@ class RollCall:
         self._latecomers: set[bytes] = set()
         self._has_met = False
         self._deadline: float | None = None
+        self._ping = b""
+        self._last_visit = time.monotonic()
+
+    @property
+    def seconds_empty(self) -> float:
+        """For how long no task has been here."""
+        return time.monotonic() - self._last_visit
+
+    @property
+    def has_succeeded(self) -> bool:
+        """Whether the workers have met, and all have finished."""
+        return self._has_met and not (self._present or self.trouble.done())
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -65,19 +79,29 @@ class RollCall:
             thread.join()
 
     def _serve(self, stop: threading.Event) -> None:
-        try:
-            while not stop.wait(_SECONDS_BETWEEN_PINGS):
-                # A worker's last word may still be unread when its connection is found closed.
-                gone = [who for who in [*self._present, *self._latecomers] if not self._tell(who)]
-                while self._inbox.poll(0):
-                    self._hear(*self._inbox.recv_multipart())
-                for who in gone:
-                    self._lose(who)
-                self._check_progress()
-        except Exception as error:
-            self.trouble.set_exception(error)
+        while not stop.is_set():
+            self._inbox.poll(int(1000 * _SECONDS_BETWEEN_PINGS))
+            try:
+                self._call_the_roll()
+            except Exception as error:
+                if not self.trouble.done():
+                    self._ping = json.dumps({"error": _named(error)}).encode()
+                    self.trouble.set_exception(error)
 
-    def _tell(self, who: bytes, message: bytes = b"") -> bool:
+    def _call_the_roll(self) -> None:
+        # A worker's last word may still be unread when its connection is found closed.
+        visitors = [*self._present, *self._latecomers]
+        gone = [who for who in visitors if not self._tell(who, self._ping)]
+        if visitors:
+            self._last_visit = time.monotonic()
+        while self._inbox.poll(0):
+            self._hear(*self._inbox.recv_multipart())
+        for who in gone:
+            self._lose(who)
+        if not self.trouble.done():
+            self._check_progress()
+
+    def _tell(self, who: bytes, message: bytes) -> bool:
         try:
             self._inbox.send_multipart([who, message], zmq.DONTWAIT)
         except zmq.ZMQError as error:
@@ -86,7 +110,9 @@ class RollCall:
 
     def _hear(self, who: bytes, kind: bytes, content: bytes) -> None:
         if kind == _HERE:
+            self._last_visit = time.monotonic()
             self.anyone_arrived = True
+            self._tell(who, self._ping)
             rank, endpoint = json.loads(content)
             if self._has_met:  # A speculative copy, which waits until Spark ends it.
                 self._latecomers.add(who)
@@ -101,9 +127,7 @@ class RollCall:
     def _lose(self, who: bytes) -> None:
         self._latecomers.discard(who)
         if (worker := self._present.pop(who, None)) is not None and self._has_met:
-            raise CommunicationError(
-                f"a worker was lost (worker {worker[0]} of {self._workers}, at {worker[1]})"
-            )
+            raise lost_worker(worker[0], self._workers, worker[1])
 
     def _check_progress(self) -> None:
         is_late = self._deadline is not None and time.monotonic() > self._deadline
@@ -114,9 +138,9 @@ class RollCall:
         elif len(by_rank) == self._workers:
             self._latecomers |= self._present.keys() - by_rank.values()
             self._present = {who: self._present[who] for _, who in sorted(by_rank.items())}
-            endpoints = json.dumps([endpoint for _, endpoint in self._present.values()]).encode()
+            endpoints = [endpoint for _, endpoint in self._present.values()]
             for who in self._present:
-                self._tell(who, endpoints)
+                self._tell(who, json.dumps({"endpoints": endpoints}).encode())
             self._has_met, self._deadline = True, None
         elif is_late:
             reason = f"{len(by_rank)} arrived within {self._worker_wait:g} s (workerWait)"
@@ -126,33 +150,49 @@ class RollCall:
 
 
 class Attendance:
-    """A worker's end. It announces `channel` to the `RollCall` at `driver` at once."""
+    """A worker's end. It announces `channel` to the `RollCall` at `host`, and awaits an answer."""
 
-    def __init__(self, channel: Channel, driver: str, rank: int) -> None:
-        self._driver = driver
-        self._link = channel.connect(driver, zmq.DEALER)
+    def __init__(self, channel: Channel, host: str, rank: int, timeout: float) -> None:
+        self._host = host
+        self._link = channel.connect(host, zmq.DEALER)
         self._say(_HERE, [rank, channel.endpoint])
+        self._listen(min(timeout, _SECONDS_FOR_FIRST_PING))
 
     def endpoints(self, timeout: float) -> list[str]:
-        """Wait for the other workers. The driver bounds that wait, so long as its pings come."""
-        seconds = min(timeout, _SECONDS_FOR_FIRST_PING)
-        while self._link.poll(int(1000 * seconds)):
-            if message := self._link.recv():
-                return list(json.loads(message))
-            seconds = timeout
-        raise CommunicationError(
-            f"the driver does not answer at {self._driver}; let executors reach a range of its "
-            f"ports and name that in {PORTS_SETTING}"
-        )
+        """Wait for the other workers. The host bounds that wait, so long as its pings come."""
+        endpoints: list[str] = []
+        while not endpoints:
+            endpoints = self._listen(timeout)
+        return endpoints
+
+    def _listen(self, seconds: float) -> list[str]:
+        """The endpoints in the host's next message. A ping has none."""
+        deadline = time.monotonic() + seconds
+        while not self._link.poll(100):
+            if time.monotonic() > deadline or is_closed(self._link):
+                raise CommunicationError(
+                    f"the workers' meeting point does not answer at {self._host}. Unless that host "
+                    f"was lost, let executors reach a range of its ports and name that in "
+                    f"{PORTS_SETTING}"
+                )
+        message = json.loads(self._link.recv() or b"{}")
+        if "error" in message:
+            raise error_named(*message["error"])
+        return list(message.get("endpoints", ()))
 
     def leave(self, error: SparknormError | None) -> None:
         """Say how the task ends, and wait to be heard, since a closed link alone means a loss."""
-        self._say(_DONE if error is None else _FAILED, [type(error).__name__, str(error)])
+        self._say(_DONE if error is None else _FAILED, _named(error))
         deadline = time.monotonic() + _SECONDS_FOR_GOODBYE
-        while time.monotonic() < deadline:
+        while time.monotonic() < deadline and not is_closed(self._link):
             if self._link.poll(100) and self._link.recv() == _GOODBYE:
                 return
 
     def _say(self, kind: bytes, content: object) -> None:
-        with suppress(zmq.Again):  # The driver has already given the job up.
+        with suppress(zmq.Again):  # The host has gone.
             self._link.send_multipart([kind, json.dumps(content).encode()], zmq.DONTWAIT)
+
+
+def _named(error: Exception | None) -> tuple[str, str]:
+    """The arguments from which `error_named` makes the error again."""
+    return type(error).__name__, str(error)
