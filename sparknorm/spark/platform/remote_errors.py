@@ -1,5 +1,6 @@
 """Getting an executor's error back to the driver, where Spark delivers it only as text."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,15 +16,23 @@ _OUR_ERROR = re.compile(
     rf"^[ \t]*(?:sparknorm\.errors\.(\w+)|RuntimeError: sparknorm): (.*?)(?={END_OF_MESSAGE})",
     re.MULTILINE | re.DOTALL,
 )
+_MISSING_FILE = re.compile(r"FileNotFoundException:? (?:File )?file:(/.+?) does not exist")
 
 
 def remote_cause(error: BaseException) -> errors.SparknormError | None:
-    """The error of ours that a task raised, out of the stack traces that Spark wraps it in."""
-    found = _OUR_ERROR.findall(full_text(error))
-    if not found:
-        return None
-    name, message = found[-1]
-    return error_named(name, message.rstrip())
+    """Our error for what a task raised, out of the stack traces that Spark wraps it in."""
+    text = full_text(error)
+    if found := _OUR_ERROR.findall(text):
+        name, message = found[-1]
+        return error_named(name, message.rstrip())
+    # Spark's own advice for this is to refresh the table.
+    missing = _MISSING_FILE.search(text)
+    if missing and os.path.exists(missing[1]):  # noqa: PTH110
+        return errors.DataError(
+            f"{missing[1]} is on the driver's disk, but an executor does not find it; give a URI "
+            "such as s3a://, or a path that every executor mounts"
+        )
+    return None
 
 
 def sql_error(*parts: str | Column) -> Column:

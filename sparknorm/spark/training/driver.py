@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
-from pyspark.sql import Column, DataFrame, Row, SparkSession
+from pyspark.sql import Column, DataFrame, Row
 from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
@@ -18,24 +18,20 @@ from sparknorm.core import tree
 from sparknorm.core.model_file import from_bytes
 from sparknorm.errors import (
     CommunicationError,
-    ConfigError,
     DataError,
     SchemaError,
     SparknormWarning,
-    TrainingError,
 )
 from sparknorm.files import is_remote, located
 from sparknorm.frames.reader import ColumnSpec
 from sparknorm.nn import Criterion
 from sparknorm.optim.data.inputs import trial_net
 from sparknorm.optim.data.virtual_shards import shard_count
-from sparknorm.optim.fitting.checkpoint import FILE_NAME, CheckpointFolder
 from sparknorm.optim.fitting.loop import FitResult, ProgressCallback
 from sparknorm.optim.fitting.settings import FitSettings, Resources
 from sparknorm.spark.columns.sources import Source, find, warn_of_large_batches
 from sparknorm.spark.platform.shipping import ship
-from sparknorm.spark.storage.hadoop import path_in
-from sparknorm.spark.training import cluster, placement
+from sparknorm.spark.training import checkpoint_place, cluster, placement
 from sparknorm.spark.training.driver_link import Listener
 from sparknorm.spark.training.failures import BarrierRefusedError
 from sparknorm.spark.training.launch import run_together
@@ -134,13 +130,16 @@ def _run(
 ) -> tuple[FitResult, Criterion]:
     placed = placement.by_owner(rows, job.workers, shard_count(job.task.settings.batch_size))
     spark = rows.sparkSession
-    checkpoints = _kept_by_driver(spark, job.task.settings.checkpoint_dir, job.network)
+    folder = job.task.settings.checkpoint_dir
+    checkpoints = checkpoint_place.on_driver(spark, folder, job.network)
+    is_plain = checkpoints and folder and not is_remote(folder)
+    part = str(checkpoint_place.existing_part(folder)) if folder and is_plain else None
 
     def action_for(network: Network, barrier: bool) -> Callable[[], list[Row]]:
         receive = ship(dataclasses.replace(job, network=network, driver=listener.contact), spark)
         return placed.mapInArrow(lambda batches: receive()(batches), RESULT_SCHEMA, barrier).collect
 
-    with closing(Listener(job.network, on_progress, checkpoints)) as listener:
+    with closing(Listener(job.network, on_progress, checkpoints, part)) as listener:
         results = run_together(
             spark, job.network, job.workers, worker_wait, action_for, listener.serve_until
         )
@@ -175,22 +174,3 @@ def _with_absolute_folder(settings: FitSettings) -> FitSettings:
     if (folder := settings.checkpoint_dir) is None or is_remote(folder):
         return settings
     return dataclasses.replace(settings, checkpoint_dir=os.path.abspath(str(located(folder))))  # noqa: PTH100
-
-
-def _kept_by_driver(
-    spark: SparkSession, folder: str | None, network: Network
-) -> CheckpointFolder | None:
-    """The checkpoint folder if it is a URI. Python workers have no way into Hadoop."""
-    if folder is None or not is_remote(folder):
-        return None
-    path = path_in(spark, folder)
-    if network.driver_host is None:
-        raise ConfigError(
-            f"checkpoints in {folder} pass through the driver, which workers cannot reach under "
-            "Spark Connect; give a folder that every executor mounts"
-        )
-    try:
-        (path / FILE_NAME).try_writing()
-    except OSError as error:
-        raise TrainingError(f"cannot use {folder}: {error.strerror}") from error
-    return CheckpointFolder(path)

@@ -1,6 +1,6 @@
 """The link from a fit's first worker to the driver, for what cannot wait for the task's result.
 
-It carries progress, the checkpoints of a folder that only the driver's JVM can reach, and a
+It carries progress, the checkpoints that the driver keeps, and a
 trained model that is too large for Spark to collect. The worker asks, and the driver answers all
 but the reports. Losing a report never harms the fit.
 """
@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import zmq
@@ -31,11 +32,14 @@ _FRAME_BYTES = 64 << 20
 
 
 class DriverContact(NamedTuple):
-    """Where the driver listens, and for what besides a large model."""
+    """Where the driver listens, and whether for reports.
+
+    If it can keep the checkpoints at a plain path, `checkpoint_part` is how much of that it has.
+    """
 
     endpoint: str
     wants_reports: bool
-    keeps_checkpoints: bool
+    checkpoint_part: str | None
 
 
 class Listener:
@@ -51,7 +55,9 @@ class Listener:
         network: Network,
         callback: ProgressCallback | None,
         checkpoints: CheckpointFiles | None,
+        checkpoint_part: str | None = None,
     ) -> None:
+        self._checkpoint_part = checkpoint_part
         self._callback = callback
         self._checkpoints = checkpoints
         self._channel: Channel | None = None
@@ -63,7 +69,8 @@ class Listener:
             try:
                 self._channel = network.driver_channel()
             except CommunicationError:
-                if checkpoints is not None:  # Reports and the model can come with the result.
+                # Reports and the model can come with the result, and workers can use a plain path.
+                if checkpoints is not None and checkpoint_part is None:
                     raise
 
     @property
@@ -71,7 +78,7 @@ class Listener:
         """What the first worker needs to know, if it can reach the driver."""
         if self._channel is None:
             return None
-        return DriverContact(self._channel.endpoint, bool(self._callback), bool(self._checkpoints))
+        return DriverContact(self._channel.endpoint, bool(self._callback), self._checkpoint_part)
 
     def serve_until(self, outcome: Future[Any]) -> None:
         """Deal with the worker's messages as they come, until the job has ended."""
@@ -141,16 +148,20 @@ class DriverLink:
     """The worker's end. It serves as the fit's `CheckpointFiles` where the driver keeps those."""
 
     def __init__(self, socket: Socket, driver: DriverContact, timeout: float) -> None:
-        self._socket, self._driver, self._timeout = socket, driver, timeout
+        self._socket, self.driver, self._timeout = socket, driver, timeout
         self._awaits_answer = False
 
     @property
     def reporter(self) -> ProgressCallback | None:
-        return self._report if self._driver.wants_reports else None
+        return self._report if self.driver.wants_reports else None
 
-    @property
-    def checkpoints(self) -> CheckpointFiles | None:
-        return self if self._driver.keeps_checkpoints else None
+    @cached_property
+    def is_answered(self) -> bool:
+        try:
+            self._greet()
+        except CommunicationError:
+            return False
+        return True
 
     def _report(self, record: Mapping[str, float]) -> None:
         with suppress(zmq.Again):
@@ -167,9 +178,7 @@ class DriverLink:
 
     def hand_over(self, model: bytes) -> bool:
         """Send the trained model. The result is False if the driver is out of reach."""
-        try:
-            self._greet()
-        except CommunicationError:
+        if not self.is_answered:
             return False
         self._send(_MODEL, "", model)
         self.settle()
@@ -202,7 +211,7 @@ class DriverLink:
 
     def _silence(self) -> CommunicationError:
         return CommunicationError(
-            f"the driver does not answer at {self._driver.endpoint}; let executors reach a range "
+            f"the driver does not answer at {self.driver.endpoint}; let executors reach a range "
             f"of its ports and name that in {PORTS_SETTING}, or raise timeout if storage is slow"
         )
 

@@ -32,6 +32,7 @@ from sparknorm.optim.data.virtual_shards import shard_count
 from sparknorm.optim.fitting.loop import Fit, FitResult, TargetError
 from sparknorm.optim.fitting.scales import scale_warnings
 from sparknorm.optim.fitting.settings import FitSettings
+from sparknorm.spark.training import checkpoint_place
 from sparknorm.spark.training.driver_link import DriverContact, DriverLink, driver_link
 from sparknorm.spark.training.meeting import Network, meeting, reportable
 
@@ -105,7 +106,10 @@ class TrainingJob:
             link = None
             if collective.rank == 0 and self.driver is not None:
                 link = stack.enter_context(driver_link(self.network, self.driver))
-            report, files = (link.reporter, link.checkpoints) if link else (None, None)
+            report = link.reporter if link else None
+            files = checkpoint_place.on_worker(
+                settings.checkpoint_dir, link, self.network, collective
+            )
             with column_in_shape_errors(self.features):
                 settings = replace(settings, criterion=self._criterion(types))
             try:
