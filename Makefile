@@ -48,6 +48,18 @@ test-clusters: .venv/has-test
 	docker/with-cluster.sh standalone $(BIN)/pytest tests/spark
 	docker/with-cluster.sh connect $(BIN)/pytest tests/spark
 
+# A fit under dynamic allocation, on classic Spark and under Spark Connect.
+.PHONY: test-dynamic
+test-dynamic: .venv/has-test
+	$(BIN)/pytest -m slow tests/deployment/test_dynamic_allocation.py
+
+# A standalone cluster on two hosts, made of network and mount namespaces. It takes root on Linux.
+.PHONY: test-hosts
+test-hosts: .venv/has-test
+	@test "$$(id -u)" = 0 || { echo 'make test-hosts needs root' >&2; exit 1; }
+	command -v ip && command -v nft || { apt-get update -qq && apt-get install -y -qq iproute2 nftables; }
+	$(BIN)/pytest -m slow tests/deployment/test_two_hosts.py
+
 # Spark 3.5, and the oldest version of every other dependency.
 test-oldest: .venv-oldest/has-test
 	$(OLDEST_PYTEST) tests/nn tests/optim tests/spark tests/cli tests/summaries tests/tables \

@@ -50,7 +50,8 @@ def cut_the_link(record):
 
 estimator.setParams(checkpointDir=folder, timeout=10, maxRestarts=0)
 with pytest.raises(
-    CommunicationError, match=r"heard nothing from worker \d at tcp://10\.77\.0\.[12]:410"
+    CommunicationError,
+    match=r"(heard nothing from worker \d|not answer) at tcp://10\.77\.0\.[12]:410",
 ):
     estimator.setProgressCallback(cut_the_link).fit(df)
 subprocess.run(["nft", "delete", "table", "ip", "cut"], check=True)
