@@ -16,6 +16,10 @@ from sparknorm.spark.training.channel import Channel, Credentials, host_of
 from sparknorm.spark.training.peers import Peers
 from sparknorm.spark.training.roll_call import Attendance
 
+_SECONDS_FOR_ANSWER = 30
+# Where the roll call was lost with an executor, the job ends only when Spark's retries have failed.
+_SECONDS_FOR_RETRY = 5
+
 
 @dataclass(frozen=True)
 class Network:
@@ -50,11 +54,12 @@ def meeting(network: Network) -> Iterator[Callable[[], Collective]]:
     rank = task.partitionId()
     joined: list[Peers] = []
     with closing(Channel(network.credentials, _address(network, rank), network.ports)) as channel:
-        place = (
-            Attendance(channel, network.roll_call, rank, network.timeout)
-            if network.roll_call
-            else _Barrier(channel)
-        )
+        place: Attendance | _Barrier
+        if network.roll_call:
+            seconds = _SECONDS_FOR_RETRY if task.attemptNumber() else _SECONDS_FOR_ANSWER
+            place = Attendance(channel, network.roll_call, rank, min(seconds, network.timeout))
+        else:
+            place = _Barrier(channel)
 
         def join() -> Collective:
             joined.append(Peers(rank, channel, place.endpoints(network.timeout), network.timeout))

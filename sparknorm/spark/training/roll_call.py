@@ -23,7 +23,6 @@ from sparknorm.spark.training.peers import lost_worker
 
 _HERE, _DONE, _FAILED, _GOODBYE = b"here", b"done", b"failed", b"goodbye"
 _SECONDS_BETWEEN_PINGS = 0.1
-_SECONDS_FOR_FIRST_PING = 30
 _SECONDS_FOR_GOODBYE = 5
 
 
@@ -155,8 +154,9 @@ class Attendance:
     def __init__(self, channel: Channel, host: str, rank: int, timeout: float) -> None:
         self._host = host
         self._link = channel.connect(host, zmq.DEALER)
+        self._link.linger = 0  # Each message waits for its answer.
         self._say(_HERE, [rank, channel.endpoint])
-        self._listen(min(timeout, _SECONDS_FOR_FIRST_PING))
+        self._listen(timeout)
 
     def endpoints(self, timeout: float) -> list[str]:
         """Wait for the other workers. The host bounds that wait, so long as its pings come."""
