@@ -65,7 +65,7 @@ test-oldest: .venv-oldest/has-test
 	$(OLDEST_PYTEST) tests/nn tests/optim tests/spark tests/cli tests/summaries tests/tables \
 		tests/formats/caffe tests/formats/bigdl
 
-bench: .venv/has-bench
+bench: .venv/has-bench .venv/has-peers
 	$(BIN)/python -m benchmarks $(ROWS)
 
 # TABLES is a folder of Parquet files and their list, as benchmarks/accuracy.py describes.

@@ -37,6 +37,7 @@ ON_SPARK = {
     "scaler-updates": scaling.updates,
     "mlp": training.mlp,
     "adult": tables.adult,
+    "raw-rows": tables.raw_rows,
     "convolutional": training.convolutional,
     "resnet": resnet.inference,
     "embeddings": pretrained.embeddings,

@@ -5,7 +5,9 @@ import uuid
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from typing import TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from pyspark.errors import AnalysisException
@@ -33,9 +35,25 @@ _NARROW = (st.FloatType, st.ShortType, st.ByteType, st.BooleanType)
 _LARGEST_SAFE_BATCH = 256 << 20
 
 
+# A `Column` takes a dozen calls to the JVM to make, and a name a third of that to pass. So a column
+# that is used as it is stays a name, quoted for Spark.
+Reference: TypeAlias = Column | str
+
+_FIELDS: WeakKeyDictionary[DataFrame, dict[str, list[st.StructField]]] = WeakKeyDictionary()
+
+
+def quoted_name(name: str) -> str:
+    """What Spark takes for the top-level column with exactly this name, dots and all."""
+    return "`" + name.replace("`", "``") + "`"
+
+
 def quoted(name: str) -> Column:
-    """The top-level column with exactly this name, dots and backticks included."""
-    return sf.col("`" + name.replace("`", "``") + "`")
+    """The column for a `quoted_name`."""
+    return sf.col(quoted_name(name))
+
+
+def as_column(reference: Reference) -> Column:
+    return sf.col(reference) if isinstance(reference, str) else reference
 
 
 def scratch_name() -> str:
@@ -50,21 +68,25 @@ def is_case_sensitive(df: DataFrame) -> bool:
 
 def matching(df: DataFrame, name: str) -> list[st.StructField]:
     """The top-level columns that Spark would take this name for."""
-    fields = df.schema.fields
-    exact = [field for field in fields if field.name == name]
-    loose = [field for field in fields if field.name.lower() == name.lower()]
+    if df not in _FIELDS:
+        by_name: dict[str, list[st.StructField]] = {}
+        for field in df.schema.fields:
+            by_name.setdefault(field.name.lower(), []).append(field)
+        _FIELDS[df] = by_name
+    loose = _FIELDS[df].get(name.lower(), [])
+    exact = [field for field in loose if field.name == name]
     if exact != loose and is_case_sensitive(df):
         return exact
     return loose
 
 
-def find(df: DataFrame, name: str) -> tuple[Column, st.DataType]:
+def refer_to(df: DataFrame, name: str) -> tuple[Reference, st.DataType]:
     """A top-level column, or else a nested field such as "reading.values"."""
     fields = matching(df, name)
     if len(fields) > 1:
         raise SchemaError(f"{len(fields)} columns are named {name!r}")
     if fields:
-        return quoted(name), fields[0].dataType
+        return quoted_name(name), fields[0].dataType
     if "." in name or "`" in name:
         try:
             return sf.col(name), df.select(name).schema[0].dataType
@@ -73,10 +95,14 @@ def find(df: DataFrame, name: str) -> tuple[Column, st.DataType]:
     raise SchemaError(f"there is no column {name!r}; {checks.suggestion(name, df.columns)}")
 
 
+def find(df: DataFrame, name: str) -> tuple[Column, st.DataType]:
+    """`refer_to`, for a column that is computed with."""
+    reference, kind = refer_to(df, name)
+    return as_column(reference), kind
+
+
 def type_of(df: DataFrame, name: str) -> st.DataType:
-    """The type that `find` gives. Making a `Column` would take a dozen calls to the JVM."""
-    fields = matching(df, name)
-    return fields[0].dataType if len(fields) == 1 else find(df, name)[1]
+    return refer_to(df, name)[1]
 
 
 def is_number(kind: st.DataType) -> bool:
@@ -96,7 +122,7 @@ class Source:
     """Input columns that exist and can be read as tensors."""
 
     spec: ColumnSpec
-    columns: tuple[Column, ...]
+    references: tuple[Reference, ...]
     types: tuple[st.DataType, ...]
     locator: Column | None = None
     # For a net with several inputs: the source of each.
@@ -117,13 +143,13 @@ class Source:
         names = checks.checked("input", "columns", column_names, names)
         if not names:
             raise ConfigError("name at least one input column")
-        columns, types = zip(*(find(df, name) for name in names), strict=True)
+        references, types = zip(*(refer_to(df, name) for name in names), strict=True)
         for name, kind in zip(names, types, strict=True):
             _check_type(name, kind, wanted, alone=len(names) == 1, image=image is not None)
         narrow = image is not None or all(isinstance(element_of(t)[0], _NARROW) for t in types)
         dtype = dtype or (np.float32 if narrow else np.float64)
         source = cls(
-            column_spec(names, shape, image, handle_invalid, dtype, wanted), columns, types
+            column_spec(names, shape, image, handle_invalid, dtype, wanted), references, types
         )
         if source.is_scalar and math.prod(source.row_shape or ()) != len(names):
             raise SchemaError(
@@ -134,11 +160,15 @@ class Source:
     @classmethod
     def together(cls, parts: Sequence["Source"], dtype: type[np.floating]) -> "Source":
         """The sources of a net's several inputs, as one that gives a tuple of batches."""
-        columns = tuple(column for part in parts for column in part.columns)
+        references = tuple(reference for part in parts for reference in part.references)
         types = tuple(kind for part in parts for kind in part.types)
         return cls(
-            joint_spec([part.spec for part in parts], dtype), columns, types, None, (*parts,)
+            joint_spec([part.spec for part in parts], dtype), references, types, None, (*parts,)
         )
+
+    @cached_property
+    def columns(self) -> tuple[Column, ...]:
+        return tuple(map(as_column, self.references))
 
     @property
     def is_scalar(self) -> bool:
@@ -154,7 +184,7 @@ class Source:
         """The shape of one row, or None where only the data can tell."""
         if self.spec.shape or not self.is_scalar:
             return self.spec.shape
-        return () if self.spec.kind == INTEGER and len(self.columns) == 1 else (len(self.columns),)
+        return () if self.spec.kind == INTEGER and len(self.types) == 1 else (len(self.types),)
 
     @property
     def input_types(self) -> Value:

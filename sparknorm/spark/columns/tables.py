@@ -6,20 +6,30 @@ from dataclasses import dataclass
 import numpy as np
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as sf
 from pyspark.sql import types as st
 
 from sparknorm.core.signature import TABLE
 from sparknorm.errors import SchemaError
 from sparknorm.frames.reader import ColumnSpec
 from sparknorm.spark.columns.for_pandas import packed
-from sparknorm.spark.columns.sources import Source, element_of, find, is_number, vector_parts
+from sparknorm.spark.columns.sources import (
+    Reference,
+    Source,
+    as_column,
+    element_of,
+    is_number,
+    refer_to,
+    scratch_name,
+    vector_parts,
+)
 
 _TIMES = (st.DateType, st.TimestampType, st.TimestampNTZType, st.DayTimeIntervalType)
 _TEXTS = (st.StringType, st.CharType, st.VarcharType, st.NullType)
 
 
 @dataclass(frozen=True)
-class _TableSource(Source):
+class TableColumns(Source):
     """No row is invalid, as a null is information."""
 
     @property
@@ -30,12 +40,21 @@ class _TableSource(Source):
     def is_vector(self) -> bool:
         return False
 
+    def sent(self) -> list[Reference]:
+        """Each column as an encoder reads it."""
+        return list(map(_as_sent, self.references, self.types))
+
     def converted(self, *, for_pandas: bool = False) -> list[Column]:
-        pairs = zip(self.columns, self.types, strict=True)
-        return [_as_sent(column, kind) for column, kind in pairs]
+        return list(map(as_column, self.sent()))
 
     def column(self, *, for_pandas: bool = False) -> Column:
-        return packed(self.converted(), self.types) if for_pandas else super().column()
+        if for_pandas:
+            return packed(self.converted(), self.types)
+        if len(self.types) == 1:
+            return self.converted()[0]
+        # The reader takes the fields by their places, so their names need only differ.
+        fields = (it if isinstance(it, str) else it.alias(scratch_name()) for it in self.sent())
+        return sf.struct(*fields)
 
 
 def table_source(
@@ -43,16 +62,16 @@ def table_source(
     names: Sequence[str],
     dtype: type[np.floating] | None = None,
     zoned: Container[str] = (),
-) -> Source:
+) -> TableColumns:
     """Find the columns, and check that their types can be encoded.
 
     The `zoned` columns held instants in the fit. Without a zone they are in that of the session.
     """
     columns, types = [], []
     for name in names:
-        column, kind = find(df, name)
+        column, kind = refer_to(df, name)
         if name in zoned and kind == st.TimestampNTZType():
-            column, kind = column.cast("timestamp"), st.TimestampType()
+            column, kind = as_column(column).cast("timestamp"), st.TimestampType()
         columns.append(column)
         types.append(kind)
         element, depth = element_of(kind)
@@ -63,15 +82,15 @@ def table_source(
                 f"column {name!r} has the type {kind.simpleString()}, which a TableEncoder cannot "
                 f"use; {remedy}, or leave it out of the features"
             )
-    return _TableSource(
+    return TableColumns(
         ColumnSpec(tuple(names), dtype=dtype, kind=TABLE), tuple(columns), tuple(types)
     )
 
 
-def _as_sent(column: Column, kind: st.DataType) -> Column:
+def _as_sent(column: Reference, kind: st.DataType) -> Reference:
     element, depth = element_of(kind)
     if isinstance(kind, VectorUDT):
-        return vector_parts(column)
-    if isinstance(element, _TEXTS):
-        return column.cast("array<" * depth + "string" + ">" * depth)
+        return vector_parts(as_column(column))
+    if isinstance(element, _TEXTS) and element != st.StringType():
+        return as_column(column).cast("array<" * depth + "string" + ">" * depth)
     return column

@@ -27,7 +27,7 @@ class LocatedGroups(NamedTuple):
 
 
 def locate_groups(
-    df: DataFrame, columns: Sequence[Column], *, at_any_cost: bool
+    df: DataFrame, columns: Sequence[Column | str], *, at_any_cost: bool
 ) -> LocatedGroups | str:
     """How workers can read `columns` for all rows of `df`, or the reason why they cannot."""
     if (scan := internals.parquet_scan(df.select(*columns))) is not None and scan.is_filtered:

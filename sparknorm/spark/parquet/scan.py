@@ -76,7 +76,7 @@ def locate_column(df: DataFrame, column: Column, *, at_any_cost: bool) -> Locate
 
 
 def locate_columns(
-    df: DataFrame, columns: Mapping[str, Column], *, at_any_cost: bool
+    df: DataFrame, columns: Mapping[str, Column | str], *, at_any_cost: bool
 ) -> tuple[dict[str, StoredColumn], Column] | None:
     """Those of `columns` that workers can read from the files, under their keys, and the locator.
 
@@ -90,7 +90,7 @@ def locate_columns(
 
 
 def locate_all(
-    df: DataFrame, columns: Sequence[Column], *, at_any_cost: bool
+    df: DataFrame, columns: Sequence[Column | str], *, at_any_cost: bool
 ) -> tuple[list[StoredColumn], Column] | str:
     """`locate_column` for several columns, which workers read all or none of."""
     if df.isStreaming:

@@ -44,7 +44,7 @@ class Formula(NamedTuple):
 
 def formula_of(scorer: Scorer, source: Source) -> Formula | str:
     """The formula that does what the scorer does, or the reason why there is none."""
-    width = len(source.columns)
+    width = len(source.types)
     if (
         source.input_types != TensorType(FLOAT, (width,))
         or not source.is_scalar

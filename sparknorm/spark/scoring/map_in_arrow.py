@@ -41,7 +41,7 @@ def through_map_in_arrow(
     added = [st.StructField(scratch_name(), travel_type(out)) for out in scorer.outputs]
     schema = st.StructType([*df.schema.fields, *added])
     # A name may be quoted, or begin with the alias of its table.
-    resolved = df.select(*source.columns).columns
+    resolved = df.select(*source.references).columns
     inputs = [df.columns.index(matching(df, name)[0].name) for name in resolved]
     receive = ship(_BatchScorer(scorer, inputs, schema.names), df.sparkSession)
     scored = df.mapInArrow(lambda batches: receive()(batches), schema)

@@ -14,7 +14,7 @@ from sparknorm.errors import ConfigError
 from sparknorm.frames.reader import ColumnSpec
 from sparknorm.frames.scorer import Scorer
 from sparknorm.spark import internals
-from sparknorm.spark.columns.sources import Source, warn_of_large_batches
+from sparknorm.spark.columns.sources import Reference, Source, warn_of_large_batches
 from sparknorm.spark.parquet.files import StoredColumn
 from sparknorm.spark.parquet.row_groups import FILTERED, locate_groups, read_groups
 from sparknorm.spark.parquet.scan import LocatedColumn
@@ -157,9 +157,9 @@ class RoutedRows(NamedTuple):
     read: Callable[[Batches], Batches] = iter
 
     @classmethod
-    def of(cls, df: DataFrame, columns: Iterable[Column]) -> "RoutedRows":
+    def of(cls, df: DataFrame, columns: Sequence[Reference]) -> "RoutedRows":
         """These columns, on the arrow route."""
-        return cls(df.select(*(column.alias(f"c{i}") for i, column in enumerate(columns))))
+        return cls(df.select(*columns).toDF(*(f"c{i}" for i in range(len(columns)))))
 
 
 def choose_rows(
@@ -174,7 +174,7 @@ def choose_rows(
     if route in ("auto", "parquet"):
         reason = "the input is not numbers of one shape"
         if spec.kind == FLOAT and not (source.parts or spec.varies or spec.image):
-            groups = locate_groups(df, [*keys, *source.columns], at_any_cost=is_asked)
+            groups = locate_groups(df, [*keys, *source.references], at_any_cost=is_asked)
             if not isinstance(groups, str):
                 return RoutedRows(
                     groups.locators, partial(_from_files, groups.columns, len(keys))

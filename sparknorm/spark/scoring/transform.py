@@ -144,7 +144,7 @@ def _keeping_good_values(
     """For `keep` with scalar outputs: lose only the invalid cell, or refuse to lose inputs."""
     if nets.works_column_by_column(module):
         return replace(source, spec=replace(source.spec, keeps_invalid_cells=True))
-    if len(source.columns) > 1 and any(matching(df, name) for name in output_names):
+    if len(source.types) > 1 and any(matching(df, name) for name in output_names):
         raise ConfigError(
             f"{module.label} may mix its columns, so one invalid value would make all the outputs "
             "of its row null, and they replace inputs; give outputCols new names"

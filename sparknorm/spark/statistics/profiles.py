@@ -28,7 +28,7 @@ def profiles_of(
 
 def raw_rows(df: DataFrame, names: Sequence[str]) -> RoutedRows:
     """These columns as a `TableEncoder` reads them."""
-    return RoutedRows.of(df, table_source(df, names).converted())
+    return RoutedRows.of(df, table_source(df, names).sent())
 
 
 def raw_columns(names: list[str], batches: Batches) -> Iterator[tuple[int, RawColumn]]:

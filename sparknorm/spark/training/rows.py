@@ -261,11 +261,13 @@ def _at_unit_scale(values: Source, scale: TargetScale) -> Source:
             .otherwise(column)
         )
     if values.is_scalar:
-        return replace(values, columns=((column - mean[0]) / divisor[0],), types=(st.DoubleType(),))
+        return replace(
+            values, references=((column - mean[0]) / divisor[0],), types=(st.DoubleType(),)
+        )
     if values.is_vector:
         column = sf.when(values.columns[0].isNotNull(), vector_to_array(values.columns[0]))
     for _ in range(1, element_of(values.types[0])[1]):
         column = sf.flatten(column)
     column = sf.zip_with(column, labels.constants(mean), lambda y, center: y - center)
     column = sf.zip_with(column, labels.constants(divisor), lambda y, unit: y / unit)
-    return replace(values, columns=(column,), types=(st.ArrayType(st.DoubleType()),))
+    return replace(values, references=(column,), types=(st.ArrayType(st.DoubleType()),))
