@@ -19,7 +19,7 @@ from sparknorm.core.signature import TABLE, TensorType, object_array
 from sparknorm.core.tracing import trace
 from sparknorm.core.type_inference import output_types, unsized_layers, wanted_types
 from sparknorm.errors import ConfigError, DataError, ShapeError
-from sparknorm.plan import Plan, PlanBuilder, Slot
+from sparknorm.plan import Addition, Plan, PlanBuilder, Slot
 
 
 def plan_of(graph: OperationGraph) -> Plan:
@@ -38,8 +38,14 @@ def plan_of(graph: OperationGraph) -> Plan:
         return builder.add(partial(_in_form_of, slots), *arrays_in(slots))
 
     def add(op: Operation, slots: Value) -> Value:
+        instructions = op.module.inference_instructions()
+        if instructions and isinstance(instructions[0], Addition):
+            is_flat = isinstance(slots, tuple) and all(isinstance(slot, int) for slot in slots)
+            if is_flat:
+                return take_apart(builder.add(instructions[0], *slots), op.outputs)
+            instructions = [instructions[0].run]
         slot = put_together(slots)
-        for instruction in op.module.inference_instructions():
+        for instruction in instructions:
             slot = builder.add(instruction, slot)
         if not isinstance(op.outputs, int):
             names = list(op.outputs) if isinstance(op.outputs, dict) else len(op.outputs)

@@ -61,3 +61,11 @@ class Affine(NamedTuple):
         scale[:] = self.scale
         shift[:] = self.shift + (center - self.center) * self.scale
         return Affine(center, scale, shift, self.relu)
+
+
+class Epilogue(NamedTuple):
+    """What a product does to its outputs: the rounded `affine`, plus `addend`, and then a ReLU."""
+
+    affine: Affine
+    addend: Array | None = None
+    relu: bool = False

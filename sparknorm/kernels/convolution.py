@@ -13,6 +13,7 @@ import numpy as np
 
 from sparknorm import kernels
 from sparknorm.arrays import Array, Shape
+from sparknorm.kernels.affine import Epilogue
 from sparknorm.kernels.operands import checked
 from sparknorm.kernels.shards import checked_edges, up_the_tree
 from sparknorm.kernels.window import Window
@@ -52,13 +53,18 @@ class Filters:
         winograd = kernels.active().winograd
         return bool(winograd and self._groups == 1 and winograd.suits(self._weight, window))
 
-    def convolve(self, x: Array, window: Window) -> Array:
+    @property
+    def takes_epilogue(self) -> bool:
+        return bool(kernels.active().direct) and not self._depthwise
+
+    def convolve(self, x: Array, window: Window, epilogue: Epilogue | None = None) -> Array:
+        assert epilogue is None or self.takes_epilogue
         if self._depthwise:
             return kernels.active().depthwise(x, self._by_tap, window)
         if self._suits_winograd(window):
-            return np.asarray(self._winograd.convolve(x, window))
+            return np.asarray(self._winograd.convolve(x, window, epilogue))
         if kernels.active().direct:
-            return np.asarray(self._direct.convolve(x, window))
+            return np.asarray(self._direct.convolve(x, window, epilogue))
         parts = zip(self._by_group(x), self._matrices, strict=True)
         return _joined([_convolve(part, matrix, window) for part, matrix in parts])
 

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias, cast
 
+from sparknorm.plan.fused import Addition, FusedConvolution
 from sparknorm.plan.pointwise import Pointwise
 
 Slot: TypeAlias = int
@@ -51,7 +53,7 @@ class PlanBuilder:
         return slot
 
     def build(self, output: Slot) -> Plan:
-        """Drop what `output` does not need, and fuse each chain of pointwise instructions."""
+        """Drop what `output` does not need, and fuse neighbours where they can be."""
         readers = Counter([output])
         for slot, instruction in reversed(self._instructions.items()):
             if slot in readers:
@@ -60,11 +62,31 @@ class PlanBuilder:
         for slot, instruction in self._instructions.items():
             if slot not in readers:
                 continue
-            if isinstance(instruction.run, Pointwise):
-                (source,) = instruction.inputs
-                before = instructions.get(source) if readers[source] == 1 else None
-                if before and isinstance(before.run, Pointwise) and before.run.norm is None:
-                    instruction = Instruction(before.run.then(instruction.run), before.inputs)
-                    del instructions[source]
+            alone = {read for read in instruction.inputs if readers[read] == 1}
+            if isinstance(instruction.run, Pointwise) and alone & instructions.keys():
+                instruction = _with_pointwise(instructions, instruction.run, *alone) or instruction
+            elif isinstance(instruction.run, Addition) and len(instruction.inputs) == 2:
+                instruction = _with_addition(instructions, instruction, alone) or instruction
             instructions[slot] = instruction
         return Plan(instructions, output)
+
+
+def _with_pointwise(
+    instructions: dict[Slot, Instruction], following: Pointwise, source: Slot
+) -> Instruction | None:
+    """Take the instruction of `source` out, if it can do `following` too."""
+    before = instructions[source].run
+    both = before.then(following) if isinstance(before, Pointwise | FusedConvolution) else None
+    return both and Instruction(both, instructions.pop(source).inputs)
+
+
+def _with_addition(
+    instructions: dict[Slot, Instruction], addition: Instruction, alone: set[Slot]
+) -> Instruction | None:
+    """Take out the instruction of a term that is read by nothing else, and can add the other."""
+    for term, other in addition.inputs, addition.inputs[::-1]:
+        before = instructions[term].run if term in alone & instructions.keys() else None
+        if isinstance(before, FusedConvolution) and before.addition is None:
+            both = replace(before, addition=cast(Addition, addition.run))
+            return Instruction(both, (*instructions.pop(term).inputs, other))
+    return None

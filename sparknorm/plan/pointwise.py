@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from sparknorm import kernels
 from sparknorm.arrays import Array, Shape
@@ -33,8 +35,10 @@ class Pointwise:
         self.checks = tuple(checks)
         self._prepared: tuple[object, list[tuple[Affine, int]]] = (None, [])
 
-    def then(self, following: Pointwise) -> Pointwise:
-        """One instruction that does this one, which has no norm, and then `following`."""
+    def then(self, following: Pointwise) -> Pointwise | None:
+        """One instruction that does this one and then `following`, unless this has a norm."""
+        if self.norm is not None:
+            return None
         maps = self.maps + following.maps
         return Pointwise(maps, following.norm, self.checks + following.checks)
 
@@ -57,15 +61,25 @@ class Pointwise:
             (affine, channel_axis(len(shape)) if axis is None else axis) for affine, axis in merged
         ]
 
-    def __call__(self, x: Array) -> Array:
-        key = (x.ndim, x.shape[channel_axis(x.ndim) :], x.dtype)
+    @property
+    def is_relu(self) -> bool:
+        if len(self.maps) != 1 or self.norm is not None or self.checks:
+            return False
+        center, scale, shift, relu = self.maps[0].affine
+        return relu and self.maps[0].axis is None and (center, scale, shift) == (0, 1, 0)
+
+    def passes(self, shape: Shape, dtype: np.dtype[Any]) -> list[tuple[Affine, int]]:
+        """The `folded` maps, rounded for the kernels. They are kept for the next such input."""
+        key = (len(shape), shape[channel_axis(len(shape)) :], dtype)
         prepared_for, passes = self._prepared
-        if prepared_for != key or any(
-            len(affine.scale) != x.shape[axis] for affine, axis in passes
-        ):
-            folded = self.folded(x.shape)
-            passes = [(affine.rounded(x.shape[axis], x.dtype), axis) for affine, axis in folded]
+        if prepared_for != key or any(len(affine.scale) != shape[axis] for affine, axis in passes):
+            folded = self.folded(shape)
+            passes = [(affine.rounded(shape[axis], dtype), axis) for affine, axis in folded]
             self._prepared = (key, passes)
+        return passes
+
+    def __call__(self, x: Array) -> Array:
+        passes = self.passes(x.shape, x.dtype)
         fused = None
         if self.norm is not None and passes and passes[-1][1] == channel_axis(x.ndim):
             passes, fused = passes[:-1], passes[-1][0]

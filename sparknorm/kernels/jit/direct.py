@@ -7,7 +7,9 @@ weight gradient is the same product with the two tables exchanged.
 import numpy as np
 
 from sparknorm.arrays import Array
+from sparknorm.kernels.affine import Epilogue
 from sparknorm.kernels.jit.compiler import kernel, read_only
+from sparknorm.kernels.jit.epilogue import Operands, located, operands_of
 from sparknorm.kernels.jit.product import (
     IN_PANELS,
     multiply,
@@ -32,6 +34,7 @@ def _multiply_groups(
     edges: Array,
     out: Array,
     scratch: Array,
+    epilogue: Operands,
 ) -> None:
     """`out` is (rows, groups, columns). `right_steps` lie between groups and between rows."""
     rows, groups, columns = out.shape
@@ -40,7 +43,8 @@ def _multiply_groups(
         left = address(x, group * inputs), address(row_table, 0), address(depth_table, 0)
         factor = address(right, group * right_steps[0]), right_steps[1]
         target = address(out, group * columns), groups * columns
-        multiply(left, factor, target, rows, columns, cuts, shards, address(scratch, 0))
+        after = located(epilogue, group * columns)
+        multiply(left, factor, target, rows, columns, cuts, shards, address(scratch, 0), after)
 
 
 def _in_threads(
@@ -50,12 +54,14 @@ def _in_threads(
     right_steps: tuple[int, int],
     edges: Array,
     out: Array,
+    epilogue: Epilogue | None = None,
 ) -> None:
     x, right = read_only(x), read_only(right.reshape(-1))
 
     def fill(rows: slice) -> None:
-        scratch, row_table = thread_scratch(x.dtype), tables[0][rows]
-        _multiply_groups(x, row_table, tables[1], right, right_steps, edges, out[rows], scratch)
+        factors = x, tables[0][rows], tables[1], right, right_steps
+        after = operands_of(epilogue, out.reshape(len(out), out.shape[1] * out.shape[2]), rows)
+        _multiply_groups(*factors, edges, out[rows], thread_scratch(x.dtype), after)
 
     over_rows(len(out), product_bytes(out, len(tables[1])), fill)
 
@@ -68,11 +74,13 @@ class Direct:
         by_patch = weight.transpose(0, 2, 3, 1).reshape(groups, self._columns, -1)
         self._panels = packed_transposes(by_patch)
 
-    def convolve(self, x: Array, window: Window) -> Array:
+    def convolve(self, x: Array, window: Window, epilogue: Epilogue | None) -> Array:
         x, starts, offsets = _located_patches(x, window, self._groups)
         y = aligned((len(starts), self._groups, self._columns), x.dtype)
         steps, whole = (self._panels.shape[1], IN_PANELS), checked_edges(None, len(offsets))
-        _in_threads(x, (starts, offsets), self._panels, steps, whole, y)
+        if epilogue is not None and (addend := epilogue.addend) is not None:
+            epilogue = epilogue._replace(addend=addend.reshape(len(y), addend.shape[-1]))
+        _in_threads(x, (starts, offsets), self._panels, steps, whole, y, epilogue)
         return y.reshape(len(x), window.out_h, window.out_w, self._groups * self._columns)
 
     @staticmethod

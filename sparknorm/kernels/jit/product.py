@@ -14,6 +14,7 @@ import numpy as np
 
 from sparknorm.arrays import Array
 from sparknorm.kernels.jit.compiler import inlined, kernel, read_only
+from sparknorm.kernels.jit.epilogue import fetch, finish
 from sparknorm.kernels.jit.tile import (
     TILE_REGISTERS,
     TILE_ROWS,
@@ -139,7 +140,15 @@ def pack_columns(matrix: Array, first: int, panel: Array) -> None:
 
 @kernel
 def multiply(
-    left: Any, right: Any, out: Any, rows: int, columns: int, edges: Any, shards: int, scratch: Any
+    left: Any,
+    right: Any,
+    out: Any,
+    rows: int,
+    columns: int,
+    edges: Any,
+    shards: int,
+    scratch: Any,
+    epilogue: Any = None,
 ) -> None:
     """out[i, j] = the sum over k of left[i, k] * right[k, j]. Only compiled code can call this.
 
@@ -150,6 +159,7 @@ def multiply(
         out: (pointer, step between rows).
         edges: The `shards` + 1 offsets that cut k, as a pointer or a tuple.
         scratch: A pointer to a `new_scratch`.
+        epilogue: What `epilogue.located` gives. Its addend lies as `out` does.
     """
     lanes = register_lanes(scratch)
     widest = TILE_REGISTERS * lanes
@@ -184,6 +194,10 @@ def multiply(
                         final = address(out[0], row * out[1] + column)
                         fits = present == width and row + TILE_ROWS <= end_row
                         target = (final, out[1]) if is_root and fits else (pushed, width)
+                        ready = range(row, min(row + TILE_ROWS, end_row) if is_root else row)
+                        if epilogue is not None:
+                            for i in ready:
+                                fetch(epilogue, out[0], i * out[1] + column, present)
                         if width == lanes:
                             narrow_tile(left, span, panel, earlier, target)
                         elif width < widest:
@@ -197,6 +211,9 @@ def multiply(
                                 for j in range(0, present, GROUP):
                                     values = load_group(pushed, i * width + j, present - j)
                                     store_group(final, i * out[1] + j, present - j, values)
+                        if epilogue is not None:
+                            for i in ready:
+                                finish(epilogue, out[0], i * out[1] + column, column, present)
                     height += 1 - count
 
 

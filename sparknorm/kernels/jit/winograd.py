@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from sparknorm.arrays import Array, Shape
+from sparknorm.kernels.affine import Epilogue
 from sparknorm.kernels.jit.compiler import inlined, kernel, read_only
+from sparknorm.kernels.jit.epilogue import Operands, finish, located, operands_of
 from sparknorm.kernels.jit.product import (
     IN_PANELS,
     multiply_arrays,
@@ -130,21 +132,26 @@ def _from_inputs(x: Array, places: Array, first: int, points: Array) -> None:
 
 
 @kernel
-def _to_outputs(points: Array, places: Array, first: int, y: Array) -> None:
+def _to_outputs(points: Array, places: Array, first: int, y: Array, epilogue: Operands) -> None:
     channels, lanes, half = y.shape[3], register_lanes(y), local_memory(y)
+    after = located(epilogue, 0)
     for t in range(len(points)):
         n, tile = divmod(first + t, len(places))
+        start = n * y.shape[1] * y.shape[2] * channels
         for c in range(0, channels, lanes):
             source = address(points, t * points.shape[1] + c)
             for j in range(6):
                 column = _gather(*_load_six(source, j * channels, 6 * channels))
                 _store_all(half, j * lanes, 6 * lanes, column)
-            image = address(y, n * y.shape[1] * y.shape[2] * channels + c)
+            image = address(y, start + c)
             for i in range(4):
                 row = _gather(*_load_six(half, 6 * i * lanes, lanes))
                 for j in range(4):
                     if places[tile, 4 * i + j] >= 0:
                         store(image, places[tile, 4 * i + j], row[j])
+        for pixel in range(16):
+            if places[tile, pixel] >= 0:
+                finish(after, address(y, 0), start + places[tile, pixel], 0, channels)
 
 
 @kernel
@@ -242,11 +249,12 @@ class Winograd:
         taps = weight.transpose(2, 3, 0, 1).reshape(9, *weight.shape[:2])
         self._panels = _times(_FILTER_TRANSFORM, packed_transposes(taps))
 
-    def convolve(self, x: Array, window: Window) -> Array:
+    def convolve(self, x: Array, window: Window, epilogue: Epilogue | None) -> Array:
         y = aligned((len(x), window.out_h, window.out_w, self._outputs), x.dtype)
         depth, columns, panels = x.shape[3], self._outputs, self._panels
 
         def convolve(part: slice) -> None:
+            after = operands_of(epilogue, y, part)
             for first, inputs, outputs, places in _rounds(x[part], y[part], window, _TILES_AT_ONCE):
                 steps = (
                     (depth, inputs.shape[1], 1),
@@ -255,7 +263,7 @@ class Winograd:
                 )
                 sizes = _POINTS, len(inputs), columns
                 _multiply_points(inputs, panels, outputs, steps, sizes, depth)
-                _to_outputs(outputs, places, first, y[part])
+                _to_outputs(outputs, places, first, y[part], after)
 
         over_rows(len(x), y.nbytes * x.shape[3] // 8, convolve)
         return y

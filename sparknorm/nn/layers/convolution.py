@@ -13,11 +13,11 @@ from sparknorm.core.fields import InitialValues, Size, config, initializer, para
 from sparknorm.core.initializers import Initializer, fan_in_uniform
 from sparknorm.core.signature import TensorType
 from sparknorm.errors import ConfigError, ShapeError
-from sparknorm.kernels.affine import Affine
+from sparknorm.kernels.affine import Affine, Epilogue
 from sparknorm.kernels.convolution import Filters
 from sparknorm.kernels.layout import to_channels_first, to_channels_last
 from sparknorm.nn.layers.sliding import Padding, Sizes, Sliding, as_padding, as_sizes
-from sparknorm.plan import ChannelMap, Instructions, Pointwise
+from sparknorm.plan import ChannelMap, FusedConvolution, Instructions, Pointwise
 
 
 def _by_fan_in(layer: "_Filtering") -> Initializer:
@@ -57,9 +57,9 @@ class _Filtering(Sliding):
     def _output_size(self, height: int, width: int) -> Shape:
         raise NotImplementedError
 
-    def _filter(self, filters: Filters, x: Array) -> Array:
+    def _filter(self, filters: Filters, x: Array, epilogue: Epilogue | None = None) -> Array:
         if not self._is_transposed:
-            return filters.convolve(x, self._window(*x.shape[1:3]))
+            return filters.convolve(x, self._window(*x.shape[1:3]), epilogue)
         size = self._output_size(*x.shape[1:3])
         return filters.transposed(x, self._window(*size), (len(x), *size, self.out_channels))
 
@@ -94,10 +94,16 @@ class _Filtering(Sliding):
     def inference_instructions(self) -> Instructions:
         prepared = cache(self._filters)
 
-        def run(x: Array) -> Array:
+        def fused_shape(x: Array) -> Shape | None:
             self._check_images(x.shape, self.in_channels)
-            return to_channels_first(self._filter(prepared(x.dtype), to_channels_last(x)))
+            if self._is_transposed or not prepared(x.dtype).takes_epilogue:
+                return None
+            return len(x), self.out_channels, *self._output_size(*x.shape[2:])
 
+        def convolve(x: Array, epilogue: Epilogue | None) -> Array:
+            return to_channels_first(self._filter(prepared(x.dtype), to_channels_last(x), epilogue))
+
+        run = FusedConvolution(convolve, fused_shape)
         if self.bias is None:
             return [run]
         return [run, Pointwise([ChannelMap(Affine.of(shift=self.bias), 1)])]

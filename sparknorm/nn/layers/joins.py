@@ -16,6 +16,7 @@ from sparknorm.core.signature import Meaning, TensorType
 from sparknorm.errors import ShapeError
 from sparknorm.nn.layers.shapes import checked_axis
 from sparknorm.nn.layers.sums import sum_over
+from sparknorm.plan import Addition, Instructions
 
 Tensors = tuple[Array, ...]
 
@@ -67,6 +68,10 @@ class Add(_Join):
             return [part if c == 1 else part * c for part, c in zip(parts, factors, strict=True)]
 
         return reduce(np.add, scaled(terms)), lambda g: _gradients(scaled([g] * len(x)), x)
+
+    def inference_instructions(self) -> Instructions:
+        (run,) = super().inference_instructions()
+        return [run if self.coefficients else Addition(run)]
 
     def output_meaning(self, given: Meaning) -> Meaning:
         shares = self.coefficients or ()
