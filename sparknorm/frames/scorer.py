@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from operator import itemgetter
 
 import numpy as np
@@ -22,6 +23,8 @@ from sparknorm.core.type_inference import output_types
 from sparknorm.errors import ConfigError, DataError, InvalidRowsError, ShapeError, invalid_message
 from sparknorm.frames.outputs import Output
 from sparknorm.frames.reader import ColumnSpec, Tile
+from sparknorm.nn.tables.encoder import encoder_of
+from sparknorm.optim.fitting.trunk import Split, split_trunk
 
 ONNXRUNTIME = "onnxruntime"
 ENGINE = checks.optional(checks.one_of(*kernels.ENGINES, ONNXRUNTIME))
@@ -99,12 +102,30 @@ class Scorer:
             return
         if self._rows_at_once is None:
             self._rows_at_once = max(_MOST_VALUES // _widest_row(self.module, tile.x), _FEWEST_ROWS)
+        if len(tile.valid) > self._rows_at_once and self.spec.kind == TABLE:
+            tile = self._coded(tile)
         done = 0
         for start in range(0, len(tile.valid), self._rows_at_once):
             valid = tile.valid[start : start + self._rows_at_once]
             rows = slice(done, done + int(valid.sum()))
             yield Tile(map_arrays(itemgetter(rows), tile.x), valid)
             done = rows.stop
+
+    @cached_property
+    def _split(self) -> Split | None:
+        """The net cut after its codings, if those give each row equally many codes."""
+        split = split_trunk(self.module, TensorType(TABLE)) if encoder_of(self.module) else None
+        return None if split is None or split.types[0].varies else split
+
+    def _coded(self, tile: Tile) -> Tile:
+        """Coding a column has a fixed cost, so a table is coded before it is cut into pieces."""
+        if self.engine == ONNXRUNTIME or self._split is None:
+            return tile
+        try:
+            with kernels.engine(self.engine):
+                return Tile(self._split.trunk.predict(tile.x), tile.valid)
+        except InvalidRowsError:  # The pieces will deal with it.
+            return tile
 
     def encoded(self, tile: Tile) -> list[pa.Array]:
         """Score one tile, and give an Arrow array for each output."""
@@ -153,12 +174,13 @@ class Scorer:
             raise ConfigError(
                 "the onnxruntime engine takes no raw table; leave out engine, or use onnx.save"
             )
-        key = map_arrays(TensorType.of, x) if self.engine == ONNXRUNTIME else None
+        split = self._split if self.spec.kind == TABLE and not is_frame(x) else None
+        key = map_arrays(TensorType.of, x) if self.engine == ONNXRUNTIME else split is None
         if key not in self._plans:
-            if key is None:
-                self._plans[key] = Predictor(self.module)
-            else:
+            if self.engine == ONNXRUNTIME:
                 from sparknorm.formats.runtime import compile_with_onnxruntime
 
                 self._plans[key] = compile_with_onnxruntime(self.module, key)
+            else:
+                self._plans[key] = Predictor(self.module if split is None else split.rest)
         return self._plans[key]

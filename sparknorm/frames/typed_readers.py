@@ -31,8 +31,8 @@ _GROWTH = 16
 _LEAST_TEXT_WIDTH = 64
 # Even a tiny file may be decoded into a large image.
 _LEAST_FILE_WIDTH = 1 << 15
-# Coding a column has a fixed cost, so a tile of a table has thousands of rows.
-_LEAST_TABLE_WIDTH = 64
+# Coding a column has a fixed cost, so a tile of a table has up to 16,384 rows or 8 MiB.
+_LEAST_TABLE_WIDTH, _TABLE_BYTES_PER_VALUE = 16, 32
 
 
 def reader_for(spec: ColumnSpec, *, from_pandas: bool = False) -> Reader:
@@ -130,7 +130,9 @@ class _Table(Reader):
     """Raw columns under their own names, for a TableEncoder to read."""
 
     def row_width(self, column: pa.Array) -> int:
-        return max(int(column.nbytes) // max(len(column), 1) // 4, _LEAST_TABLE_WIDTH)
+        return max(
+            int(column.nbytes) // max(len(column), 1) // _TABLE_BYTES_PER_VALUE, _LEAST_TABLE_WIDTH
+        )
 
     def read(self, column: pa.Array) -> Tile:
         names = list(self._spec.names)

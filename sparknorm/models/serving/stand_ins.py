@@ -20,51 +20,7 @@ from sparknorm.kernels.shards import checked_edges
 from sparknorm.models.serving import loops
 from sparknorm.nn.criteria.predictions import Classes
 from sparknorm.nn.layers.ensemble import Blocks, EnsembleLinear
-from sparknorm.nn.tables.coder import Layout
-from sparknorm.nn.tables.tally import HASH_BITS
 from sparknorm.plan import Instructions, Pointwise
-
-
-class RowEncoder:
-    """Stands in for an encoder in a plan, and takes codes."""
-
-    def __init__(self, encoder: nn.TableEncoder) -> None:
-        self._encoder = encoder
-        self._layout = layout = Layout(encoder.codings, encoder.views)
-        self._widening = (
-            (layout.ramps, layout.ramp_scales, layout.ramp_starts),
-            (layout.one_hot, layout.one_hot_slots),
-            layout.plain,
-            (layout.embedded, layout.first_rows, encoder.weight),
-        )
-        self._statistics = None
-        if encoder.statistics is not None:
-            layer, count = encoder.statistics, layout.code_count
-            members = [np.isin(range(count), cross) for cross in (*layer.crosses, range(count))]
-            bits = HASH_BITS - len(layer.crosses).bit_length()
-            self._statistics = np.array(members), bits, (layer.keys, layer.totals, layer.prior_rows)
-
-    def inference_instructions(self) -> Instructions:
-        # Reading a bag or running a column's module takes longer than the encoder's own way.
-        if len(self._layout.bags) or self._encoder.norm is not None or not self._is_sound():
-            return self._encoder.split()[1].inference_instructions()
-        return [self._run]
-
-    def _is_sound(self) -> bool:
-        """Whether the sizes fit together, which the loops do not check."""
-        encoder, layout, layer = self._encoder, self._layout, self._encoder.statistics
-        if layer is not None and layer.totals.shape != (max(len(layer.keys), 1), 1 + layer.sums):
-            return False
-        counted = 0 if layer is None else layer.width
-        width = layout.fixed_width + counted + layout.vector_count * encoder.dim
-        return (encoder.width, encoder.weight.shape) == (width, (layout.table_rows, encoder.dim))
-
-    def _run(self, codes: Array) -> Array:
-        row, y = codes[0], np.empty(self._encoder.width or 0, codes.dtype)
-        loops.widen(row, *self._widening, y)
-        if self._statistics is not None:
-            loops.look_up_statistics(row, *self._statistics, y[self._layout.fixed_width :])
-        return y[None]
 
 
 class _Product(NamedTuple):

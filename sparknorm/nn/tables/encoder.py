@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from itertools import pairwise, starmap
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -41,6 +42,7 @@ from sparknorm.nn.tables.label_statistics import (
     uniform_draws,
 )
 from sparknorm.nn.tables.module_coding import MODULE, ModuleCoding
+from sparknorm.plan import Instructions
 
 if TYPE_CHECKING:
     from sparknorm.nn.tables.profile import Profile
@@ -170,6 +172,25 @@ class CodeEncoder(Module):
         kernels.active().ramps(fixed, layout.ramps, layout.ramp_scales, layout.ramp_starts, y)
         np.concatenate(blocks, axis=1, out=y[:, len(layout.ramps) :])
         return y, pullback
+
+    def inference_instructions(self) -> Instructions:
+        (plain,), layout = super().inference_instructions(), self._laid_out()
+        # Reading a bag or running a column's module takes far longer than widening.
+        if len(layout.bags) or self.norm is not None:
+            return [plain]
+
+        @cache
+        def compiled() -> Callable[[Array], Array]:
+            from sparknorm.nn.tables.widening import Widening
+
+            return Widening(layout, self.weight, self.statistics)
+
+        def run(x: Value) -> Value:
+            return (
+                compiled()(self._codes(x).fixed) if kernels.active().name == "numba" else plain(x)
+            )
+
+        return [run]
 
     def _shown(self, ids: Array, ctx: Context) -> Array | None:
         """Dropout of whole embeddings. A rare category's, which would learn noise, drops most."""

@@ -37,7 +37,7 @@ class Groups:
         self.keys, self.totals = keys, totals
 
     @cached_property
-    def _index(self) -> tuple[Array, Array, int]:
+    def index(self) -> tuple[Array, Array, int]:
         """The keys as integers, and where those begin that have each value of their first bits."""
         keys = self.keys.astype(np.int64)
         shift = HASH_BITS - 2 - len(keys).bit_length()
@@ -46,7 +46,7 @@ class Groups:
 
     def totals_of(self, wanted: Array) -> Array:
         """Zeros for a key that is absent. Hashes are spread evenly, so this takes few probes."""
-        keys, starts, shift = self._index
+        keys, starts, shift = self.index
         flat = wanted.reshape(-1)
         places = starts.take(flat >> shift, mode="clip")
         early = np.flatnonzero(keys.take(places) < flat)

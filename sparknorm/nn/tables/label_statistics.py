@@ -125,6 +125,11 @@ class LabelStatistics(Module):
     def width(self) -> int:
         return len(self.prior_rows) * (1 + self.sums)
 
+    @property
+    def key_bits(self) -> int:
+        """How many bits of a key are its hash. The number of its cross lies above them."""
+        return HASH_BITS - len(self.crosses).bit_length()
+
     def output_type(self, x: TensorType) -> TensorType:
         return TensorType(FLOAT, (self.width,))
 
@@ -172,9 +177,8 @@ class LabelStatistics(Module):
         hashes = mix(whole.view(np.uint64) + places).T.copy()
         by_cross = [reduce(np.add, [hashes[code] for code in cross]) for cross in self.crosses]
         sums = np.array([*by_cross, hashes.sum(axis=0)]).T.copy()
-        bits = HASH_BITS - len(self.crosses).bit_length()
-        numbers = np.arange(sums.shape[1], dtype=np.int64) << bits
-        return np.asarray((sums >> np.uint64(64 - bits)).view(np.int64) | numbers)
+        numbers = np.arange(sums.shape[1], dtype=np.int64) << self.key_bits
+        return np.asarray((sums >> np.uint64(64 - self.key_bits)).view(np.int64) | numbers)
 
     def _values(self, target: Array) -> Array:
         """(rows, sums): what is averaged."""

@@ -17,6 +17,7 @@ from pyspark import TaskContext
 from sparknorm.errors import ConfigError
 from sparknorm.frames.scorer import Scorer
 from sparknorm.frames.streaming import scored_tiles
+from sparknorm.frames.typed_readers import as_sent
 from sparknorm.spark.parquet.checksums import write_checksums
 from sparknorm.spark.parquet.fetching import RowFetcher
 from sparknorm.spark.parquet.files import StoredColumn
@@ -39,7 +40,7 @@ class PartWriter:
     skip: bool
     # The column that holds all outputs as its fields, or None if each has its own column.
     struct: str | None
-    input_key: str
+    input_keys: list[str]
     # For each column of the table that is not an output, its key.
     kept: dict[str, str]
     # The columns that the task reads from the input's files. Spark sends the others.
@@ -73,12 +74,13 @@ class PartWriter:
         def inputs() -> Iterator[Any]:
             for rows in self._rows(batches):
                 waiting.append(rows)
-                yield rows[self.input_key]
+                columns = [rows[key] for key in self.input_keys]
+                yield as_sent(self.scorer.spec, iter(columns)) if columns[1:] else columns[0]
 
         # A tile never has rows of two inputs.
         for outputs in scored_tiles(self.scorer, inputs()):
             count, rows = len(outputs[0]), waiting.popleft()
-            if count < len(rows[self.input_key]):
+            if count < len(rows[self.input_keys[0]]):
                 waiting.appendleft({key: array.slice(count) for key, array in rows.items()})
             columns = {name: rows[key].slice(0, count) for name, key in self.kept.items()}
             columns |= self._named(outputs)

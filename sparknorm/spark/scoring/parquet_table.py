@@ -10,14 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pyspark.ml.linalg import VectorUDT
-from pyspark.sql import Column, DataFrame, DataFrameWriter
+from pyspark.sql import DataFrame, DataFrameWriter
 from pyspark.sql import types as st
 
 from sparknorm.core import checks
-from sparknorm.core.signature import BYTES, FLOAT, INTEGER, TEXT
+from sparknorm.core.signature import FLOAT
 from sparknorm.errors import DataError, SchemaError
 from sparknorm.spark import internals
-from sparknorm.spark.columns.sources import matching, quoted, vector_parts
+from sparknorm.spark.columns.sources import Reference, matching, quoted, quoted_name, vector_parts
+from sparknorm.spark.columns.tables import TableColumns
 from sparknorm.spark.parquet.checksums import checksum_path
 from sparknorm.spark.parquet.files import StoredColumn
 from sparknorm.spark.parquet.scan import arrow_type, locate_columns
@@ -118,30 +119,30 @@ def _plan(
     """The columns that Spark sends to the tasks, and what each task does with them."""
     request, df = origin.request, origin.request.df
     fields = {field.name: field for field in kept}
-    if (own := _readable_input(request)) is not None:
-        fields.setdefault(own.name, own)
+    own = _readable_inputs(request)
+    fields |= {field.name: field for field in own}
     keys = {name: f"c{i}" for i, name in enumerate(fields)}
-    sent: dict[str, Column] = {} if own else {"input": request.source.column()}
+    sent: dict[str, Reference] = {} if own else {"input": request.source.column()}
 
     tensors = [name for name, field in fields.items() if _is_tensor(field.dataType)]
     fetched: dict[str, StoredColumn] = {}
     if request.route != "arrow":
-        columns = {keys[name]: quoted(name) for name in tensors}
+        columns = {keys[name]: quoted_name(name) for name in tensors}
         if located := locate_columns(df, columns, at_any_cost=request.route == "parquet"):
             fetched, sent[LOCATOR] = located
     vectors = []
     for name, key in keys.items():
         if key in fetched:
             continue
-        sent[key] = quoted(name)
+        sent[key] = quoted_name(name)
         if isinstance(fields[name].dataType, VectorUDT):
-            sent[key] = vector_parts(sent[key])
+            sent[key] = vector_parts(quoted(name))
             vectors.append(key)
     writer = PartWriter(
         scorer=request.scorer,
         skip=request.skip,
         struct=origin.struct,
-        input_key=keys[own.name] if own else "input",
+        input_keys=[keys[field.name] for field in own] or ["input"],
         kept={field.name: keys[field.name] for field in kept},
         fetched=fetched,
         sent_vectors=vectors,
@@ -149,17 +150,22 @@ def _plan(
         row_group_bytes=ROW_GROUP_BYTES,
         folder=folder,
     )
-    return df.select(*(column.alias(key) for key, column in sent.items())), writer
+    return df.select(*sent.values()).toDF(*sent), writer
 
 
-def _readable_input(request: Request) -> st.StructField | None:
-    """The input column, if the reader takes it as it is. It then comes in only once."""
-    spec = request.source.spec
-    if spec.parts or len(spec.names) > 1 or not (fields := matching(request.df, spec.names[0])):
-        return None
-    if spec.kind == FLOAT:
-        return fields[0] if spec.image is not None or _is_tensor(fields[0].dataType) else None
-    return fields[0] if spec.kind in (INTEGER, TEXT, BYTES) else None
+def _readable_inputs(request: Request) -> list[st.StructField]:
+    """The input columns, if the reader takes them all as they are. They then come in only once."""
+    source, spec = request.source, request.source.spec
+    found = [matching(request.df, name) for name in spec.names]
+    if spec.parts or not all(found):
+        return []
+    if isinstance(source, TableColumns):
+        is_readable = all(isinstance(reference, str) for reference in source.sent())
+    elif spec.kind == FLOAT:
+        is_readable = spec.image is not None or _is_tensor(source.types[0])
+    else:
+        is_readable = len(found) == 1
+    return [fields[0] for fields in found] if is_readable else []
 
 
 def _is_tensor(kind: st.DataType) -> bool:
