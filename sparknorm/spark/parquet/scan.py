@@ -49,6 +49,7 @@ _ARROW_TYPES: dict[st.DataType, Any] = {
     st.LongType(): pa.int64(),
     st.FloatType(): pa.float32(),
     st.DoubleType(): pa.float64(),
+    st.StringType(): pa.string(),
 }
 
 
@@ -82,7 +83,15 @@ def locate_columns(
 
     The result is None if there is no such column, or if any file is in doubt.
     """
-    keys = [key for key in columns if not isinstance(vetted_scan(df.select(columns[key])), str)]
+
+    def readable(keys: list[str]) -> list[str]:
+        """By halves, since each question takes many calls to the JVM."""
+        if not isinstance(vetted_scan(df.select(*(columns[key] for key in keys))), str):
+            return keys
+        half = len(keys) // 2
+        return readable(keys[:half]) + readable(keys[half:]) if half else []
+
+    keys = [] if not columns or isinstance(vetted_scan(df.select()), str) else readable([*columns])
     if not keys:
         return None
     found = locate_all(df, [columns[key] for key in keys], at_any_cost=at_any_cost)

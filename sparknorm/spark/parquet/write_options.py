@@ -42,7 +42,6 @@ _HADOOP_SETTINGS = r"^(parquet\.|fs\.permissions\.|mapreduce\.fileoutputcommitte
 _HADOOP_DEFAULTS = {"fs.permissions.umask-mode": "022"}
 _TIME_TYPES = st.DateType | st.TimestampType | st.TimestampNTZType
 _OTHER_TYPES: dict[st.DataType, Any] = {
-    st.StringType(): pa.string(),
     st.BinaryType(): pa.binary(),
     st.DateType(): pa.date32(),
     st.TimestampType(): pa.timestamp("us", "UTC"),

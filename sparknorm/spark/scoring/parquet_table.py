@@ -33,6 +33,8 @@ from sparknorm.spark.storage.partitions import UNPARTITIONED, Partitioning
 
 # A worker holds one row group in memory.
 ROW_GROUP_BYTES = 32 << 20
+# To send a row's place in its file takes Spark about as long as to send so many columns.
+_SCALARS_IN_A_LOCATOR = 6
 
 
 def write_parquet(
@@ -125,9 +127,11 @@ def _plan(
     sent: dict[str, Reference] = {} if own else {"input": request.source.column()}
 
     tensors = [name for name, field in fields.items() if _is_tensor(field.dataType)]
+    scalars = [name for name, field in fields.items() if arrow_type(field.dataType) is not None]
+    costly = tensors or (scalars if len(scalars) > _SCALARS_IN_A_LOCATOR else [])
     fetched: dict[str, StoredColumn] = {}
     if request.route != "arrow":
-        columns = {keys[name]: quoted_name(name) for name in tensors}
+        columns = {keys[name]: quoted_name(name) for name in costly}
         if located := locate_columns(df, columns, at_any_cost=request.route == "parquet"):
             fetched, sent[LOCATOR] = located
     vectors = []

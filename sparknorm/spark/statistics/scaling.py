@@ -26,6 +26,8 @@ from sparknorm.spark.statistics.scaler_state import ScalerState
 from sparknorm.summaries.summary import Summary
 
 _PARAMETERS = ("center", "scale", "fill")
+# The code for more values than this is too long for one compiled method.
+_MOST_VALUES, _MOST_GROUPED_VALUES = 40, 16
 
 
 def source_of(df: DataFrame, names: Sequence[str], width: int | None) -> Source:
@@ -98,6 +100,15 @@ def scale(
     return with_sizes(result, [out], [scaler.width]) if isinstance(output, str) else result
 
 
+def _in_short_methods(value: str) -> str:
+    """The same value, which makes Spark split the code of its whole projection into methods.
+
+    Whole-stage code is one method, which the JVM interprets once it passes 8,000 bytes. Spark
+    leaves a projection out of the stage if any part of it, such as `zip_with`, has no code.
+    """
+    return f"zip_with(array({value}), array(0), (v, unused) -> v)[0]"
+
+
 def _array(values: Sequence[str]) -> str:
     """Within an array, as within a Vector, a gap is NaN."""
     return "array({})".format(", ".join(f"coalesce({value}, double('nan'))" for value in values))
@@ -141,6 +152,9 @@ class _Arithmetic:
             self._value(name, str(i), [number_literal(value) for value in whole])
             for i, (name, whole) in enumerate(zip(names, self._scaler.table[0].T, strict=True))
         ]
+        most = _MOST_GROUPED_VALUES if self._scaler.group_columns else _MOST_VALUES
+        # Recurring, so that it holds whichever of the outputs a query keeps.
+        values[most :: most // 2] = map(_in_short_methods, values[most :: most // 2])
         return df.withColumns(dict(zip(names, source.converted(), strict=True))), values
 
     def of_array(self, df: DataFrame, source: Source) -> tuple[DataFrame, Sequence[str]]:
