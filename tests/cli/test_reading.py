@@ -98,11 +98,11 @@ def test_skip_does_not_hide_the_rows_behind_an_open_quote(spark, run, put, tmp_p
     assert "a quote is not closed" in printed
 
 
-def test_a_header_of_numbers_goes_by_its_place_in_each_file(rows, put, tmp_path, capsys):
-    put("in/1.csv", "A long title\n\n0,1,2\n5,5,5\n0,1,2\n")
+def test_a_header_of_numbers_goes_by_its_place_in_each_file(rows, put, tmp_path):
+    put("in/1.csv", "A long title\n\n0,1,2\n5,5,5.5\n0,1,2\n")
     put("in/2.csv", "0,1,2\n0,1,2\n")
-    assert rows(tmp_path / "in", "*") == [(0, 1, 2), (0, 1, 2), (5, 5, 5)]
-    assert "--no-header if it is data" in capsys.readouterr().err
+    assert rows(tmp_path / "in", "*") == [(0, 1, 2), (0, 1, 2), (5, 5, 5.5)]
+    assert "could be names or data" in refusal(rows, tmp_path / "in/2.csv", "*")
     put("in/3.csv", "7,7,7\n")
     assert "3.csv lacks the header" in refusal(rows, tmp_path / "in", "*", header=True)
 

@@ -10,6 +10,7 @@ from sparknorm.core.inference import plan_of
 from sparknorm.core.tracing import trace
 from sparknorm.errors import ConfigError, SparknormWarning
 from sparknorm.formats import caffe, onnx
+from sparknorm.kernels.convolution import Filters
 from sparknorm.nn import Meaning
 from sparknorm.nn.criteria import classification
 from tests.formats.onnx.models import run
@@ -42,6 +43,42 @@ def test_a_users_composite_is_fused_and_exported(tmp_path, rng):
     assert_allclose(run(tmp_path / "net.onnx", x)[0], expected, rtol=1e-6)
     caffe.save(net, *(files := (tmp_path / "a.prototxt", tmp_path / "a.caffemodel")), (3,))
     assert_allclose(caffe.load(*files).predict(x), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(
+    ("channels", "size", "groups", "shortcut"),
+    [
+        (32, 3, 1, nn.Identity),  # Winograd's method.
+        (70, 1, 1, nn.Identity),
+        (18, 3, 2, nn.Identity),
+        (6, 3, 6, nn.Identity),  # Depthwise, which takes no epilogue.
+        (6, 3, 1, lambda: nn.MaxPool((7, 5))),  # Nor does an addend that is broadcast.
+    ],
+)
+def test_a_fused_convolution_has_the_bits_of_separate_passes(
+    channels, size, groups, shortcut, dtype, rng, monkeypatch
+):
+    def unit():
+        norm = nn.BatchNorm(channels)
+        norm.running_mean, norm.bias = rng.normal(size=(2, channels))
+        filters = nn.Convolution(
+            channels, channels, size, padding="same", groups=groups, bias=False
+        )
+        return [filters, norm]
+
+    body, other = [*unit(), nn.ReLU(), *unit()], shortcut()
+    net = nn.Graph("x").add(nn.Sequential(*body), "x", "body").add(other, "x", "other")
+    net = net.add(nn.Add(), ["other", "body"], "sum").add(nn.ReLU(), "sum", "y")
+    steps = [type(step.run).__name__ for step in plan_of(trace(net)).instructions.values()]
+    assert steps.count("FusedConvolution") == 2
+    assert not {"Pointwise", "Addition"} & set(steps)
+    x = rng.normal(size=(3, channels, 7, 5)).astype(dtype)
+    fused = net.predict(x)
+    assert_allclose(fused, InferenceContext().call(net, x)[0], atol=1e-5)
+    assert net.predict(x[:0]).shape == (0, *x.shape[1:])
+    monkeypatch.setattr(Filters, "takes_epilogue", False)
+    assert net.predict(x).tobytes() == fused.tobytes()
 
 
 def test_a_layer_that_looks_at_its_input_stays_one_operation(rng):

@@ -32,6 +32,8 @@ FITS = [
         [],
         optim.Adam(schedule=optim.Constant(warmup=3)),
     ),
+    (nn.Poisson(), [], optim.Adam()),
+    (nn.Quantiles([0.1, 0.9]), [], optim.Adam()),
 ]
 
 

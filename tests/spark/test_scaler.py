@@ -100,6 +100,20 @@ def test_a_replayed_batch_counts_once_and_a_restarted_stream_is_refused(spark, d
 
 @pytest.mark.oldest
 @pytest.mark.connect
+def test_many_grouped_columns_keep_their_bits_and_leave_the_whole_stage(spark, rng):
+    names = [f"c{i}" for i in range(30)]
+    frame = pd.DataFrame(rng.normal(size=(12, 30)), columns=names).assign(store=[1, 2] * 6)
+    frame.iloc[3, 16] = None
+    df = spark.createDataFrame(frame).repartition(1)
+    fitted = Scaler(inputCols=names, outputCols=names, groupCols=["store"]).fit(df)
+    scaled = fitted.transform(df).select(names)
+    found = np.array(scaled.collect(), float)
+    assert_array_equal(np.sort(found, axis=0), np.sort(fitted.module.predict(frame), axis=0))
+    needs_classic(spark)
+    lines = scaled._jdf.queryExecution().executedPlan().toString().splitlines()
+    assert {"*(" in line[:20] for line in lines if "zip_with" in line} == {False}
+
+
 def test_the_groups_are_those_of_group_by(spark):
     df = spark.range(12, numPartitions=1).selectExpr(
         "id", "array(0D, -0D, double('nan'), NULL, double('inf'), 0.1D)[id % 6] AS k", "id * id x"

@@ -12,11 +12,13 @@ from pyspark import TaskContext
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as sf
 
+import sparknorm
 from sparknorm import nn
 from sparknorm.errors import ConfigError, DataError
-from sparknorm.ml import ModuleTransformer, NNClassificationModel, NNRegressionModel
+from sparknorm.ml import ModuleTransformer, NNClassificationModel, NNRegressionModel, as_stage
 from sparknorm.spark import ImageOptions, internals
 from sparknorm.spark.parquet.write_options import file_format
+from sparknorm.spark.platform.shipping import ship
 from sparknorm.spark.scoring import parquet_table
 from sparknorm.spark.scoring.parquet_table import write_parquet
 from tests.spark.support import is_classic, needs_classic, no_jobs, setting
@@ -106,6 +108,25 @@ def test_columns_of_every_safe_type_come_back_the_same(spark, stored, tmp_path):
     with settings(spark, CORRECTED | more):
         saved = assert_same_table(spark, tmp_path, stage(), df)
     assert saved.where("`a.b c` > 5").count() == 6  # For Spark, NaN is the greatest number.
+
+
+def test_workers_read_the_scalars_of_a_raw_table_from_its_files(spark, tmp_path, monkeypatch):
+    names = ["flag", "tiny", "large", "single", "`a.b c`", "text", "cents"]
+    columns = [f"if(id % 7 = 3, null, {VALUES[name]}) AS {name}" for name in names]
+    rows = spark.range(30).selectExpr("id", *columns, "string(id % 3) AS kind", "id % 2 AS part")
+    rows.coalesce(1).write.partitionBy("part").parquet(str(tmp_path / "rows"))
+    df = spark.read.parquet(str(tmp_path / "rows")).where("id != 4").withColumn("new", sf.lit(1))
+    features = df.select("flag", "tiny", "kind", "cents", "part", "id").toPandas()
+    fitted = as_stage(sparknorm.fit(features, "id", preset="quick", max_epochs=1))
+    writers = []
+    monkeypatch.setattr(
+        parquet_table, "ship", lambda job, spark: writers.append(job) or ship(job, spark)
+    )
+    assert_same_table(spark, tmp_path, fitted, df)
+    for writer in writers:
+        read = {column.name for column in writer.fetched.values()}
+        assert read == set(df.columns) - {"cents", "part", "new"}
+    assert len(writers) == is_classic(spark)
 
 
 GRAPH = nn.Graph("x").add(nn.ReLU(), "x", "same").add(nn.MulConstant(3), "x", "thrice")

@@ -104,28 +104,44 @@ def transpose_square(
 ) -> Any:
     """Transpose a square of values, one register wide, between pointers with those row steps."""
     lanes = Vector(source.dtype).lanes
-    half = lanes // 2
+    # Shuffles are quick only within 128 bits. So the loads put each such part in its place, and
+    # the shuffles transpose the small squares that the parts form.
+    part = 128 // source.dtype.bitwidth
+    half = part // 2
     interleavings = [
-        [lane + side for lane in range(start, start + half) for side in (0, lanes)]
+        [
+            first + lane + side
+            for first in range(0, lanes, part)
+            for lane in range(start, start + half)
+            for side in (0, lanes)
+        ]
         for start in (0, half)
     ]
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def row_at(pointer: Any, step: Any, row: int) -> Any:
-            return builder.gep(pointer, [builder.mul(step, step.type(row))])
+        def place(pointer: Any, step: Any, row: int, column: int) -> Any:
+            offset = builder.add(builder.mul(step, step.type(row)), step.type(column))
+            return builder.gep(pointer, [offset])
 
-        rows = [
-            emit_load(builder, row_at(arguments[0], arguments[1], i), lanes) for i in range(lanes)
-        ]
-        # Each perfect shuffle moves one bit of a value's row number into its column number.
-        for _ in range(half.bit_length()):
-            rows = [
-                emit_shuffle(builder, rows[i], rows[i + half], order)
-                for i in range(half)
-                for order in interleavings
-            ]
-        for i, row in enumerate(rows):
-            emit_store(builder, row_at(arguments[2], arguments[3], i), row)
+        def gathered(rows: range, column: int) -> Any:
+            parts = [emit_load(builder, place(*arguments[:2], row, column), part) for row in rows]
+            while len(parts) > 1:
+                both = list(range(2 * parts[0].type.count))
+                pairs = zip(parts[::2], parts[1::2], strict=True)
+                parts = [emit_shuffle(builder, low, high, both) for low, high in pairs]
+            return parts[0]
+
+        for column in range(0, lanes, part):
+            rows = [gathered(range(row, lanes, part), column) for row in range(part)]
+            # Each perfect shuffle moves one bit of a value's row number into its column number.
+            for _ in range(half.bit_length()):
+                rows = [
+                    emit_shuffle(builder, rows[i], rows[i + half], order)
+                    for i in range(half)
+                    for order in interleavings
+                ]
+            for i, row in enumerate(rows):
+                emit_store(builder, place(*arguments[2:], column + i, 0), row)
         return context.get_dummy_value()
 
     return types.none(source, types.intp, target, types.intp), generate
