@@ -45,6 +45,18 @@ def _piece(x: Array, start: int, rows: int, c: int, buffer: Any) -> Any:
         return values, channels, address(x, (start + PIECE_ROWS) * channels + c * PIECE_ROWS)
     inner, lanes = x.shape[-1], register_lanes(x)
     image, pixel = divmod(start, max(inner, 1))
+    ahead = address(x, (start + max(inner, PIECE_ROWS)) * channels + c * PIECE_ROWS)
+    first = (image * channels + c) * inner + pixel
+    if rows == PIECE_ROWS and pixel + PIECE_ROWS <= inner and c + GROUP <= channels:
+        # With constant bounds the compiler unrolls the usual case. It starts half of the fetches,
+        # so that memory stays busy while it transposes.
+        for lane in range(0, GROUP, lanes):
+            for row in range(0, PIECE_ROWS, lanes):
+                source = address(x, first + lane * inner + row)
+                transpose_square(source, inner, address(buffer, row * GROUP + lane), GROUP)
+                for line in range(0, lanes * lanes, 2 * GROUP):
+                    prefetch(ahead, lane * PIECE_ROWS + row * lanes + line)
+        return buffer, GROUP, ahead
     row = 0
     while row < rows:
         count = min(rows - row, inner - pixel, lanes)
@@ -54,8 +66,6 @@ def _piece(x: Array, start: int, rows: int, c: int, buffer: Any) -> Any:
             if at + (lanes - 1) * inner + lanes <= x.size:
                 # What this copies too much is overwritten next, or never read.
                 transpose_square(address(x, at), inner, target, GROUP)
-                for plane in range(lanes):
-                    prefetch(x, at + plane * inner + PIECE_ROWS + lanes)
             else:
                 for plane in range(min(lanes, channels - c - lane)):
                     for i in range(count):
@@ -63,7 +73,7 @@ def _piece(x: Array, start: int, rows: int, c: int, buffer: Any) -> Any:
         row, pixel = row + count, pixel + count
         if pixel == inner:
             image, pixel = image + 1, 0
-    return buffer, GROUP, address(x, (start + max(inner, PIECE_ROWS)) * channels + c * PIECE_ROWS)
+    return buffer, GROUP, ahead
 
 
 @inlined
