@@ -21,6 +21,7 @@ from sparknorm.optim.data.inputs import trial_net
 from sparknorm.optim.fitting import labels, updating
 from sparknorm.optim.fitting.planner import (
     DEFAULT_PATIENCE,
+    MOST_NUMBERED_CLASSES,
     FitPlan,
     FitRequest,
     RowSource,
@@ -37,8 +38,6 @@ TASKS: dict[str, type[SupervisedTask]] = {
 }
 REGRESSION_LOSSES = (nn.MSE, nn.SmoothL1, nn.Poisson, nn.Quantiles)
 KEPT_IN_AN_UPDATE = ("criterion", "quantiles", "preset")
-# A label of more different whole numbers than this is taken for a quantity.
-_MOST_NUMBERED_CLASSES = 20
 _MOST_TIMES = 4096
 _FRACTION = re.compile(r"\s*[-+]?\d*\.\d+\s*")
 
@@ -123,6 +122,10 @@ class Training(NamedTuple):
             task = replace(task, criterion=criterion)
         if params.get("timeCol") and params.get("validationIndicatorCol"):
             raise ConfigError("timeCol and validationIndicatorCol both choose the rows to validate")
+        if (params.get("timeCol") or "").lower() == task.label_col.lower():
+            raise ConfigError(f"the label {task.label_col!r} cannot also be timeCol")
+        if params.get("learningRate") == 0 and isinstance(net, nn.TableEncoder):
+            raise ConfigError("a learning rate of 0 would leave the new net's weights random")
         inputs = inputs_of_params(net if table_columns(net) is None else None, task, params)
         stated = [name for name in options_of(FitSettings) if param_name(name) in params]
         settings = {name: params[param_name(name)] for name in stated}
@@ -224,10 +227,10 @@ def likely_task(rows: TableSource) -> str:
     """Regression for arrays, fractions or many different numbers, and else classification."""
     if not rows.has_text_labels() and rows.prediction_type() != "double":
         return "regression"
-    found = rows.label_counts(_MOST_NUMBERED_CLASSES + 3)
+    found = rows.label_counts(MOST_NUMBERED_CLASSES + 3)
     if rows.has_text_labels():
         numerals = [value for value, _ in found if _FRACTION.fullmatch(str(value))]
-        if len(found) > _MOST_NUMBERED_CLASSES and 2 * len(numerals) > len(found):
+        if len(found) > MOST_NUMBERED_CLASSES and 2 * len(numerals) > len(found):
             example = min(map(str, numerals))
             raise DataError(
                 f"column {rows.label!r} holds numbers as text, such as {example!r}; convert it to "
@@ -235,5 +238,5 @@ def likely_task(rows: TableSource) -> str:
             )
         return "classification"
     values = [float(value or 0) for value, _ in found if not labels.is_missing(value)]
-    are_classes = len(values) <= _MOST_NUMBERED_CLASSES and all(map(float.is_integer, values))
+    are_classes = len(values) <= MOST_NUMBERED_CLASSES and all(map(float.is_integer, values))
     return "classification" if are_classes else "regression"

@@ -60,6 +60,7 @@ class Quantiles(Criterion):
 
     The net gives an estimate of the label, and then one quantile for each of the `levels`. A fit
     with validation rows sets `offsets`, by which each quantile moves to hold its share of them.
+    The loss is that of the moved quantiles.
     """
 
     levels: Sequence[float] = setting(quantile_levels)
@@ -95,6 +96,8 @@ class Quantiles(Criterion):
         losses, gradient = self.criterion.apply(np.ascontiguousarray(output[:, :1]), target)
         quantiles = self.uncalibrated(output)
         errors = quantiles - target.reshape(-1, 1).astype(output.dtype)
+        if self.offsets:
+            errors += np.array(self.offsets, output.dtype)
         slopes = ((errors > 0) - np.array(self.levels)).astype(output.dtype) / len(self.levels)
         pinball = sum_over(errors * slopes, [1]).reshape(-1)
         if isinstance(self.criterion, Poisson) and self.criterion.from_log:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -108,15 +108,24 @@ def _add_keys(coding: Categories | Bag, profile: Profile, encoder: TableEncoder)
     coding.keys = np.append(coding.keys, keys)
     coding.counts = np.concatenate([coding.counts[:1] - counts.sum(), coding.counts[1:], counts])
     coding.appended += len(keys)
-    if isinstance(coding, Categories) and "texts" in profile:
-        _add_texts(coding, keys, profile)
+    if isinstance(coding, Categories):
+        keep_new_texts(coding, profile, keys.tolist())
 
 
-def _add_texts(coding: Categories, keys: Array, profile: Profile) -> None:
-    """A coding that lacks some of its names or texts keeps none."""
+def keyed_categories(encoder: TableEncoder) -> list[Categories]:
+    """The columns in which a further fit gives label statistics even to a value without a slot."""
+    if encoder.statistics is None or encoder.statistics.frozen:
+        return []
+    return [each for each in encoder.codings if isinstance(each, Categories) and each.distinct]
+
+
+def keep_new_texts(coding: Categories, profile: Profile, new_keys: Sequence[int] = ()) -> None:
+    """Add the texts of further rows. A coding that lacks some of its names or texts keeps none."""
+    if "texts" not in profile:
+        return
     known, new = coding.texts(), profile["texts"]
     if coding.category_names:
-        names = (*coding.category_names, *map(profile["names"].by_hash.get, keys.tolist()))
+        names = (*coding.category_names, *map(profile["names"].by_hash.get, new_keys))
         coding.category_names = () if None in names else names
     if known and coding.rules > 1:
         texts, coding.vocabulary = new.including(known).values, None

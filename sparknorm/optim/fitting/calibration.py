@@ -1,5 +1,6 @@
 """Moving predicted quantiles so that each holds its share of the validation rows."""
 
+import math
 from dataclasses import replace
 from functools import reduce
 
@@ -38,5 +39,7 @@ def _unpacked(packed: Array) -> Tally:
 def _quantile(histogram: Tally, level: float) -> float:
     if not histogram.total:
         return 0.0
-    rank = min(max(round(level * (histogram.total + 1)), 1), histogram.total)
+    # Rounded away from the median, so that a range from few rows errs on the wide side.
+    place = round(level * (histogram.total + 1), 6)
+    rank = min(max(math.floor(place) if level < 0.5 else math.ceil(place), 1), histogram.total)
     return float(histogram.highest[np.searchsorted(np.cumsum(histogram.counts), rank)])

@@ -22,6 +22,7 @@ from sparknorm.optim.data.shard import Shard
 from sparknorm.optim.fitting.calibration import calibrated
 from sparknorm.optim.fitting.checkpoint import Checkpoint, CheckpointFiles
 from sparknorm.optim.fitting.gathering import gathered
+from sparknorm.optim.fitting.levelling import level
 from sparknorm.optim.fitting.member_weights import weigh_members
 from sparknorm.optim.fitting.settings import FitSettings, History, Position
 from sparknorm.optim.step.rehearsal import Rehearsing, RehearsingTrainer
@@ -166,6 +167,7 @@ class Fit:
             self._report(self._close_epoch(epoch))
         if position.best_loss is not None:
             _copy(self._best, self._current)
+        level(self._trainer.module, self.criterion, self._training, self._collective)
         module = self._trainer.module.clone()
         if self._adds_labels:
             encoder = next(m for m in module.modules().values() if isinstance(m, CodeEncoder))
@@ -253,7 +255,7 @@ class Fit:
         self._collective.all_reduce(totals.reshape(-1))  # Only a shard's owner adds more than 0.
         loss, weight, classified, right_weight = kernels.active().sum_rows(totals, None).tolist()
         if not np.isfinite(loss):
-            raise TrainingError(f"the validation loss became {loss} at step {self._position.step}")
+            raise self._diverged(f"the validation loss became {loss}")
         accuracy = {"validation_accuracy": right_weight / classified} if classified else {}
         return {"validation_loss": loss / (weight or 1), **accuracy}
 
@@ -274,7 +276,13 @@ class Fit:
         """Runs before each save, so that diverged weights never replace a good checkpoint."""
         for path, array in self._current.items():
             if not np.isfinite(array).all():
-                raise TrainingError(f"{path} became NaN or infinite at step {self._position.step}")
+                raise self._diverged(f"{path} became NaN or infinite")
+
+    def _diverged(self, problem: str) -> TrainingError:
+        rate = self._settings.optimizer.lr
+        return TrainingError(
+            f"{problem} at step {self._position.step}; try a learning rate below {rate:g}"
+        )
 
     def _scan_moments(self, module: Module, pending: list[str]) -> statistics.LayerMoments:
         batches = (rows.x for _, rows in self._training.scan(self._settings.batch_size))

@@ -21,11 +21,13 @@ from sparknorm.errors import ConfigError, DataError, invalid_message
 from sparknorm.nn.criteria import classification
 from sparknorm.nn.criteria.predictions import are_named
 from sparknorm.nn.tables.encoder import CodeEncoder, EnsembleNeeds, encoder_of
+from sparknorm.nn.tables.growth import keep_new_texts, keyed_categories
 from sparknorm.optim.data.hold_out import USUAL_COPIES, copies_together
 from sparknorm.optim.data.inputs import training_dtype, trial_net
 from sparknorm.optim.fitting import labels
 from sparknorm.optim.fitting.checkpoint import encoder_like, net_in_earlier_format, or_as_stored
 from sparknorm.optim.fitting.labels import ClassWeights, Label, Target
+from sparknorm.optim.fitting.levelling import layer_to_level
 from sparknorm.optim.fitting.recipe import (
     ACCURATE,
     QUICK,
@@ -33,7 +35,9 @@ from sparknorm.optim.fitting.recipe import (
     TargetScale,
     ensemble_net,
     fine_tuning,
+    has_rare_class,
     single_net,
+    with_level,
 )
 from sparknorm.optim.fitting.settings import FitSettings, History
 from sparknorm.optim.fitting.trunk import Split, may_have_trunk, split_trunk
@@ -45,6 +49,9 @@ if TYPE_CHECKING:
 
 DEFAULT_PATIENCE = 5
 _ROWS_TO_CALIBRATE, _MOST_TO_CALIBRATE = 3000, 0.25
+# A label of more different whole numbers than this is taken for a quantity.
+MOST_NUMBERED_CLASSES = 20
+_ROWS_OF_A_NUMBERED_CLASS = 5
 
 
 @dataclass(frozen=True)
@@ -142,11 +149,15 @@ def plan_fit(request: FitRequest, rows: RowSource) -> FitPlan:
     copies = USUAL_COPIES
     if treatments is not None:
         net, copies = _with_fitted_encoder(request, rows, treatments, target, stored)
+    elif encoder is not None and keyed_categories(encoder):
+        net = _with_new_texts(net, rows)
     if request.adds_default_net:
         assert isinstance(net, nn.TableEncoder)
         table_rows = net.codings[0].rows
         if request.preset == ACCURATE:
             net, defaults = ensemble_net(net, _width(request, target), target.class_sizes)
+            if _needs_level(request, target):
+                net = with_level(net, _width(request, target))
         else:
             net, defaults = single_net(net, _width(request, target), classifies=request.classifies)
         if isinstance(request.settings.get("criterion"), nn.Quantiles):
@@ -184,6 +195,9 @@ def run_fit(plan: FitPlan, rows: RowSource) -> Trained:
         )
     if plan.resets_multipliers:
         trained.module.set_multipliers(lr_mult=1)
+    levelled = layer_to_level(trained.module)
+    if levelled is not None:
+        levelled.name = None
     target = plan.target
     return Trained(
         target.finished(trained.module), trained.history, target.final(trained.criterion)
@@ -209,6 +223,9 @@ def _class_target(request: FitRequest, rows: RowSource) -> Target:
         raise DataError(
             f"column {rows.label!r} holds only the label {min(counts)!r}; a classifier needs two"
         )
+    is_for_classes = request.class_weights or request.has_threshold
+    if request.adds_default_net and is_for_classes and not rows.has_text_labels():
+        _check_is_no_quantity(rows.label, counts)
     classes = labels.classes_among(counts, known if names_classes else ())
     weights, pair = None, None
     if request.class_weights:
@@ -218,6 +235,17 @@ def _class_target(request: FitRequest, rows: RowSource) -> Target:
         pair = int(min(counts)), int(max(counts))
     sizes = tuple(counts.get(name, 0) * (weights or {}).get(name, 1.0) for name in classes)
     return Target(classes if names_classes else None, weights, None, pair, sizes)
+
+
+def _check_is_no_quantity(column: str, counts: Mapping[Label, int]) -> None:
+    """An option of classifiers may be all that made this fit one."""
+    total = sum(counts.values())
+    if len(counts) > max(MOST_NUMBERED_CLASSES, total / _ROWS_OF_A_NUMBERED_CLASS):
+        raise ConfigError(
+            f"class weights and a threshold are for classes, but column {column!r} has "
+            f"{len(counts):,} different numbers in {total:,} rows; to predict a number leave the "
+            "option out, or else convert the label to text"
+        )
 
 
 def label_scale(request: FitRequest, rows: RowSource) -> TargetScale:
@@ -235,7 +263,25 @@ def label_scale(request: FitRequest, rows: RowSource) -> TargetScale:
         tamed = tamed_labels(rows.label, profile["number/0"])
     if tamed is not None:
         mean, deviation = np.array([tamed.mean]), np.array([tamed.deviation])
-    return TargetScale(mean, deviation, tamed, request.settings.get("criterion"))
+    are_amounts = (found[0].lowest[0] if tamed is None else tamed.lowest) >= 0
+    return TargetScale(mean, deviation, tamed, request.settings.get("criterion"), are_amounts)
+
+
+def _needs_level(request: FitRequest, target: Target) -> bool:
+    if target.scale is not None:
+        return target.scale.needs_level
+    return "criterion" not in request.settings and has_rare_class(target.class_sizes or ())
+
+
+def _with_new_texts(net: nn.Module, rows: RowSource) -> nn.Module:
+    """A copy whose fitted encoder knows the texts that are about to get label statistics."""
+    net = net.clone()
+    encoder = encoder_of(net)
+    assert encoder is not None
+    codings = {coding.column: coding for coding in keyed_categories(encoder)}
+    for column, profile in rows.profiles(codings, encoder.max_categories).items():
+        keep_new_texts(codings[column], profile)
+    return net
 
 
 def _with_fitted_encoder(

@@ -12,6 +12,7 @@ from sparknorm.arrays import Array
 from sparknorm.errors import ConfigError
 from sparknorm.foreign.text import Tokenized
 from sparknorm.nn.tables.label_statistics import LabelStatistics
+from sparknorm.optim.fitting.levelling import TO_LEVEL
 from sparknorm.optim.fitting.wild_labels import Tamed
 from sparknorm.optim.rules.optimizers import Adam, AdamW
 from sparknorm.optim.rules.schedules import Cosine
@@ -27,6 +28,9 @@ LABEL_UNITS = "label_units"
 # Below this, a tenth of the rows is too few to tell a better epoch from a luckier one.
 _FEWEST_ROWS_TO_VALIDATE = 1000
 _FEWEST_ROWS_TO_STOP = 200
+# A classifier that nothing stops grows far too sure, so it validates on fewer if its classes allow.
+_FEWEST_ROWS_OF_CLASSES, _ROWS_OF_A_CLASS = 50, 15
+_RARE_SHARE = 0.02
 _MOST_VALIDATION_ROWS = 50_000
 _FEWEST_STEPS = 200
 # Width times depth of MiniLM, and its rate. The published rates of BERT and of BERT-large are
@@ -54,7 +58,7 @@ def ensemble_net(
     optimizer = AdamW(rate, betas=(0.9, 0.99), schedule=Cosine(warmup=20))
     options = _options(rows, 700 if is_binary else 2200, 5, optimizer, decay=4.0)
     # Label statistics and fine bins fit the noise of a small table, unless validation stops them.
-    if _FEWEST_ROWS_TO_STOP <= rows < _FEWEST_ROWS_TO_VALIDATE:
+    if _fewest_rows_to_stop(class_sizes) <= rows < _FEWEST_ROWS_TO_VALIDATE:
         options["validation_fraction"] = min(0.1 * _FEWEST_ROWS_TO_VALIDATE / rows, 0.2)
     # By about this share of a step, the noise of the rows pushes a useless feature's weights.
     noise = math.sqrt(min(options["batch_size"] / rows, 0.2))
@@ -70,6 +74,28 @@ def ensemble_net(
     if class_sizes:
         layers.append(_class_priors(class_sizes, outputs))
     return DefaultNet(nn.Sequential(*layers), options)
+
+
+def _fewest_rows_to_stop(class_sizes: Sequence[float] | None) -> int:
+    if class_sizes is None:
+        return _FEWEST_ROWS_TO_STOP
+    wanted = _ROWS_OF_A_CLASS * sum(size > 0 for size in class_sizes)
+    return min(max(wanted, _FEWEST_ROWS_OF_CLASSES), _FEWEST_ROWS_TO_STOP)
+
+
+def with_level(net: nn.Sequential, outputs: int) -> nn.Sequential:
+    """The ensemble, ending in a frozen `Scale` by which the fit will level it."""
+    layers = list(net)
+    if not isinstance(layers[-1], nn.Scale):
+        layers.append(nn.Scale(outputs).freeze())
+    layers[-1].name = TO_LEVEL
+    return nn.Sequential(*layers)
+
+
+def has_rare_class(class_sizes: Sequence[float]) -> bool:
+    """Whether there are two classes, and one of them is rare."""
+    sizes = [size for size in class_sizes if size]
+    return len(sizes) == 2 and min(sizes) < _RARE_SHARE * sum(sizes)
 
 
 def _without_labels(encoder: nn.TableEncoder) -> nn.TableEncoder:
@@ -161,6 +187,7 @@ class TargetScale:
 
     With `tamed`, a wild label first takes the place of the nearest that is not. For a Poisson
     `criterion`, labels are only divided by their mean, and the net learns a logarithm.
+    `are_amounts` says that no label is below 0.
     """
 
     def __init__(
@@ -169,6 +196,7 @@ class TargetScale:
         deviation: Array,
         tamed: Tamed | None = None,
         criterion: nn.Criterion | None = None,
+        are_amounts: bool = False,
     ) -> None:
         self.tamed, self.outputs = tamed, len(mean)
         if isinstance(criterion, nn.Quantiles):
@@ -176,6 +204,10 @@ class TargetScale:
                 raise ConfigError("quantiles need a label of one number a row")
             self.outputs, criterion = 1 + len(criterion.levels), criterion.criterion
         self._is_log = isinstance(criterion, nn.Poisson) and criterion.from_log
+        # A small share of such a deviation is a large share of the mean.
+        is_skewed = are_amounts and deviation[0] > mean[0]
+        seeks_mean = criterion is None or isinstance(criterion, nn.MSE)
+        self.needs_level = len(mean) == 1 and (self._is_log or (is_skewed and seeks_mean))
         if isinstance(criterion, nn.Poisson):
             mean, deviation = np.zeros_like(mean), mean
         # Float32 would round away a deviation that is small beside its mean, or overflow.

@@ -53,7 +53,8 @@ class _Target(labels.Target):
     """The target of a net that trains for `whole`, whose `criterion` may be calibrated."""
 
     whole: nn.Module = field(kw_only=True)
-    criterion: nn.Criterion | None = field(kw_only=True)
+    criterion: nn.Criterion = field(kw_only=True)
+    trained_on: nn.Criterion = field(kw_only=True)
 
     def finished(self, net: nn.Module) -> nn.Module:
         spec, arrays, classes = tree.flatten(self.whole)
@@ -64,8 +65,7 @@ class _Target(labels.Target):
         return whole.evaluate()
 
     def final(self, criterion: nn.Criterion) -> nn.Criterion:
-        is_calibrated = isinstance(criterion, nn.Quantiles) and criterion.offsets
-        return super().final(criterion) if is_calibrated else self.criterion or criterion
+        return self.criterion if criterion == self.trained_on else super().final(criterion)
 
 
 def plan_update(
@@ -87,9 +87,12 @@ def plan_update(
             layers.pop()
             criterion, trained_on = _as_poisson(criterion, False), _as_poisson(criterion, True)
     defaults: dict[str, object] = {}
-    if isinstance(trained_on, nn.Quantiles):
-        defaults = {} if trained_on.offsets else {"validation_fraction": _SHARE_TO_CALIBRATE}
-        trained_on = replace(trained_on, offsets=None)
+    if isinstance(trained_on, nn.Quantiles) and not trained_on.offsets:
+        defaults = {"validation_fraction": _SHARE_TO_CALIBRATE}
+    elif isinstance(trained_on, nn.Quantiles) and target.scale is not None:
+        # The loss must see the offsets, or the net would learn again what they already correct.
+        offsets = np.array(trained_on.offsets) / float(target.scale.divisor[0])
+        trained_on = replace(trained_on, offsets=offsets.tolist())
     profiles = rows.profiles({coding.column: coding for coding in old.codings}, old.max_categories)
     if not all(profiles.values()) or not (count := profiles[old.columns[0]]["rows"].value):
         raise DataError("there are no rows to train on")
@@ -106,7 +109,8 @@ def plan_update(
     optimizer = Adam(rate, betas=(0.9, 0.99), schedule=Cosine(warmup=20))
     defaults |= {"optimizer": optimizer, "batch_size": batch_size, "max_epochs": epochs}
     settings = planner.settings_of(request, rows, defaults, trained_on)
-    return FitPlan(student, _Target(**vars(target), whole=whole, criterion=criterion), settings)
+    target = _Target(**vars(target), whole=whole, criterion=criterion, trained_on=trained_on)
+    return FitPlan(student, target, settings)
 
 
 def _student(old: nn.TableEncoder, growth: Grown, rest: list[nn.Module]) -> Rehearsing:
