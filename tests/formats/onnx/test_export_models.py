@@ -169,19 +169,17 @@ def test_thousands_of_texts_with_their_label_statistics(rng, tmp_path):
     assert len(model.module[0].statistics.keys) > 2000
     check(model, pd.concat([rows, rows[:5].assign(user="new")]))
     later = rows[:300].assign(user="new", label=rng.normal(size=300))
-    with pytest.raises(FormatError, match="'user' has statistics of categories that a later fit"):
-        writer.serialize(sparknorm.fit(later, module=model.module, optimizer="Adam", max_epochs=1))
+    check(sparknorm.fit(later, module=model.module, optimizer="Adam", max_epochs=1), later)
 
 
-def test_a_refit_with_a_new_category_in_a_small_column_is_refused(rng):
+def test_a_refit_with_a_new_category_in_a_small_column(rng):
     rows = pd.DataFrame(
         {"user": [f"u{i % 70}" for i in range(2100)], "size": ["s", "m", "l"] * 700}
     )
     model = sparknorm.fit(rows.assign(label=rng.normal(size=2100)), max_epochs=1)
     check(model, rows[:50])
     later = rows[:300].assign(size="xl", label=rng.normal(size=300))
-    with pytest.raises(FormatError, match="'user' or 'size' has statistics"):
-        writer.serialize(sparknorm.fit(later, module=model.module, optimizer="Adam", max_epochs=1))
+    check(sparknorm.fit(later, module=model.module, optimizer="Adam", max_epochs=1), later)
 
 
 @pytest.mark.parametrize("preset", ["accurate", "quick"])
