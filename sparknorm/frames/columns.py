@@ -116,7 +116,9 @@ def check_new_columns(frame: Frame, added: Sequence[str], inputs: Sequence[str])
     read = {own for name in inputs for own in matching(names, name)}
     for name in added:
         if set(matching(names, name)) - read:
-            raise SchemaError(f"the output column {name!r} already exists, and is not an input")
+            raise SchemaError(
+                f"the output column {name!r} already exists, and is not an input; drop or rename it"
+            )
 
 
 def with_columns(frame: Frame, added: Mapping[str, pa.Array], kept: Sequence[bool] | None) -> Frame:

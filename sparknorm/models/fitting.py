@@ -134,6 +134,8 @@ def _checked(caller: str, options: Mapping[str, object]) -> dict[str, Any]:
     for name in options:
         if name not in _OPTIONS:
             hint = misspelt(name, [*_OPTIONS, "label", "module"])
+            if name == "treatments":
+                hint = "give them as module=nn.TableEncoder(treatments)"
             raise ConfigError(f"{caller}: unknown option {name!r}; {hint}")
     return {
         name: checks.checked(caller, name, _OPTIONS[name].check, value)

@@ -1,10 +1,5 @@
 """The ONNX nodes of a `TableEncoder`, which begin at an input for each raw column."""
 
-import math
-from collections.abc import Iterator
-from functools import reduce
-from itertools import accumulate
-
 import numpy as np
 
 from sparknorm import nn
@@ -13,21 +8,16 @@ from sparknorm.formats import guards
 from sparknorm.formats.onnx.builder import Builder, Wire
 from sparknorm.formats.onnx.rules import writes
 from sparknorm.formats.onnx.terms import Term, side_by_side
-from sparknorm.formats.onnx.write_codings import lookup, mixed, refusal, written_codes
-from sparknorm.hashing import GOLDEN_GAMMA, mix
+from sparknorm.formats.onnx.write_codings import mixed, refusal, written_codes
+from sparknorm.hashing import GOLDEN_GAMMA
 from sparknorm.nn.tables import label_statistics
 from sparknorm.nn.tables.coder import Layout
-from sparknorm.nn.tables.codings import Categories
 from sparknorm.nn.tables.label_statistics import LabelStatistics
-from sparknorm.nn.tables.tally import HASH_BITS
-
-_MOST_COMBINATIONS = 1 << 22
 
 
 @writes(nn.TableEncoder)
 def _table_encoder(out: Builder, encoder: nn.TableEncoder, table: Wire) -> str:
     refused = [f"{c.column!r} {reason}" for c in encoder.codings if (reason := refusal(c))]
-    refused = refused or list(_unlisted_groups(encoder))
     if refused:
         raise FormatError(f"ONNX cannot express these columns:{guards.listing(refused)}")
     by_column = written_codes(out, encoder.codings)
@@ -53,36 +43,6 @@ def _table_encoder(out: Builder, encoder: nn.TableEncoder, table: Wire) -> str:
     return side_by_side(*blocks).name
 
 
-def _unlisted_groups(encoder: nn.TableEncoder) -> Iterator[str]:
-    """A further fit of a fitted net counts new categories too, but does not keep their texts.
-
-    They show as groups that no combination of the listed categories gives.
-    """
-    if (layer := encoder.statistics) is None:
-        return
-    names, hashes = {}, {}
-    ends = accumulate(len(list(coding.uses())) for coding in encoder.codings)
-    for coding, end in zip(encoder.codings, ends, strict=True):
-        if isinstance(coding, Categories) and coding.distinct:
-            listed = np.rint(np.unique(lookup(coding).codes[:, -1]) / label_statistics.CODE_UNIT)
-            names[end - 1] = repr(coding.column)
-            hashes[end - 1] = mix(
-                listed.astype(np.uint64) + np.array([end], np.uint64) * GOLDEN_GAMMA
-            )
-    keys, bits = layer.keys.astype(np.int64), HASH_BITS - len(layer.crosses).bit_length()
-    for number, cross in enumerate(layer.crosses):
-        groups = keys[keys >> bits == number] % (1 << bits)
-        if not len(groups) or not set(cross) <= set(hashes):
-            continue
-        if math.prod(len(hashes[code]) for code in cross) > _MOST_COMBINATIONS:
-            continue
-        sums = reduce(np.add.outer, (hashes[code] for code in cross)) >> np.uint64(64 - bits)
-        if not np.isin(groups, sums.astype(np.int64)).all():
-            columns = " or ".join(names[code] for code in cross)
-            yield f"{columns} has statistics of categories that a later fit added; fit it anew"
-            return
-
-
 def _statistics(layer: LabelStatistics, codes: Term, code_count: int) -> Term:
     """The layer's hashes in int64, whose sums and products wrap round as those of uint64 do."""
     whole = (codes.clipped(-(2.0**32), 2.0**32) / label_statistics.CODE_UNIT).node("Round")
@@ -90,7 +50,7 @@ def _statistics(layer: LabelStatistics, codes: Term, code_count: int) -> Term:
     hashes = mixed(whole.cast(np.int64) + places.view(np.int64))
     crosses = [*layer.crosses, range(code_count)]
     members = np.array([np.bincount(cross, minlength=code_count) for cross in crosses])
-    bits = HASH_BITS - len(layer.crosses).bit_length()
+    bits = layer.key_bits
     # A product, because runtimes may reduce integers through doubles.
     keys = (hashes.node("MatMul", members.T) >> 64 - bits) + (np.arange(len(crosses)) << bits)
     totals = np.vstack([layer.totals, np.zeros(1 + layer.sums)]).astype(np.float32)

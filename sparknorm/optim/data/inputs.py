@@ -28,7 +28,8 @@ def training_dtype(module: Module) -> np.dtype[np.floating]:
     fixed = {id(member) for layer in wrapped for member in layer.modules().values()}
     if all(owner.frozen or id(owner) in fixed for _, owner, _ in module.parameter_slots()):
         raise ConfigError(
-            f"{module.label} has nothing to train: no parameters, or only frozen ones"
+            f"{module.label} has nothing to train: no parameters, or only frozen ones; add a head, "
+            "as in nn.Sequential(module, nn.Linear(None, outputs)), or call unfreeze()"
         )
     return np.result_type(*{array.dtype for array in module.parameters().values()})
 
