@@ -77,7 +77,7 @@ def _with_pointwise(
     """Take the instruction of `source` out, if it can do `following` too."""
     before = instructions[source].run
     both = before.then(following) if isinstance(before, Pointwise | FusedConvolution) else None
-    return both and Instruction(both, instructions.pop(source).inputs)
+    return None if both is None else Instruction(both, instructions.pop(source).inputs)
 
 
 def _with_addition(

@@ -66,7 +66,7 @@ class Pointwise:
         if len(self.maps) != 1 or self.norm is not None or self.checks:
             return False
         center, scale, shift, relu = self.maps[0].affine
-        return relu and self.maps[0].axis is None and (center, scale, shift) == (0, 1, 0)
+        return relu and self.maps[0].axis is None and bool(center == shift == 0 and scale == 1)
 
     def passes(self, shape: Shape, dtype: np.dtype[Any]) -> list[tuple[Affine, int]]:
         """The `folded` maps, rounded for the kernels. They are kept for the next such input."""

@@ -119,12 +119,13 @@ def transpose_square(
     ]
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def place(pointer: Any, step: Any, row: int, column: int) -> Any:
+        def place(matrix: Any, row: int, column: int) -> Any:
+            pointer, step = matrix
             offset = builder.add(builder.mul(step, step.type(row)), step.type(column))
             return builder.gep(pointer, [offset])
 
         def gathered(rows: range, column: int) -> Any:
-            parts = [emit_load(builder, place(*arguments[:2], row, column), part) for row in rows]
+            parts = [emit_load(builder, place(arguments[:2], row, column), part) for row in rows]
             while len(parts) > 1:
                 both = list(range(2 * parts[0].type.count))
                 pairs = zip(parts[::2], parts[1::2], strict=True)
@@ -141,7 +142,7 @@ def transpose_square(
                     for order in interleavings
                 ]
             for i, row in enumerate(rows):
-                emit_store(builder, place(*arguments[2:], column + i, 0), row)
+                emit_store(builder, place(arguments[2:], column + i, 0), row)
         return context.get_dummy_value()
 
     return types.none(source, types.intp, target, types.intp), generate
