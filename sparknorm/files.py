@@ -13,6 +13,7 @@ from pathlib import Path, PurePath
 from typing import TypeAlias
 
 from sparknorm.errors import ConfigError
+from sparknorm.remote_locks import leased
 from sparknorm.remote_paths import RemotePath, Status, hidden_prefix
 
 if sys.platform != "win32":
@@ -147,7 +148,7 @@ def _draft_in(folder: Path) -> Iterator[Path]:
 def locked(path: AnyPath) -> Iterator[None]:
     """Keep other threads and processes that lock `path` waiting. Hold it only briefly."""
     if isinstance(path, RemotePath):
-        with path.locked():
+        with leased(path):
             yield
         return
     path = path.resolve()
@@ -155,7 +156,7 @@ def locked(path: AnyPath) -> Iterator[None]:
         if is_held:
             yield
         else:
-            with RemotePath(path.as_posix(), LocalFileSystem()).locked():
+            with leased(RemotePath(path.as_posix(), LocalFileSystem())):
                 yield
 
 

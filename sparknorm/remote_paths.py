@@ -10,19 +10,15 @@ import errno
 import io
 import os
 import posixpath
-import random
 import re
-import time
 import uuid
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import IO, Literal, NamedTuple, Protocol, Self
 
 _TOKEN = "[0-9a-f]{32}"
-_SECONDS_TO_WAIT = 20
 
 
 def hidden_prefix(name: str) -> str:
@@ -185,33 +181,6 @@ class RemotePath:
             for other, status in earlier.items():
                 if self.system.status(other) == status and other != self._whole_draft():
                     self.system.delete(other)
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """`files.locked` for this path. Each rival makes a file, and backs off if it sees another.
-
-        Nothing here tells a killed holder from a slow one, so its file is named and never removed.
-        """
-        prefix = f"{hidden_prefix(self.name)}.lock."
-        own = self.parent / f"{prefix}{uuid.uuid4().hex}"
-        deadline = time.monotonic() + _SECONDS_TO_WAIT
-        while True:
-            try:
-                self.system.write(own.uri, b"")
-                locks = [path for path in self.parent.iterdir() if path.name.startswith(prefix)]
-                rivals = [path for path in locks if path != own]
-                if not rivals:
-                    yield
-                    return
-            finally:
-                with suppress(OSError):
-                    self.system.delete(own.uri)
-            if time.monotonic() > deadline:
-                raise OSError(
-                    f"another job is replacing {self}, or was killed while it did; if none is "
-                    f"running, delete {rivals[0]} and try again"
-                )
-            time.sleep(random.SystemRandom().random())
 
     @property
     def _note(self) -> str:

@@ -6,9 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from sparknorm import files, remote_paths
+from sparknorm import files, remote_locks
 from sparknorm.errors import ConfigError
-from sparknorm.remote_paths import RemotePath, Status
+from sparknorm.remote_paths import RemotePath, Status, hidden_prefix
+from tests.deployment.support import wait_for
+
+RIVALS_LOCK = f"store://bucket/{hidden_prefix('model')}.lock.1"
 
 
 class Killed(BaseException):
@@ -100,12 +103,42 @@ def test_a_draft_that_a_rival_begins_meanwhile_stays():
     assert path.system.objects == {path.uri: b"second", rivals: b"half"}
 
 
-def test_a_lock_that_is_never_freed_is_named(monkeypatch):
-    monkeypatch.setattr(remote_paths, "_SECONDS_TO_WAIT", -1)
+@pytest.fixture
+def short_leases(monkeypatch):
+    for name, seconds in {"TO_RENEW": 0.01, "TO_EXPIRE": 0.05, "TO_WAIT": 60}.items():
+        monkeypatch.setattr(remote_locks, f"_SECONDS_{name}", seconds)
+
+
+def test_the_lock_of_a_killed_job_is_taken_over(short_leases):
+    with files.locked(path := model_in({RIVALS_LOCK: b"..."})):
+        assert RIVALS_LOCK not in path.system.objects
+    assert not path.system.objects
+
+
+def test_a_lock_that_grows_is_respected(short_leases, monkeypatch):
+    monkeypatch.setattr(remote_locks, "_SECONDS_TO_WAIT", 0.2)
+    path = model_in({RIVALS_LOCK: b""})
+    sizes = count()
+    path.system.status = lambda uri: Status(False, next(sizes))
+    with pytest.raises(OSError, match="another job is replacing"), files.locked(path):
+        pass
+    assert list(path.system.objects) == [RIVALS_LOCK]
+
+
+def test_a_holder_renews_its_lock(short_leases):
     with files.locked(path := model_in({})):
-        (lock,) = path.system.objects
-        with pytest.raises(OSError, match=f"delete {lock}"), files.locked(path):
-            pass
+        wait_for(lambda: any(path.system.objects.copy().values()))
+    assert not path.system.objects
+
+
+def test_a_holder_that_stalled_changes_nothing_more(monkeypatch):
+    def write_after_a_stall(path):
+        with remote_locks.leased(path) as system:
+            monkeypatch.setattr(remote_locks, "_SECONDS_HELD", -1)
+            system.write(path.uri, b"late")
+
+    with pytest.raises(OSError, match="could not renew its lock"):
+        write_after_a_stall(path := model_in({}))
     assert not path.system.objects
 
 

@@ -55,6 +55,23 @@ class CopyingFiles(LocalFileSystem):
                 super().delete(path)
 
 
+class LingeringFolders(LocalFileSystem):
+    """Like SeaweedFS through s3a: no folder can be removed, and none is moved onto."""
+
+    def move(self, uri, target):
+        if Path(target).exists():
+            raise OSError("declined")
+        if Path(uri).is_dir():
+            shutil.copytree(uri, target)
+        else:
+            self.copy(uri, target)
+        self.delete(uri)
+
+    def delete(self, uri):
+        for path in filter(Path.is_file, [Path(uri), *Path(uri).rglob("*")]):
+            path.unlink()
+
+
 def put(folder, files):
     for name, text in files.items():
         (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
@@ -142,10 +159,23 @@ def test_after_a_kill_each_partition_is_old_or_new(tmp_path, monkeypatch, can_ex
         with contextlib.suppress(Killed):
             replacement.commit(TOKEN, some)
             break
+        was_moving = Path(f"{replacement.prefix}.marker").exists()
+        was_moving &= Path(f"{replacement.prefix}.journal").exists()
         Replacement(LocalFileSystem(), str(table)).recover()
+        assert not (was_moving and Path(replacement.draft(TOKEN)).exists())
         assert all(content_of(table / name) in (old.get(name, {}), new[name]) for name in new)
     assert {str(path.relative_to(table)): content_of(path) for path in table.glob("*/*")} == new
     assert list(table.parent.iterdir()) == [table]
+
+
+def test_folders_that_linger_without_files_are_not_in_the_way(tmp_path):
+    replacement = replacing(table := tmp_path / "lake/table", LingeringFolders())
+    replacement.commit(TOKEN, rules(table))
+    assert content_of(table) == NEW
+    assert replacement.prepare(rules(table)) == []
+    put(replacement.draft(TOKEN), OLD)
+    replacement.commit(TOKEN, rules(table))
+    assert content_of(table.parent) == {f"table/{name}": text for name, text in OLD.items()}
 
 
 def test_a_table_that_was_put_there_after_a_kill_stays(tmp_path):

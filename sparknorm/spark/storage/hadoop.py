@@ -4,7 +4,7 @@ import errno
 import os
 import posixpath
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 from pyspark.sql import SparkSession
@@ -52,9 +52,12 @@ class HadoopFileSystem:
         self._at = place.on_same_system
 
     def status(self, uri: str) -> Status | None:
-        with _as_os_errors(uri):
+        # Another job may remove it between these requests.
+        with suppress(FileNotFoundError), _as_os_errors(uri):
             place = self._at(uri)
-            return Status(place.is_folder(), place.size()) if place.exists() else None
+            if place.exists():
+                return Status(place.is_folder(), place.size())
+        return None
 
     def names(self, uri: str) -> list[str]:
         with _as_os_errors(uri):

@@ -20,13 +20,14 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 from sparknorm.errors import ConfigError, DataError
 from sparknorm.files import LocalFileSystem, lock_file, locked
+from sparknorm.remote_locks import leased
 from sparknorm.remote_paths import FileSystem, RemotePath, hidden_prefix
 from sparknorm.spark.storage.folders import real_path
 from sparknorm.spark.storage.partitions import STAMP, UNPARTITIONED, Partitioning, finish_draft
@@ -156,10 +157,10 @@ class Replacement:
         draft, partitioning = self.draft(token), rules.partitioning
         with self._locked():
             self._recover()
-            if self._exists(self._old):
+            if self._has_files(self._old):
                 raise OSError(f"an earlier write left {self._old}; move it away or delete it")
             old = self.check(rules)
-            if next(self._files(draft), None) is None:
+            if not self._has_files(draft):
                 raise OSError(f"cannot write {self.path}, as its draft {draft} has vanished")
             staying = _partitions(old) if partitioning.replaces_some else []
             finish_draft(self._system, draft, partitioning.stamps, staying)
@@ -178,7 +179,7 @@ class Replacement:
             yield part
             return
         for name in sorted(self._system.names(draft + part)):
-            if "=" in name:
+            if "=" in name and self._has_files(f"{draft}{part}/{name}"):
                 yield from self._parts(draft, f"{part}/{name}", depth - 1)
 
     def _move_in(self, token: str, part: str, kind: str, old: list[str]) -> list[str]:
@@ -194,10 +195,10 @@ class Replacement:
         try:
             system.write(self._journal, json.dumps(journal).encode())
             if status is not None:
-                system.move(path, self._old)
+                self._move(path, self._old)
             system.write(self._marker, b"")
             whole = f"the old {kind} is whole in {self._old}" if old else "it is not whole"
-            system.move(draft, path)
+            self._move(draft, path)
         except BaseException as error:
             with suppress(OSError):
                 if self._recover():  # The move had finished after all.
@@ -216,6 +217,17 @@ class Replacement:
             return [f"{path} is written, but {self._old} could not be removed: {error}"]
         return []
 
+    def _move(self, source: str, target: str) -> None:
+        """Some object stores keep emptied folders for a while, and refuse to move onto one."""
+        if self._exists(target) and not self._has_files(target):
+            self._system.delete(target)
+            if self._exists(target):
+                for file in list(self._files(source)):
+                    self._system.move(source + file, target + file)
+                self._system.delete(source)
+                return
+        self._system.move(source, target)
+
     def discard(self, token: str) -> list[str]:
         """Remove a draft, unless a replacement that could not be undone still refers to it."""
         with suppress(OSError):
@@ -228,7 +240,10 @@ class Replacement:
         if not self._exists(self._journal):
             return []
         with self._locked():
+            tokens = re.findall(rb'"draft": "(\w{32})"', self._read_journal())
             self._recover()
+            for token in tokens:  # Its writer has ended, and may have left other partitions.
+                self.discard(token.decode())
         return [f"a write to {self.path} was under way"]
 
     def check_whole(self) -> None:
@@ -257,7 +272,7 @@ class Replacement:
         path = self.path + part
         here, old, new = set(self._files(path)), set(journal["old"]), set(journal["new"])
         draft, is_aside = self.draft(journal["draft"]) + part, self._exists(self._marker)
-        if is_aside and new <= here and not self._exists(draft):
+        if is_aside and new <= here and not self._has_files(draft):
             self._forget()
             return True
         aside = set(self._files(self._old))
@@ -291,10 +306,9 @@ class Replacement:
 
     def _remove_abandoned_drafts(self) -> Iterator[str]:
         """Remove the drafts whose writers are dead, and warn of those whose writers may be."""
-        parent = self._parent or "/"
         names: list[str] = []
         with suppress(OSError):
-            names = self._system.names(parent)
+            names = self._system.names(f"{self._parent}/")
         for path in sorted(f"{self._parent}/{name}" for name in names):
             ours = re.fullmatch(rf"{re.escape(self.prefix)}\.(\w{{32}})\.(tmp|lock)", path)
             if ours and ours[2] == "lock" and self._is_local:
@@ -304,14 +318,27 @@ class Replacement:
                 continue
             is_locked = ours and self.draft_lock(ours[1]).name in names
             is_of_old_release = re.search(r"/_[0-9a-f]{32}\.(tmp|old)$", path)
-            if (ours or is_of_old_release) and not is_locked and self._exists(path):
+            if (ours or is_of_old_release) and not is_locked and self._has_files(path):
                 yield f"{path} was left by a write that was killed, unless that is still running"
 
-    def _locked(self) -> AbstractContextManager[None]:
-        return locked(Path(self.path) if self._is_local else RemotePath(self.path, self._system))
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        if self._is_local:
+            with locked(Path(self.path)):
+                yield
+            return
+        system = self._system
+        try:
+            with leased(RemotePath(self.path, system)) as self._system:
+                yield
+        finally:
+            self._system = system
 
     def _exists(self, path: str) -> bool:
         return self._system.status(path) is not None
+
+    def _has_files(self, path: str) -> bool:
+        return next(self._files(path), None) is not None
 
     def _files(self, path: str) -> Iterator[str]:
         """What to append to `path` for each file at or below it."""
@@ -321,7 +348,10 @@ class Replacement:
         if not status.is_folder:
             yield ""
             return
-        for name in self._system.names(path):
+        names: list[str] = []
+        with suppress(FileNotFoundError):  # An object store removes empty folders at any time.
+            names = self._system.names(path)
+        for name in names:
             if re.fullmatch(f"{_PART}|{_BOOKKEEPING}", name):  # This saves a request for each.
                 yield f"/{name}"
             else:
