@@ -70,9 +70,9 @@ class Folder:
         place = self._place if path == self.path else HadoopPath.of(self._spark, path)
         if place is not None:
             return place.resolved() if str(place).startswith("viewfs:") else str(place)
-        root, names = _split(path)
+        root, names = split_uri(path)
         if not root:
-            root, start = _split(self._working_folder)
+            root, start = split_uri(self._working_folder)
             names = posixpath.join(start, names)
         return root + posixpath.normpath(names)
 
@@ -83,13 +83,13 @@ class Folder:
 
 def real_path(uri: str) -> str:
     """One spelling for a whole URI: no symbolic links if it is local, else no scheme or port."""
-    root, names = _split(uri)
+    root, names = split_uri(uri)
     if not is_remote(uri):
         return os.path.realpath(names)
     return re.sub(r"^[^:]+:|:\d+$", "", root) + names.rstrip("/")
 
 
-def _split(uri: str) -> tuple[str, str]:
+def split_uri(uri: str) -> tuple[str, str]:
     """The scheme and host, if there are any, and the rest."""
     found = re.match(r"([a-zA-Z][\w+.-]+:(?=/))(?://(?=/)|(//[^/]*))?", uri)
     return (found[1] + (found[2] or ""), uri[found.end() :]) if found else ("", uri)

@@ -27,6 +27,7 @@ from sparknorm.spark.storage.hadoop import HadoopFileSystem, ReaderFileSystem
 from sparknorm.spark.storage.partitions import UNPARTITIONED, Partitioning
 from sparknorm.spark.storage.paths import anchored
 from sparknorm.spark.storage.replacement import Kind, Replacement, Rules
+from sparknorm.spark.storage.table_formats import table_around
 
 Step = Callable[[Replacement], list[str]]
 
@@ -57,12 +58,22 @@ class OutputFolder(Folder):
 
     def check(self, *, overwrite: bool, needed: Iterable[str]) -> None:
         """Refuse now what `write` would refuse, and a folder that holds a path of `needed`."""
+        self._refuse_table_formats()
         uris = tuple(self.qualified(anchored(path)) for path in needed)
         rules = Rules(self._kind, overwrite, self._hint, self._uri, uris)
         if self._can_move:
             self._run(partial(_check, rules=rules))
         else:
             self._check_by_reading(rules)
+
+    def _refuse_table_formats(self) -> None:
+        table = table_around(self._spark, [self._uri]) if self._kind == "table" else None
+        if table is not None:
+            name, root = table
+            raise ConfigError(
+                f"cannot write {self.path}: only {name} may change its table {root}; write "
+                f"elsewhere, or give the result of transform to {name}'s own writer"
+            )
 
     def stamps(self, partitioning: Partitioning) -> dict[str, str]:
         """The stamp of each partition that is here, or "" for one that has none."""
@@ -101,6 +112,7 @@ class OutputFolder(Folder):
         The files that `rows` come from are never replaced. For `based_on`, see `Rules`. Where
         nothing can move files, `copy(draft, path)` saves running `save` a second time.
         """
+        self._refuse_table_formats()
         if partitioning.replaces_some:
             self._require_moves()
         replaces = overwrite or partitioning.replaces_some

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from pyspark.errors import AnalysisException, IllegalArgumentException
 from pyspark.sql import DataFrame, SparkSession
 
-from sparknorm.errors import ConfigError
+from sparknorm.errors import ConfigError, DataError
 from sparknorm.spark.internals import (
     UNCHECKED_LOCAL_FILES,
     escape_glob,
@@ -16,6 +16,7 @@ from sparknorm.spark.internals import (
     spark_version,
 )
 from sparknorm.spark.platform.hadoop_files import unlisted_files
+from sparknorm.spark.storage.table_formats import table_around
 
 _ROOT = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*:(?=/)(//[^/]*)?)?")
 _HIDDEN = r"\.|_(?!metadata|common_metadata|.*=)"
@@ -53,7 +54,10 @@ class InputFiles:
 
     @classmethod
     def at(cls, spark: SparkSession, path: str, endings: tuple[str, ...] = ()) -> "InputFiles":
-        """A path that exists is taken literally, and any other as a pattern."""
+        """A path that exists is taken literally, and any other as a pattern.
+
+        If `endings` asks for Parquet files, those of a table with a log of its own are refused.
+        """
         path = anchored(path)
         root, names = _split_root(path)
         if escape_glob(names) == names:
@@ -89,10 +93,25 @@ class InputFiles:
             listed = set(map(hadoop_spelling, urls))
             others = unlisted_files(spark, literal or path, listed, is_pattern=literal is None)
             urls += [url for url in others if not re.search(_ignored(endings), _name(url))]
+        if ".parquet" in endings:
+            _refuse_table_formats(spark, urls)
         if any(url.startswith("file:") and ":" in _name(url) for url in urls):
             options = options | UNCHECKED_LOCAL_FILES
         hidden = {url for url in urls if re.match(_HIDDEN, _name(url))}
         return cls(path, options, literal, [u for u in urls if u not in hidden], sorted(hidden))
+
+
+def _refuse_table_formats(spark: SparkSession, urls: list[str]) -> None:
+    # Trino gives a table's files no ending.
+    parquet = (url for url in urls if url.endswith(".parquet") or "." not in _name(url))
+    table = table_around(spark, {url.rpartition("/")[0] for url in parquet})
+    if table is not None:
+        name, root = table
+        raise DataError(
+            f"the input has files of the {name} table {root}, which also hold rows that were "
+            f"deleted or replaced; read the table through {name}, and pass that DataFrame to a "
+            "stage or save it as plain Parquet"
+        )
 
 
 def can_show_hidden(spark: SparkSession) -> bool:
