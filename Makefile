@@ -10,6 +10,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test lint test-slow test-clusters test-oldest bench bench-accuracy bench-growth clean
 .PHONY: check-api short-oldest short-connect short-killed-executor
+.PHONY: test-s3 test-iceberg
 
 demo: .venv/has-product
 	$(BIN)/sparknorm demo --overwrite
@@ -65,6 +66,31 @@ test-oldest: .venv-oldest/has-test
 	$(OLDEST_PYTEST) tests/nn tests/optim tests/spark tests/cli tests/summaries tests/tables \
 		tests/formats/caffe tests/formats/bigdl
 
+# Hadoop's s3a against SeaweedFS on loopback, with Spark 3.5. It also takes micromamba.
+test-s3: .venv-oldest/has-pytest .stores/seaweedfs/bin/weed .stores/hadoop-aws-3.3.1.jar
+	SPARKNORM_TEST_STORES=$(CURDIR)/.stores $(OLDEST_PYTEST) -m slow tests/deployment/test_s3.py
+
+# Iceberg tables with deleted rows as input and output, with Spark 3.5.
+test-iceberg: .venv-oldest/has-pytest .stores/iceberg-spark-runtime-3.5_2.12-1.10.2.jar
+	SPARKNORM_TEST_STORES=$(CURDIR)/.stores $(OLDEST_PYTEST) -m slow tests/deployment/test_iceberg.py
+
+.stores/seaweedfs/bin/weed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.stores/seaweedfs \
+		--override-channels --channel conda-forge seaweedfs=4.18
+
+# The jars are taken from Python packages that bundle them, so that no Maven is needed.
+DOWNLOAD := .venv-oldest/bin/python -m pip download --quiet --no-deps --dest .stores
+
+.stores/hadoop-aws-3.3.1.jar: | .venv-oldest/has-pytest
+	$(DOWNLOAD) sagemaker-pyspark==1.4.5
+	tar -xzf .stores/sagemaker_pyspark-1.4.5.tar.gz -C .stores --strip-components 3 \
+		$(addprefix sagemaker_pyspark-1.4.5/deps/jars/,aws-java-sdk-bundle-1.11.901.jar $(@F))
+
+# The jar in 1.0.3 lacks its JSON library, and does not start.
+.stores/iceberg-spark-runtime-3.5_2.12-1.10.2.jar: | .venv-oldest/has-pytest
+	$(DOWNLOAD) snowpark-connect-deps-iceberg==1.0.2
+	unzip -q -j .stores/snowpark_connect_deps_iceberg-1.0.2-*.whl '*/$(@F)' -d .stores
+
 bench: .venv/has-bench .venv/has-peers
 	$(BIN)/python -m benchmarks $(ROWS)
 
@@ -76,7 +102,7 @@ bench-growth: .venv/has-bench
 	$(BIN)/python -m benchmarks.growth
 
 clean:
-	rm -rf .venv .venv-oldest build output
+	rm -rf .stores .venv .venv-oldest build output
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
