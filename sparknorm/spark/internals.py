@@ -451,8 +451,12 @@ class HadoopPath:
 
     def names(self) -> list[str]:
         """Those of the files and folders directly within this folder, hidden ones too."""
-        statuses = self._system.listStatus(self._path)
-        paths = self._jvm.org.apache.hadoop.fs.FileUtil.stat2Paths(statuses)
+        java, hadoop = self._jvm.java.lang, self._jvm.org.apache.hadoop.fs
+        listed = self._system.listStatus(self._path)
+        # s3a gives an array of a subclass, which Py4J will not pass for one of FileStatus.
+        statuses = java.reflect.Array.newInstance(hadoop.FileStatus._java_lang_class, len(listed))
+        java.System.arraycopy(listed, 0, statuses, 0, len(statuses))
+        paths = hadoop.FileUtil.stat2Paths(statuses)
         # Joined in the JVM, since each item of an array would take a round trip.
         joined = self._jvm.scala.Predef.genericWrapArray(paths).mkString("\0")
         return [path.rpartition("/")[2] for path in joined.split("\0") if path]

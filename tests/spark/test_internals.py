@@ -4,6 +4,7 @@ import ast
 import re
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from pyspark.ml.param import Param, Params
@@ -128,3 +129,13 @@ def test_names_that_hadoop_reads_as_syntax_can_be_read(spark, tmp_path):
     options = internals.literal_read_options(spark, str(folder)) | internals.UNCHECKED_LOCAL_FILES
     files = spark.read.format("binaryFile").options(**options).load(str(folder))
     assert [row.content for row in files.collect()] == [b"pixels"]
+
+
+def test_a_folder_is_listed_where_the_statuses_are_of_a_subclass(spark):
+    needs_classic(spark)
+    hadoop = spark._jvm.org.apache.hadoop.fs
+    statuses = spark.sparkContext._gateway.new_array(hadoop.LocatedFileStatus, 1)
+    statuses[0] = hadoop.LocatedFileStatus()
+    statuses[0].setPath(hadoop.Path("/folder/name"))
+    like_s3a = SimpleNamespace(listStatus=lambda path: statuses)
+    assert internals.HadoopPath(like_s3a, None, spark._jvm).names() == ["name"]
