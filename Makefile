@@ -91,6 +91,50 @@ DOWNLOAD := .venv-oldest/bin/python -m pip download --quiet --no-deps --dest .st
 	$(DOWNLOAD) snowpark-connect-deps-iceberg==1.0.2
 	unzip -q -j .stores/snowpark_connect_deps_iceberg-1.0.2-*.whl '*/$(@F)' -d .stores
 
+.PHONY: test-arm test-pandas3
+
+# LLVM would look for the processor in the host's /proc/cpuinfo, so Numba is told which it is.
+ARM_PYTHON := NUMBA_CPU_NAME=neoverse-n1 NUMBA_CPU_FEATURES= \
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-arm/numba PYTHONPATH=.venv-arm/packages \
+	qemu-aarch64 -cpu neoverse-n1 -L .venv-arm/root .venv-arm/root/usr/bin/python3.11
+
+# Emulated 64-bit ARM gives this machine's bits. It takes Debian's qemu-user and mmdebstrap.
+test-arm: .venv/has-product .venv-arm/has-packages
+	$(ARM_PYTHON) -c 'from sparknorm.kernels.jit.int8 import PRODUCT; assert "sdot" in PRODUCT'
+	$(BIN)/python -m tests.ports.bits > .venv-arm/expected.txt
+	$(ARM_PYTHON) -m tests.ports.bits > .venv-arm/found.txt
+	diff .venv-arm/expected.txt .venv-arm/found.txt
+
+.venv-arm/has-root:
+	rm -rf .venv-arm/root && mkdir -p .venv-arm
+	mmdebstrap --quiet --arch=arm64 --variant=extract \
+		--include=base-files,python3.11,libstdc++6,zlib1g bookworm .venv-arm/root
+	touch $@
+
+.venv-arm/has-packages: constraints.txt .venv-arm/has-root | $(BIN)/python
+	rm -rf .venv-arm/packages
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --target .venv-arm/packages \
+		--python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+		--only-binary :all: --no-compile numba pandas pyarrow rich safetensors threadpoolctl xxhash
+	touch $@
+
+WITH_PANDAS3 := PYTHONPATH=$(CURDIR)/.venv-pandas3/packages:$(CURDIR)
+PANDAS3_TESTS ?= tests/models tests/tables tests/cli tests/spark tests/formats/test_mlflow.py \
+	tests/formats/onnx/test_export_models.py
+
+# pandas 3 gives the bits of pandas 2, runs the demo without a warning, and passes these tests.
+test-pandas3: .venv/has-test .venv-pandas3/has-packages
+	$(BIN)/python -m tests.ports.bits tables > .venv-pandas3/expected.txt
+	$(WITH_PANDAS3) $(BIN)/python -m tests.ports.bits tables > .venv-pandas3/found.txt
+	diff .venv-pandas3/expected.txt .venv-pandas3/found.txt
+	$(WITH_PANDAS3) $(BIN)/sparknorm demo --overwrite > .venv-pandas3/demo.txt 2>&1
+	! grep -E '^warning:|Warning:' .venv-pandas3/demo.txt
+	$(WITH_PANDAS3) $(BIN)/pytest $(PANDAS3_TESTS)
+
+.venv-pandas3/has-packages: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv-pandas3/packages pandas==3.1.2
+	touch $@
+
 bench: .venv/has-bench .venv/has-peers
 	$(BIN)/python -m benchmarks $(ROWS)
 
@@ -102,7 +146,7 @@ bench-growth: .venv/has-bench
 	$(BIN)/python -m benchmarks.growth
 
 clean:
-	rm -rf .stores .venv .venv-oldest build output
+	rm -rf .stores .venv .venv-* build output
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
