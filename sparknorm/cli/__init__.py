@@ -17,6 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         warnings.showwarning = lambda message, *details, **named: terminal.complain(
             "warning", message
         )
+        # It is about the pandas code of a user, and a command runs none.
+        warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")
         try:
             app(arguments, prog_name="sparknorm")
         except Exception as error:

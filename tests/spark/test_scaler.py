@@ -41,6 +41,8 @@ def frame():
 
 @pytest.fixture(scope="module")
 def df(spark, frame):
+    # Without Arrow, Spark would read a missing text of pandas 3 as "NaN".
+    frame = frame.assign(store=frame.store.astype(object).where(frame.store.notna(), None))
     return spark.createDataFrame(frame, "id long, store string, a double, `b.c` double").coalesce(1)
 
 

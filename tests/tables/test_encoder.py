@@ -72,7 +72,7 @@ def test_times_are_split_by_the_calendar():
     times = pd.to_datetime(["1969-12-31 23:00", "2024-02-29 06:30", "2024-12-31 00:00"])
     coding = fitted({"t": times}).codings[0]
     parts = coding.values(columns_of({"t": times}, ["t"])[0])
-    expected = [times.dayofyear - 1, times.day - 1, times.weekday, [82_800, 23_400, 0]]
+    expected = [times.day_of_year - 1, times.day - 1, times.day_of_week, [82_800, 23_400, 0]]
     np.testing.assert_array_equal(parts[:, 1:].T, expected)
 
 

@@ -40,7 +40,7 @@ def as_input(column, declared):
     """A column in the form that the manual describes."""
     present = column.dropna()
     if declared.type == "tensor(string)":
-        return np.array(["" if cell is None else cell for cell in column], object)
+        return np.array(["" if pd.isna(cell) else cell for cell in column], object)
     if declared.type == "tensor(int64)":
         return np.array([-(2**63) if cell is None else cell for cell in column], np.int64)
     if len(declared.shape) == 2:
