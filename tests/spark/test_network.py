@@ -10,8 +10,9 @@ import pytest
 import zmq
 from numpy.testing import assert_array_equal
 
+from sparknorm.collective import ALONE
 from sparknorm.errors import CommunicationError, DataError
-from sparknorm.spark.training import addresses, cluster, meeting, shared_memory
+from sparknorm.spark.training import addresses, checkpoint_place, cluster, meeting, shared_memory
 from sparknorm.spark.training.channel import Channel, Credentials
 from sparknorm.spark.training.driver_link import Listener, driver_link
 from sparknorm.spark.training.peers import Peers
@@ -210,3 +211,18 @@ def test_a_slow_callback_does_not_keep_the_worker_waiting():
         assert listener.contact.endpoint.startswith("tcp://localhost:")
         listener.serve_until(pool.submit(work))
     assert (written, epochs) == ({"checkpoint": b"\2"}, [0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("on_driver", "is_answered", "is_drivers"),
+    [("mount/run", True, True), ("mount", True, True), ("", True, False), ("mount", False, False)],
+)
+def test_checkpoints_go_to_the_driver_unless_the_worker_has_more_of_their_path(
+    on_driver, is_answered, is_drivers, tmp_path
+):
+    (tmp_path / "mount").mkdir()
+    contact = SimpleNamespace(checkpoint_part=str(tmp_path / on_driver))
+    link = SimpleNamespace(driver=contact, is_answered=is_answered)
+    network = driver_network("localhost", "")
+    files = checkpoint_place.on_worker(str(tmp_path / "mount/run"), link, network, ALONE)
+    assert files is (link if is_drivers else None)
