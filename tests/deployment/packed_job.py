@@ -90,6 +90,11 @@ def table_on_the_driver():
     as_stage(expected).transformToParquet(df, str(folder / "scored"))
 
 
+@trials.append
+def stage_on_the_driver():
+    as_stage(expected).save(str(folder / "stage"))
+
+
 for trial in trials:
     try:
         trial()

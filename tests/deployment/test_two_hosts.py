@@ -127,6 +127,7 @@ def outcomes(submit, tmp_path_factory):
         ("checkpoints_without_the_driver", "ConfigError: the executors do not share the check"),
         ("input_on_the_driver", "DataError: .*rows.parquet is on the driver's disk, but an exec"),
         ("table_on_the_driver", "ConfigError: .*executor"),
+        ("stage_on_the_driver", "ConfigError: .* is on the driver's disk, which is not seen on"),
     ],
 )
 def test_executors_with_a_packed_environment_and_no_shared_disk(outcomes, trial, outcome):

@@ -21,6 +21,7 @@ from sparknorm.errors import ConfigError, SparknormError, SparknormWarning
 from sparknorm.files import LocalFileSystem, lock_file
 from sparknorm.spark.internals import HadoopPath, source_files
 from sparknorm.spark.platform.remote_errors import error_named
+from sparknorm.spark.platform.shared_disk import check_shared
 from sparknorm.spark.platform.shipping import ship
 from sparknorm.spark.storage.folders import Folder
 from sparknorm.spark.storage.hadoop import HadoopFileSystem, ReaderFileSystem
@@ -128,6 +129,7 @@ class OutputFolder(Folder):
             if self._local is not None and self._replacement is not None:
                 Path(draft).parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(lock_file(self._replacement.draft_lock(token), wait=True))
+                check_shared(self._spark, self._replacement.draft_lock(token))
             try:
                 save(f"file:{draft}" if draft.startswith("/") else draft, "error")
                 rules = replace(rules, needed=())  # They have been checked, and may be many.
