@@ -29,6 +29,7 @@ ON_ARRAYS = {
 }
 ON_SPARK = {
     "statistics": pipelines.statistics,
+    "vector-statistics": pipelines.vector_statistics,
     "transforms": pipelines.transforms,
     "files": pipelines.files,
     "scalars": pipelines.scalars,

@@ -119,6 +119,19 @@ def growth():
     spark.stop()
 
 
+def table_memory():
+    """The default net, with a column of ids whose labels it counts."""
+    spark = start_spark("local[2]", {"spark.driver.memory": "1g", "spark.log.level": "ERROR"})
+    columns = [f"hash(id, {i}) / 2e9 AS x{i}" for i in range(8)]
+    columns += ["concat('shop ', pmod(hash(id), 5000)) AS shop", "pmod(hash(id, 0), 2) AS label"]
+    estimator = NNClassifier(maxEpochs=1, numWorkers=2, memoryBudgetMB=MEMORY_BUDGET_MB)
+    print("\n| Rows of a raw table | One epoch of the default net |\n|---|---|")
+    for rows in (200_000, 2_000_000):
+        df = spark.range(rows, numPartitions=20).selectExpr(*columns)
+        print(f"| {rows:,} | {measured(partial(estimator.fit, df))} |", flush=True)
+    spark.stop()
+
+
 def embedding_memory():
     """A worker holds the model once, whatever the number of rows."""
     spark, net = start_spark("local[2]", {"spark.log.level": "ERROR"}), pretrained(MINILM)
@@ -152,5 +165,6 @@ def traffic():
 
 if __name__ == "__main__":
     growth()
+    table_memory()
     embedding_memory()
     traffic()

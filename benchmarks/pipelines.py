@@ -51,6 +51,26 @@ def statistics(spark, scratch):
         )
 
 
+def vector_statistics(spark, scratch):
+    """Vectors as Spark stores them. Snappy compresses those of floats, which both must undo."""
+    for kind, dtype in ("doubles", np.float64), ("floats", np.float32):
+
+        def columns(rng, rows, dtype=dtype):
+            return {"x": rng.standard_normal((rows, 200), dtype)}
+
+        arrays = spark.read.parquet(data.write(scratch / kind, 250_000, columns))
+        arrays.select(array_to_vector("x").alias("v")).write.parquet(str(scratch / f"{kind}-v"))
+        df = spark.read.parquet(str(scratch / f"{kind}-v"))
+        contestants = {
+            OURS: partial(fit_statistics, nn.BatchNorm(200), df, "v"),
+            "StandardScaler.fit": partial(_mllib_scaler("v").fit, df),
+        }
+        ours, theirs = (fit() for fit in contestants.values())
+        assert_allclose(ours.running_var**0.5, theirs.std, rtol=1e-10)
+        work = f"Statistics, 250,000 Vectors of 200 {kind}"
+        yield Result(work, interleaved(contestants, ROUNDS, 2), {"StandardScaler.fit": 3})
+
+
 def _fitted(df, vector):
     """The same scaling and L2 normalization, as our module and as MLlib's stages."""
     scaler = _mllib_scaler(vector).fit(df)

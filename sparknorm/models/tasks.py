@@ -27,7 +27,7 @@ from sparknorm.frames.scorer import ColumnPerValue, Head, column_per_tensor
 from sparknorm.models.top_classes import likeliest_classes
 from sparknorm.nn.criteria.classification import check_reading, class_names_of, output_meaning
 from sparknorm.nn.criteria.predictions import Classes, are_named
-from sparknorm.optim.fitting.labels import class_numbers
+from sparknorm.optim.fitting.labels import Label, class_numbers
 from sparknorm.optim.fitting.settings import option
 
 # A column that a task needs for itself, where the user has turned it off.
@@ -137,15 +137,19 @@ class Classification(SupervisedTask):
             return scored
         if self.predicted_label_col:
             chosen = scored[self.prediction_col] if self.prediction_col else scored.pop(SCRATCH)
-            # A net may have more outputs than names.
-            places = np.minimum(chosen.fill_null(len(classes)).to_numpy(), len(classes))
-            scored[self.predicted_label_col] = pa.array([*classes, None]).take(places.astype(int))
+            scored[self.predicted_label_col] = class_names(classes, chosen)
         if self.label_index_col and matching(column_names(frame), self.label_col):
             labels = object_array(as_table(frame, [self.label_col])[0].to_pylist())
             scored[self.label_index_col] = pa.array(
                 class_numbers(labels, classes), from_pandas=True
             )
         return scored
+
+
+def class_names(classes: Sequence[Label], chosen: pa.Array) -> pa.Array:
+    """The name of each chosen class, or null, since a net may have more outputs than names."""
+    places = np.minimum(chosen.fill_null(len(classes)).to_numpy(), len(classes))
+    return pa.array([*classes, None]).take(places.astype(int))
 
 
 @dataclass(frozen=True)

@@ -117,12 +117,15 @@ def test_workers_read_the_scalars_of_a_raw_table_from_its_files(spark, tmp_path,
     rows.coalesce(1).write.partitionBy("part").parquet(str(tmp_path / "rows"))
     df = spark.read.parquet(str(tmp_path / "rows")).where("id != 4").withColumn("new", sf.lit(1))
     features = df.select("flag", "tiny", "kind", "cents", "part", "id").toPandas()
-    fitted = as_stage(sparknorm.fit(features, "id", preset="quick", max_epochs=1))
+    # The label is text, so the workers also name the classes. One class is new to the model.
+    known = features[features["kind"] != "2"].replace({"kind": {"0": "zero"}})
+    fitted = as_stage(sparknorm.fit(known, "kind", preset="quick", max_epochs=1))
     writers = []
     monkeypatch.setattr(
         parquet_table, "ship", lambda job, spark: writers.append(job) or ship(job, spark)
     )
-    assert_same_table(spark, tmp_path, fitted, df)
+    saved = assert_same_table(spark, tmp_path, fitted, df)
+    assert saved.columns[-2:] == ["predictedLabel", "labelIndex"]
     for writer in writers:
         read = {column.name for column in writer.fetched.values()}
         assert read == set(df.columns) - {"cents", "part", "new"}

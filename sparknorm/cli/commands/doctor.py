@@ -152,7 +152,7 @@ def _reach(spark: SparkSession, slots: int) -> Finding:
         return partial(_run_everywhere, spark, partial(_time_a_round, network), slots, barrier)
 
     try:
-        workers, reason = cluster.most_workers(spark, network, slots, patience is None)
+        workers, reason = cluster.most_workers(spark, slots, patience is None)
         if workers < slots:
             raise TooFewWorkersError(workers, reason)
         seconds = max(run_together(spark, network, slots, patience, action_for))

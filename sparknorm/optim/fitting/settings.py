@@ -61,9 +61,7 @@ class FitSettings(Record):
         "the share of the rows to validate on, which a hash of their content chooses",
         None,
     )
-    checkpoint_dir: str | None = option(
-        _folder, "a URI, or a folder that all workers mount; a fit resumes from it", None
-    )
+    checkpoint_dir: str | None = option(_folder, "a URI or a folder; a fit resumes from it", None)
     checkpoint_interval: int | None = option(
         _COUNT, "steps between checkpoints, besides each epoch's", None
     )

@@ -4,12 +4,22 @@ Only the very DataFrame that a transform returned has an origin. Any later step 
 DataFrame, which has none, so a writer cannot overlook such a step.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 
+from sparknorm.optim.fitting.labels import Label
 from sparknorm.spark.scoring.routes import Request
+
+
+class ClassNaming(NamedTuple):
+    """A `column` with the name of the class whose number is in the scorer's `output`."""
+
+    column: str
+    output: str
+    classes: Sequence[Label]
 
 
 class Origin(NamedTuple):
@@ -20,6 +30,9 @@ class Origin(NamedTuple):
     route: str
     # The column that holds all the outputs as its fields, or None if each has its own column.
     struct: str | None
+    # Further columns, which Spark computes from `request.df` alone.
+    from_input: Mapping[str, Column] = {}
+    naming: ClassNaming | None = None
 
 
 ORIGINS: WeakKeyDictionary[DataFrame, Origin] = WeakKeyDictionary()

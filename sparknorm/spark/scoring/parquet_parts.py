@@ -18,10 +18,12 @@ from sparknorm.errors import ConfigError
 from sparknorm.frames.scorer import Scorer
 from sparknorm.frames.streaming import scored_tiles
 from sparknorm.frames.typed_readers import as_sent
+from sparknorm.models.tasks import class_names
 from sparknorm.spark.parquet.checksums import write_checksums
 from sparknorm.spark.parquet.fetching import RowFetcher
 from sparknorm.spark.parquet.files import StoredColumn
 from sparknorm.spark.parquet.write_options import FileFormat
+from sparknorm.spark.scoring.origins import ClassNaming
 
 # The column in which Spark says where each row lies, if any column is read from the files.
 LOCATOR = "locator"
@@ -40,6 +42,7 @@ class PartWriter:
     skip: bool
     # The column that holds all outputs as its fields, or None if each has its own column.
     struct: str | None
+    naming: ClassNaming | None
     input_keys: list[str]
     # For each column of the table that is not an output, its key.
     kept: dict[str, str]
@@ -108,7 +111,11 @@ class PartWriter:
     def _named(self, outputs: list[Any]) -> dict[str, Any]:
         names = [output.name for output in self.scorer.outputs]
         if self.struct is None:
-            return dict(zip(names, outputs, strict=True))
+            named = dict(zip(names, outputs, strict=True))
+            if self.naming is not None:
+                column, output, classes = self.naming
+                named[column] = class_names(classes, named[output])
+            return named
         return {self.struct: pa.StructArray.from_arrays(outputs, names, mask=outputs[0].is_null())}
 
 

@@ -75,6 +75,7 @@ def _by_workers(df: DataFrame) -> Callable[[str, str], None] | None:
         return None
     request = origin.request
     added = [origin.struct] if origin.struct else [out.name for out in request.scorer.outputs]
+    added += [*origin.from_input, *([origin.naming.column] if origin.naming else [])]
     kept = [field for field in df.schema.fields if field.name not in added]
     if df.is_cached or not all(_crosses_arrow(field.dataType, request) for field in kept):
         return None
@@ -142,12 +143,15 @@ def _plan(
         if isinstance(fields[name].dataType, VectorUDT):
             sent[key] = vector_parts(quoted(name))
             vectors.append(key)
+    computed = {name: f"computed{i}" for i, name in enumerate(origin.from_input)}
+    sent |= {key: origin.from_input[name] for name, key in computed.items()}
     writer = PartWriter(
         scorer=request.scorer,
         skip=request.skip,
         struct=origin.struct,
+        naming=origin.naming,
         input_keys=[keys[field.name] for field in own] or ["input"],
-        kept={field.name: keys[field.name] for field in kept},
+        kept={field.name: keys[field.name] for field in kept} | computed,
         fetched=fetched,
         sent_vectors=vectors,
         format=form,

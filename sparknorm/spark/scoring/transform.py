@@ -33,7 +33,7 @@ from sparknorm.spark.columns.outputs import as_struct, with_sizes
 from sparknorm.spark.columns.sources import Source, element_of, matching, quoted
 from sparknorm.spark.columns.sparse_vectors import kept_sparse
 from sparknorm.spark.scoring import routes
-from sparknorm.spark.scoring.origins import ORIGINS, Origin
+from sparknorm.spark.scoring.origins import ORIGINS, ClassNaming, Origin
 
 
 def predictions(df: DataFrame, model: Model, route: str, engine: str | None) -> DataFrame:
@@ -86,15 +86,22 @@ def _with_top_classes(df: DataFrame, name: str, classes: Sequence[Label] | None)
 
 
 def _with_class_names(df: DataFrame, task: Classification, classes: Sequence[Label]) -> DataFrame:
-    added = {task.predicted_label_col: by_class(classes, quoted(task.prediction_col or SCRATCH))}
-    with suppress(SchemaError):  # New rows have no label.
-        added[task.label_index_col] = label_index(df, task.label_col, classes)
+    naming = ClassNaming(task.predicted_label_col, task.prediction_col or SCRATCH, classes)
+    from_input = {}
+    if task.label_index_col:
+        with suppress(SchemaError):  # New rows have no label.
+            from_input[task.label_index_col] = label_index(df, task.label_col, classes)
+    added = {naming.column: by_class(classes, quoted(naming.output)), **from_input}
     added.pop("", None)
     for name in added:
         if matching(df, name):
             raise SchemaError(f"the output column {name!r} already exists")
     named = df.select("*", *(column.alias(name) for name, column in added.items()))
-    return named if task.prediction_col else named.drop(SCRATCH)
+    result = named if task.prediction_col else named.drop(SCRATCH)
+    ORIGINS[result] = ORIGINS[df]._replace(
+        from_input=from_input, naming=naming if naming.column else None
+    )
+    return result
 
 
 def add_columns(

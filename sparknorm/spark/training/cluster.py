@@ -45,9 +45,7 @@ def allocates_dynamically(spark: SparkSession) -> bool:
     return _setting(spark, "spark.dynamicAllocation.enabled") == "true"
 
 
-def most_workers(
-    spark: SparkSession, network: Network, wanted: int, at_barrier: bool
-) -> tuple[int, str]:
+def most_workers(spark: SparkSession, wanted: int, at_barrier: bool) -> tuple[int, str]:
     """How many of the `wanted` workers are worth asking Spark for, and if fewer, why."""
     if wanted == 1 or not at_barrier:
         return wanted, ""

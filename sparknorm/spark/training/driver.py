@@ -81,7 +81,7 @@ def train(
     while True:
         network = cluster.network_of(spark, resources.timeout)
         wanted = min(resources.num_workers, limit[0])
-        workers, reason = cluster.most_workers(spark, network, wanted, at_barrier)
+        workers, reason = cluster.most_workers(spark, wanted, at_barrier)
         if workers < resources.num_workers:
             _warn(
                 f"numWorkers is {resources.num_workers}, but "
