@@ -12,7 +12,7 @@ from sparknorm.core.graph import Operation
 from sparknorm.core.inference import plan_of
 from sparknorm.core.layer import Layer
 from sparknorm.core.tracing import trace
-from sparknorm.models.serving.stand_ins import RowPointwise, RowProducts
+from sparknorm.models.serving.stand_ins import RowMean, RowPointwise, RowProducts
 from sparknorm.nn.tables.codings import Bag, Categories
 from sparknorm.nn.tables.label_statistics import LabelStatistics
 from sparknorm.nn.tables.module_coding import ModuleCoding
@@ -27,6 +27,8 @@ def row_plan(net: nn.Module, encoder: nn.TableEncoder) -> Plan:
             return op._replace(module=encoder.split()[1])
         if type(op.module) is nn.EnsembleLinear:
             return op._replace(module=cast(Layer, RowProducts(op.module)))
+        if type(op.module) is nn.EnsembleMean:
+            return op._replace(module=cast(Layer, RowMean(op.module)))
         return op
 
     graph = trace(net)

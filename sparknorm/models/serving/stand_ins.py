@@ -19,7 +19,7 @@ from sparknorm.kernels.jit.product import multiply_arrays, thread_scratch
 from sparknorm.kernels.shards import checked_edges
 from sparknorm.models.serving import loops
 from sparknorm.nn.criteria.predictions import Classes
-from sparknorm.nn.layers.ensemble import Blocks, EnsembleLinear
+from sparknorm.nn.layers.ensemble import Blocks, EnsembleLinear, EnsembleMean
 from sparknorm.plan import Instructions, Pointwise
 
 
@@ -74,6 +74,23 @@ class RowProducts:
         if layer.bias is not None:
             y += layer.bias
         return y
+
+
+class RowMean:
+    """Stands in for an `EnsembleMean`. A running sum adds the members in the layer's order."""
+
+    def __init__(self, layer: EnsembleMean) -> None:
+        (self._general,) = layer.inference_instructions()
+        self._weights = layer.weights[:, None]
+
+    def inference_instructions(self) -> Instructions:
+        return [self._run]
+
+    def _run(self, x: Array) -> Array:
+        if x.ndim != 2 or len(x) != 1 or x.size % len(self._weights):
+            return np.asarray(self._general(x))
+        by_member = x.reshape(len(self._weights), -1) * self._weights.astype(x.dtype)
+        return np.add.accumulate(by_member)[-1:]
 
 
 class RowPointwise:
