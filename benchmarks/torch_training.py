@@ -1,5 +1,6 @@
 """The peer's side of the training rows: DDP over gloo, with batch norm left unsynchronized."""
 
+import gc
 import time
 from pathlib import Path
 
@@ -38,6 +39,10 @@ def train(path, start, shape, batch, epochs):
             optimizer.step()
             losses.append(loss.item())
         seconds.append(time.perf_counter() - started)
+    # While the model holds the group, its threads outlive it, and may abort the process at exit.
+    del model, optimizer, loss
+    gc.collect()
+    dist.barrier()
     dist.destroy_process_group()
     return seconds, float(np.mean(losses))
 

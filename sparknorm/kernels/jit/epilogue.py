@@ -20,6 +20,8 @@ from sparknorm.kernels.operands import checked
 # The rows of the map (3, channels), its ReLU, the addend (rows, values), and the last ReLU. An
 # array without values stands for a step that is left out.
 Operands = tuple[Array, bool, Array, bool]
+# Some outputs: the offset of the first, their rows, the step between those, and the values in each.
+Block = tuple[int, int, int, int]
 
 
 def operands_of(epilogue: Epilogue | None, y: Array, rows: slice) -> Operands:
@@ -43,28 +45,32 @@ def located(operands: Operands, channel: int) -> Any:
 
 
 @inlined
-def fetch(epilogue: Any, y: Any, at: int, count: int) -> None:
+def fetch(epilogue: Any, y: Any, block: Block) -> None:
     """Start fetching what `finish` will touch, so that it arrives while the product runs."""
-    addend, has_addend, _ = epilogue[1]
-    for j in range(at, at + count, GROUP):
-        prefetch(y, j)
-        if has_addend:
-            prefetch(addend, j)
+    (addend, has_addend, _), (first, rows, step, count) = epilogue[1], block
+    for j in range(0, count, GROUP):
+        for i in range(rows):
+            prefetch(y, first + i * step + j)
+            if has_addend:
+                prefetch(addend, first + i * step + j)
 
 
 @inlined
-def finish(epilogue: Any, y: Any, at: int, channel: int, count: int) -> None:
-    """Rewrite `count` values of `y` from `at` on, with the roundings of the separate passes."""
+def finish(epilogue: Any, y: Any, block: Block, channel: int) -> None:
+    """Rewrite a block of `y` that begins at this channel, with the roundings of separate passes."""
     (maps, channels, relu), (addend, has_addend, last_relu) = epilogue
+    first, rows, step, count = block
     for j in range(0, count if channels else 0, GROUP):
         c, left = channel + j, count - j
-        values = load_group(y, at + j, left) - load_group(maps, c, left)
-        values *= load_group(maps, channels + c, left)
-        values += load_group(maps, 2 * channels + c, left)
-        if relu:
-            values = rectified(values)
-        if has_addend:
-            values += load_group(addend, at + j, left)
-        if last_relu:
-            values = rectified(values + 0)  # A ReLU is a map too, and so gives no -0.
-        store_group(y, at + j, left, values)
+        center, scale = load_group(maps, c, left), load_group(maps, channels + c, left)
+        shift = load_group(maps, 2 * channels + c, left)
+        for i in range(rows):
+            at = first + i * step + j
+            values = (load_group(y, at, left) - center) * scale + shift
+            if relu:
+                values = rectified(values)
+            if has_addend:
+                values += load_group(addend, at, left)
+            if last_relu:
+                values = rectified(values + 0)  # A ReLU is a map too, and so gives no -0.
+            store_group(y, at, left, values)

@@ -194,10 +194,14 @@ def multiply(
                         final = address(out[0], row * out[1] + column)
                         fits = present == width and row + TILE_ROWS <= end_row
                         target = (final, out[1]) if is_root and fits else (pushed, width)
-                        ready = range(row, min(row + TILE_ROWS, end_row) if is_root else row)
-                        if epilogue is not None:
-                            for i in ready:
-                                fetch(epilogue, out[0], i * out[1] + column, present)
+                        ready = (
+                            row * out[1] + column,
+                            min(TILE_ROWS, end_row - row),
+                            out[1],
+                            present,
+                        )
+                        if epilogue is not None and is_root:
+                            fetch(epilogue, out[0], ready)
                         if width == lanes:
                             narrow_tile(left, span, panel, earlier, target)
                         elif width < widest:
@@ -211,9 +215,8 @@ def multiply(
                                 for j in range(0, present, GROUP):
                                     values = load_group(pushed, i * width + j, present - j)
                                     store_group(final, i * out[1] + j, present - j, values)
-                        if epilogue is not None:
-                            for i in ready:
-                                finish(epilogue, out[0], i * out[1] + column, column, present)
+                        if epilogue is not None and is_root:
+                            finish(epilogue, out[0], ready, column)
                     height += 1 - count
 
 

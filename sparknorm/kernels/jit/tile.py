@@ -20,6 +20,9 @@ from sparknorm.kernels.jit.vector import (
 TILE_ROWS = 6
 # AVX-512 has 32 registers, and AVX2 has 16. The sums take three quarters of them.
 TILE_REGISTERS = 4 if REGISTER_BYTES == 64 else 2
+# A loop that reads its offsets from a table has too many instructions besides the products, unless
+# it is unrolled. One with a constant step would then run out of registers.
+_UNROLLED = 4
 
 
 def _emit_offset(builder: Any, kind: Any, spacing: Any, index: Any) -> Any:
@@ -63,11 +66,9 @@ def _tile(height: int, registers: int) -> Callable[..., Any]:
                 rows.append(builder.gep(values, [offset]))
             sums = {cell: cgutils.alloca_once_value(builder, zeros) for cell in cells}
 
-            with cgutils.for_range(builder, builder.sub(stop, start)) as loop:
-                along = _emit_offset(
-                    builder, left[2], depth_spacing, builder.add(start, loop.index)
-                )
-                panel_row = builder.gep(arguments[2], [builder.mul(loop.index, integer(width))])
+            def step(index: Any) -> None:
+                along = _emit_offset(builder, left[2], depth_spacing, builder.add(start, index))
+                panel_row = builder.gep(arguments[2], [builder.mul(index, integer(width))])
                 right = {at: load(panel_row, at) for at in range(0, width, kind.lanes)}
                 for row, pointer in enumerate(rows):
                     number = builder.load(builder.gep(pointer, [along]))
@@ -75,6 +76,16 @@ def _tile(height: int, registers: int) -> Callable[..., Any]:
                     for at, vector in right.items():
                         total = emit_fma(builder, factor, vector, builder.load(sums[row, at]))
                         builder.store(total, sums[row, at])
+
+            depth, unrolled = builder.sub(stop, start), integer(0)
+            if isinstance(left[2], types.CPointer):
+                unrolled = builder.and_(depth, integer(-_UNROLLED))
+                rounds = integer(0), unrolled, integer(_UNROLLED)
+                with cgutils.for_range_slice(builder, *rounds) as (k, _):
+                    for offset in range(_UNROLLED):
+                        step(builder.add(k, integer(offset)))
+            with cgutils.for_range_slice(builder, unrolled, depth, integer(1)) as (k, _):
+                step(k)
 
             with cgutils.for_range(builder, earlier_count) as loop:
                 tile = builder.gep(earlier, [builder.mul(loop.index, earlier_step)])

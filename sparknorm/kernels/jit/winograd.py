@@ -151,7 +151,7 @@ def _to_outputs(points: Array, places: Array, first: int, y: Array, epilogue: Op
                         store(image, places[tile, 4 * i + j], row[j])
         for pixel in range(16):
             if places[tile, pixel] >= 0:
-                finish(after, address(y, 0), start + places[tile, pixel], 0, channels)
+                finish(after, address(y, 0), (start + places[tile, pixel], 1, 0, channels), 0)
 
 
 @kernel
