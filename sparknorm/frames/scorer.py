@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from operator import itemgetter
 
 import numpy as np
@@ -31,6 +31,8 @@ ENGINE = checks.optional(checks.one_of(*kernels.ENGINES, ONNXRUNTIME))
 
 # No layer gives more values at once than this, unless a few rows have that many.
 _MOST_VALUES, _FEWEST_ROWS = 1 << 21, 8
+# The widened codes of so many rows of a table stay in the cache.
+_BLOCK_ROWS = 528
 
 # From a module's output to one array for each output column.
 Head = Callable[[Value], Sequence[Array]]
@@ -62,6 +64,13 @@ def _widest_row(net: Module, x: Value) -> int:
         types = TensorType(TABLE) if is_frame(x) else map_arrays(TensorType.of, x)
         output_types(trace(net, types), types, note)
     return max(widths)
+
+
+def _in_blocks(predict: Callable[[Value], Value], codes: Array) -> Value:
+    starts = range(0, len(codes), _BLOCK_ROWS)
+    blocks = [predict(codes[start : start + _BLOCK_ROWS]) for start in starts]
+    by_output = zip(*map(arrays_in, blocks), strict=True)
+    return map_arrays(lambda _: np.concatenate(next(by_output)), blocks[0])
 
 
 def column_per_tensor(output: Value) -> Sequence[Array]:
@@ -181,6 +190,8 @@ class Scorer:
                 from sparknorm.formats.runtime import compile_with_onnxruntime
 
                 self._plans[key] = compile_with_onnxruntime(self.module, key)
+            elif split is None:
+                self._plans[key] = Predictor(self.module)
             else:
-                self._plans[key] = Predictor(self.module if split is None else split.rest)
+                self._plans[key] = partial(_in_blocks, Predictor(split.rest))
         return self._plans[key]

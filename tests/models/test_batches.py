@@ -43,4 +43,5 @@ def test_a_table_that_is_coded_and_then_cut_into_pieces(model, invalid, monkeypa
     whole = keeping.predict(rows)
     assert whole.index[whole["prediction"].isna()].tolist() == invalid
     monkeypatch.setattr(scorer, "_MOST_VALUES", 1 << 12)
+    monkeypatch.setattr(scorer, "_BLOCK_ROWS", 3)
     pd.testing.assert_frame_equal(keeping.predict(rows), whole, check_exact=True)

@@ -132,6 +132,18 @@ def test_workers_read_the_scalars_of_a_raw_table_from_its_files(spark, tmp_path,
     assert len(writers) == is_classic(spark)
 
 
+@pytest.mark.parametrize("kept", ["id >= 0", None])
+def test_whole_row_groups_are_read_unless_rows_are_filtered(spark, tmp_path, kept):
+    (tmp_path / "rows").mkdir()
+    columns = {f"c{i}": np.arange(2500.0) + i for i in range(7)} | {"id": np.arange(2500) - 9}
+    pq.write_table(pa.table(columns), tmp_path / "rows/a.parquet", row_group_size=700)
+    pq.write_table(pa.table(columns).drop(["c6"])[:5], tmp_path / "rows/b.parquet")
+    df = spark.read.option("mergeSchema", True).parquet(str(tmp_path / "rows"))
+    fitted = as_stage(sparknorm.fit(pa.table(columns)[:40], "c0", preset="quick", max_epochs=1))
+    saved = assert_same_table(spark, tmp_path, fitted, df.where(kept) if kept else df)
+    assert saved.count() == (2491 if kept else 2505)
+
+
 GRAPH = nn.Graph("x").add(nn.ReLU(), "x", "same").add(nn.MulConstant(3), "x", "thrice")
 STAGES = {
     "vectors in place": lambda: stage(inputCol="v", outputCol="V", handleInvalid="skip"),

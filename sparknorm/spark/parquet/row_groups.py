@@ -30,13 +30,22 @@ def locate_groups(
     df: DataFrame, columns: Sequence[Column | str], *, at_any_cost: bool
 ) -> LocatedGroups | str:
     """How workers can read `columns` for all rows of `df`, or the reason why they cannot."""
-    if (scan := internals.parquet_scan(df.select(*columns))) is not None and scan.is_filtered:
+    if is_filtered(df):
         return FILTERED
     if isinstance(found := locate_all(df, columns, at_any_cost=at_any_cost), str):
         return found
     stored, locator = found
-    sparse = df.where(f"_metadata.row_index % {_STRIDE} = 0")
-    return LocatedGroups(stored, sparse.select(locator.alias("locator")))
+    return LocatedGroups(stored, thinned(df).select(locator.alias("locator")))
+
+
+def is_filtered(df: DataFrame) -> bool:
+    scan = internals.parquet_scan(df.select())
+    return scan is not None and scan.is_filtered
+
+
+def thinned(df: DataFrame) -> DataFrame:
+    """The rows whose locators `read_groups` takes, for a located table that is not filtered."""
+    return df.where(f"_metadata.row_index % {_STRIDE} = 0")
 
 
 def read_groups(

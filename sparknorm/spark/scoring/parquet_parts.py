@@ -22,6 +22,7 @@ from sparknorm.models.tasks import class_names
 from sparknorm.spark.parquet.checksums import write_checksums
 from sparknorm.spark.parquet.fetching import RowFetcher
 from sparknorm.spark.parquet.files import StoredColumn
+from sparknorm.spark.parquet.row_groups import read_groups
 from sparknorm.spark.parquet.write_options import FileFormat
 from sparknorm.spark.scoring.origins import ClassNaming
 
@@ -48,7 +49,9 @@ class PartWriter:
     kept: dict[str, str]
     # The columns that the task reads from the input's files. Spark sends the others.
     fetched: dict[str, StoredColumn]
-    # The Vectors among those others, which come with empty indices where they are dense.
+    # Whether those are all, and Spark sends only enough locators to name each row group.
+    reads_groups: bool
+    # The Vectors that Spark sends, which come with empty indices where they are dense.
     sent_vectors: list[str]
     format: FileFormat
     row_group_bytes: int
@@ -94,6 +97,11 @@ class PartWriter:
 
     def _rows(self, batches: Iterable[Any]) -> Iterator[Rows]:
         """What Spark sends, with the columns from the files beside it."""
+        if self.reads_groups:
+            locators = (batch.column(LOCATOR) for batch in filter(len, batches))
+            for arrays in read_groups(list(self.fetched.values()), locators):
+                yield dict(zip(self.fetched, arrays, strict=True))
+            return
         with RowFetcher(list(self.fetched.values())) as fetcher:
             for batch in filter(len, batches):
                 sent = dict(zip(batch.schema.names, batch.columns, strict=True))

@@ -21,6 +21,7 @@ from sparknorm.spark.columns.sources import Reference, matching, quoted, quoted_
 from sparknorm.spark.columns.tables import TableColumns
 from sparknorm.spark.parquet.checksums import checksum_path
 from sparknorm.spark.parquet.files import StoredColumn
+from sparknorm.spark.parquet.row_groups import is_filtered, thinned
 from sparknorm.spark.parquet.scan import arrow_type, locate_columns
 from sparknorm.spark.parquet.write_options import FileFormat, file_format, types_within
 from sparknorm.spark.platform.remote_errors import plain_errors
@@ -145,6 +146,7 @@ def _plan(
             vectors.append(key)
     computed = {name: f"computed{i}" for i, name in enumerate(origin.from_input)}
     sent |= {key: origin.from_input[name] for name, key in computed.items()}
+    reads_groups = list(sent) == [LOCATOR] and not is_filtered(df)
     writer = PartWriter(
         scorer=request.scorer,
         skip=request.skip,
@@ -153,12 +155,13 @@ def _plan(
         input_keys=[keys[field.name] for field in own] or ["input"],
         kept={field.name: keys[field.name] for field in kept} | computed,
         fetched=fetched,
+        reads_groups=reads_groups,
         sent_vectors=vectors,
         format=form,
         row_group_bytes=ROW_GROUP_BYTES,
         folder=folder,
     )
-    return df.select(*sent.values()).toDF(*sent), writer
+    return (thinned(df) if reads_groups else df).select(*sent.values()).toDF(*sent), writer
 
 
 def _readable_inputs(request: Request) -> list[st.StructField]:
