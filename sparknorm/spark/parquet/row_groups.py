@@ -30,7 +30,7 @@ def locate_groups(
     df: DataFrame, columns: Sequence[Column | str], *, at_any_cost: bool
 ) -> LocatedGroups | str:
     """How workers can read `columns` for all rows of `df`, or the reason why they cannot."""
-    if is_filtered(df):
+    if is_filtered(df.select(*columns)):
         return FILTERED
     if isinstance(found := locate_all(df, columns, at_any_cost=at_any_cost), str):
         return found
@@ -39,7 +39,7 @@ def locate_groups(
 
 
 def is_filtered(df: DataFrame) -> bool:
-    scan = internals.parquet_scan(df.select())
+    scan = internals.parquet_scan(df)
     return scan is not None and scan.is_filtered
 
 

@@ -146,7 +146,7 @@ def _plan(
             vectors.append(key)
     computed = {name: f"computed{i}" for i, name in enumerate(origin.from_input)}
     sent |= {key: origin.from_input[name] for name, key in computed.items()}
-    reads_groups = list(sent) == [LOCATOR] and not is_filtered(df)
+    reads_groups = list(sent) == [LOCATOR] and not is_filtered(df.select(*map(quoted_name, fields)))
     writer = PartWriter(
         scorer=request.scorer,
         skip=request.skip,
