@@ -40,7 +40,9 @@ def _as_os_errors(uri: str) -> Iterator[None]:
     except Exception as error:
         internals.check_scheme(uri, error)
         kind, message = internals.java_cause(error)
-        if kind == "FileNotFoundException" and "Permission denied" not in message:
+        # s3a raises the second where the file that was opened has since been removed or replaced.
+        is_gone = kind in ("FileNotFoundException", "RemoteFileChangedException")
+        if is_gone and "Permission denied" not in message:
             raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), uri) from error
         raise OSError(errno.EIO, f"{kind}: {message}", uri) from error
 
