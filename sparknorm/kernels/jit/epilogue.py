@@ -7,6 +7,7 @@ import numpy as np
 from sparknorm.arrays import Array
 from sparknorm.kernels.affine import Epilogue
 from sparknorm.kernels.jit.compiler import inlined, read_only
+from sparknorm.kernels.jit.normalization import mapped
 from sparknorm.kernels.jit.vector import (
     GROUP,
     address,
@@ -66,9 +67,7 @@ def finish(epilogue: Any, y: Any, block: Block, channel: int) -> None:
         shift = load_group(maps, 2 * channels + c, left)
         for i in range(rows):
             at = first + i * step + j
-            values = (load_group(y, at, left) - center) * scale + shift
-            if relu:
-                values = rectified(values)
+            values = mapped(load_group(y, at, left), (center, scale, shift), relu)
             if has_addend:
                 values += load_group(addend, at, left)
             if last_relu:

@@ -23,7 +23,7 @@ _VALUES_AHEAD = 512
 
 
 @inlined
-def _mapped(x: Any, affine: Any, relu: bool) -> Any:
+def mapped(x: Any, affine: Any, relu: bool) -> Any:
     center, scale, shift = affine
     y = (x - center) * scale + shift
     return rectified(y) if relu else y
@@ -31,7 +31,7 @@ def _mapped(x: Any, affine: Any, relu: bool) -> Any:
 
 @inlined
 def _gradient(x: Any, g: Any, affine: Any, relu: bool, slope: Any, base: Any) -> Any:
-    """It repeats the roundings of `_mapped`, so the ReLU's mask needs no storing."""
+    """It repeats the roundings of `mapped`, so the ReLU's mask needs no storing."""
     center, scale, shift = affine
     passed = where_positive((x - center) * scale + shift, g) if relu else g
     return passed * scale - ((x - center) * slope + base)
@@ -50,7 +50,7 @@ def affine_rows(x: Array, center: Array, scale: Array, shift: Array, relu: bool,
         for c in range(0, channels, GROUP):
             at, count = n * channels + c, channels - c
             affine = _affine_of_group(vectors, c, count)
-            store_group(y, at, count, _mapped(load_group(x, at, count), affine, relu))
+            store_group(y, at, count, mapped(load_group(x, at, count), affine, relu))
 
 
 @kernel
@@ -64,7 +64,7 @@ def affine_planes(
             for at in range(end - inner, end, GROUP):
                 prefetch(x, at + _VALUES_AHEAD)
                 prefetch(y, at + _VALUES_AHEAD)
-                store_group(y, at, end - at, _mapped(load_group(x, at, end - at), affine, relu))
+                store_group(y, at, end - at, mapped(load_group(x, at, end - at), affine, relu))
 
 
 @kernel
