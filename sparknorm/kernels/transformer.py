@@ -38,7 +38,7 @@ def gelu(x: Array, *, overwrite: bool = False) -> Array:
 
 def linear(x: Array, packed: PackedWeights, bias: Array) -> Array:
     """The bits of a `Linear`, in fewer passes. Only where `is_compiled`."""
-    from sparknorm.kernels.jit import product, transformer
+    from sparknorm.kernels.jit import elementwise, product
 
     outputs, inputs = packed.shape
     x, y = (
@@ -47,7 +47,7 @@ def linear(x: Array, packed: PackedWeights, bias: Array) -> Array:
     )
     whole = np.array([0, inputs], np.int64)
     product.multiply_in_threads(x, (inputs, 1), packed.values, product.IN_PANELS, whole, y)
-    transformer.add_bias(y, checked("bias", bias, (outputs,), x.dtype))
+    elementwise.add_bias(y, checked("bias", bias, (outputs,), x.dtype))
     return y
 
 

@@ -20,7 +20,7 @@ from sparknorm.models.model import Model
 from sparknorm.nn.tables.codings import DURATION, KEY_RULES, Binned, Categories, Scaled
 from sparknorm.nn.tables.encoder import encoder_of
 
-# Reads the table, given its feature columns and the csv_typing that they have in a CSV file.
+# Reads the table, given its feature columns and how a CSV file types them.
 _Read = Callable[[tuple[str, ...] | None, CsvTyping], Table]
 
 

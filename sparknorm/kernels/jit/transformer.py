@@ -136,15 +136,6 @@ def gelu(x: Array, y: Array) -> None:
 
 
 @kernel
-def add_bias(y: Array, bias: Array) -> None:
-    rows, width = y.shape
-    for row in range(rows):
-        for j in range(0, width, GROUP):
-            at, count = row * width + j, width - j
-            store_group(y, at, count, load_group(y, at, count) + load_group(bias, j, count))
-
-
-@kernel
 def add_and_normalize(x: Array, eps: float, weight: Array, bias: Array, y: Array) -> None:
     """y = LayerNorm(y + x), with that layer's roundings."""
     width, unused = y.shape[1], np.empty(_NORM_ROWS)

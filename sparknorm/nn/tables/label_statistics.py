@@ -250,7 +250,7 @@ class LabelStatistics(Module):
         return bool(np.mean(met[:-1] == 0) < missed / 2)
 
     def _cross_of_keys(self) -> Array:
-        return self.keys.astype(np.int64) >> HASH_BITS - len(self.crosses).bit_length()
+        return self.keys.astype(np.int64) >> self.key_bits
 
     @property
     def _limits(self) -> list[int]:
